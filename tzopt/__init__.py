@@ -1,0 +1,60 @@
+"""A config compiler for PyTorch and TorchRec optimizers.
+
+Names are imported when first used, so that reading and checking a config never loads torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from tzopt.config.diagnostics import ConfigError as ConfigError
+    from tzopt.config.diagnostics import ConfigWarning as ConfigWarning
+    from tzopt.config.diagnostics import Diagnostic as Diagnostic
+    from tzopt.config.read import check as check
+    from tzopt.config.read import load as load
+    from tzopt.config.read import loads as loads
+    from tzopt.lr_scheduler import BaseLR as BaseLR
+    from tzopt.optimizer_builder import create_dense_optimizer as create_dense_optimizer
+    from tzopt.optimizer_builder import create_scheduler as create_scheduler
+    from tzopt.optimizer_builder import create_sparse_optimizer as create_sparse_optimizer
+    from tzopt.plan.plan import Plan as Plan
+    from tzopt.protos.train_pb2 import TrainConfig as TrainConfig
+    from tzopt.registry import register_optimizer as register_optimizer
+    from tzopt.runtime.build import attach as attach
+    from tzopt.runtime.build import build as build
+    from tzopt.runtime.checkpoint import load_checkpoint as load_checkpoint
+    from tzopt.runtime.checkpoint import save_checkpoint as save_checkpoint
+    from tzopt.runtime.optimizer import Optimizer as Optimizer
+    from tzopt.runtime.state import CheckpointError as CheckpointError
+
+_EXPORTS = {
+    "config.diagnostics": ("ConfigError", "ConfigWarning", "Diagnostic"),
+    "config.read": ("check", "load", "loads"),
+    "lr_scheduler": ("BaseLR",),
+    "optimizer_builder": ("create_dense_optimizer", "create_scheduler", "create_sparse_optimizer"),
+    "plan.plan": ("Plan",),
+    "protos.train_pb2": ("TrainConfig",),
+    "registry": ("register_optimizer",),
+    "runtime.build": ("attach", "build"),
+    "runtime.checkpoint": ("load_checkpoint", "save_checkpoint"),
+    "runtime.optimizer": ("Optimizer",),
+    "runtime.state": ("CheckpointError",),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("lr_scheduler", "optimizer_builder"):
+        return importlib.import_module(f"tzopt.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tzopt' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tzopt.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

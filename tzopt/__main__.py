@@ -1,0 +1,5 @@
+import sys
+
+from tzopt.cli import main
+
+sys.exit(main())

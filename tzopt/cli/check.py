@@ -1,0 +1,132 @@
+"""Report every mistake in config files, without importing torch.
+
+Folders are searched for *.config files, and for *.json files that name an optimizer block.
+Exit status: 0 when clean or only warned, 1 on errors, 2 on wrong use.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+from tzopt.cli.options import add_imports, add_overrides, import_user_module
+from tzopt.config.diagnostics import ERRORS, WARNINGS, Diagnostic, printable
+from tzopt.config.read import ExtraCheck, read_file
+from tzopt.config.source import MAX_BYTES, decode
+
+EXAMPLE = "tzopt check --strict configs/ train.config"
+
+_TEXT_SUFFIXES = (".config", ".txtpb", ".textproto")
+_COLOURS = {"error": "\x1b[1;31m", "warning": "\x1b[1;33m"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file or a folder")
+    parser.add_argument(
+        "--format", choices=("text", "json", "github"), default="text", help="how to print"
+    )
+    parser.add_argument("--strict", action="store_true", help="fail on warnings too")
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="CODE", help="silence this warning"
+    )
+    parser.add_argument(
+        "--deep",
+        action="store_true",
+        help="import custom optimizers and schedules, and hold `params` against them",
+    )
+    add_imports(parser)
+    add_overrides(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    ignored = {code for codes in options.ignore for code in codes.split(",")}
+    for code in ignored - set(WARNINGS):
+        problem = "is an error, which cannot be ignored" if code in ERRORS else "is not a code"
+        options.parser.error(f"{code!r} {problem}; the warnings are {', '.join(WARNINGS)}")
+    if options.imports and not options.deep:
+        options.parser.error("--import needs --deep")
+    files: dict[str, None] = {}
+    for path in options.paths:
+        if not os.path.exists(path):
+            options.parser.error(f"no such file or folder: {printable(path)}")
+        inside = list(_configs_in(path)) if os.path.isdir(path) else [path]
+        if not inside:
+            options.parser.error(f"no *.config file in {printable(path)}")
+        files.update(dict.fromkeys(inside))
+    extra = _deep_check(options.imports) if options.deep else None
+    found = [
+        diagnostic
+        for path in files
+        for diagnostic in read_file(path, options.overrides, extra)[1]
+        if diagnostic.code not in ignored
+    ]
+    if options.format == "json":
+        _print_json(found)
+    elif options.format == "github":
+        _print_annotations(found)
+    else:
+        _print_text(found, len(files))
+    return int(any(d.severity == "error" or options.strict for d in found))
+
+
+def _configs_in(folder: str) -> Iterator[str]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(files):
+            path, name = os.path.join(parent, name), name.lower()
+            if name.startswith("."):
+                continue
+            if name.endswith(_TEXT_SUFFIXES) or (name.endswith(".json") and _may_be_ours(path)):
+                yield path
+
+
+def _may_be_ours(path: str) -> bool:
+    """Folders of configs also hold JSON of other kinds, such as a model's or a tokenizer's."""
+    try:
+        with open(path, "rb") as file:
+            text = decode(file.read(MAX_BYTES))
+    except OSError:
+        return True  # so that it is reported
+    return bool(re.search(r"(?i)train_?config|(dense|sparse)_?optimi", text))
+
+
+def _deep_check(imports: list[str]) -> ExtraCheck:
+    for name in imports:
+        import_user_module(name)
+    check: ExtraCheck = import_user_module("tzopt.plugins").check_plugins
+    return check
+
+
+def _print_text(found: list[Diagnostic], files: int) -> None:
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    for diagnostic in found:
+        text, label = str(diagnostic), f"{diagnostic.severity}[{diagnostic.code}]"
+        if coloured:
+            text = text.replace(label, f"{_COLOURS[diagnostic.severity]}{label}\x1b[0m", 1)
+        print(text, end="\n\n")
+    errors = sum(d.severity == "error" for d in found)
+    tally = f"{_count(errors, 'error')}, {_count(len(found) - errors, 'warning')}"
+    print(f"Checked {_count(files, 'file')}: {tally}.")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _print_json(found: list[Diagnostic]) -> None:
+    import json
+
+    fields = ("path", "line", "column", "severity", "code", "message", "help")
+    print(json.dumps([{field: getattr(d, field) for field in fields} for d in found], indent=2))
+
+
+def _print_annotations(found: list[Diagnostic]) -> None:
+    in_message = {ord(c): f"%{ord(c):02X}" for c in "%\r\n"}
+    in_property = in_message | {ord(c): f"%{ord(c):02X}" for c in ":,"}
+    for d in found:
+        place = f"file={d.path.translate(in_property)},line={d.line},col={d.column},title={d.code}"
+        text = f"{d.message}\n{d.help}".translate(in_message)
+        print(f"::{d.severity} {place}::{text}")

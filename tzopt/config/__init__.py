@@ -1,0 +1,1 @@
+"""From text to a checked message. Nothing here imports torch."""

@@ -1,0 +1,571 @@
+from tzopt.protos import constraints_pb2 as _constraints_pb2
+from tzopt.protos import schedule_pb2 as _schedule_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from tzopt.protos.schedule_pb2 import ConstantLR as ConstantLR
+from tzopt.protos.schedule_pb2 import ExponentialDecayLR as ExponentialDecayLR
+from tzopt.protos.schedule_pb2 import ManualStepLR as ManualStepLR
+from tzopt.protos.schedule_pb2 import CosineAnnealingLR as CosineAnnealingLR
+from tzopt.protos.schedule_pb2 import CosineAnnealingWarmRestartsLR as CosineAnnealingWarmRestartsLR
+from tzopt.protos.schedule_pb2 import LinearDecayLR as LinearDecayLR
+from tzopt.protos.schedule_pb2 import PolynomialDecayLR as PolynomialDecayLR
+from tzopt.protos.schedule_pb2 import InverseSqrtLR as InverseSqrtLR
+from tzopt.protos.schedule_pb2 import PiecewiseConstantLR as PiecewiseConstantLR
+from tzopt.protos.schedule_pb2 import JoinedLR as JoinedLR
+from tzopt.protos.schedule_pb2 import Phase as Phase
+from tzopt.protos.schedule_pb2 import CustomLR as CustomLR
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class TableUpdate(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    AUTO: _ClassVar[TableUpdate]
+    IN_BACKWARD: _ClassVar[TableUpdate]
+    AT_STEP: _ClassVar[TableUpdate]
+
+class WeightDecayMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NONE: _ClassVar[WeightDecayMode]
+    L2: _ClassVar[WeightDecayMode]
+    DECOUPLE: _ClassVar[WeightDecayMode]
+AUTO: TableUpdate
+IN_BACKWARD: TableUpdate
+AT_STEP: TableUpdate
+NONE: WeightDecayMode
+L2: WeightDecayMode
+DECOUPLE: WeightDecayMode
+
+class SparseOptimizer(_message.Message):
+    __slots__ = ("sgd_optimizer", "adagrad_optimizer", "adam_optimizer", "lars_sgd_optimizer", "lamb_optimizer", "partial_rowwise_lamb_optimizer", "partial_rowwise_adam_optimizer", "rowwise_adagrad_optimizer", "adadelta_optimizer", "rmsprop_optimizer", "constant_learning_rate", "exponential_decay_learning_rate", "manual_step_learning_rate", "cosine_annealing_learning_rate", "cosine_annealing_warm_restarts_learning_rate", "linear_decay_learning_rate", "polynomial_decay_learning_rate", "inverse_sqrt_learning_rate", "piecewise_constant_learning_rate", "joined_learning_rate", "custom_learning_rate", "table_optimizers", "strict_matching", "update")
+    SGD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAGRAD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAM_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    LARS_SGD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    LAMB_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_ROWWISE_LAMB_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_ROWWISE_ADAM_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ROWWISE_ADAGRAD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADADELTA_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    RMSPROP_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    CONSTANT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    EXPONENTIAL_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    MANUAL_STEP_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    COSINE_ANNEALING_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    COSINE_ANNEALING_WARM_RESTARTS_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    LINEAR_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    POLYNOMIAL_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    INVERSE_SQRT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    PIECEWISE_CONSTANT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    JOINED_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    CUSTOM_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    TABLE_OPTIMIZERS_FIELD_NUMBER: _ClassVar[int]
+    STRICT_MATCHING_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    sgd_optimizer: FusedSGDOptimizer
+    adagrad_optimizer: FusedAdagradOptimizer
+    adam_optimizer: FusedAdamOptimizer
+    lars_sgd_optimizer: FusedLarsSGDOptimizer
+    lamb_optimizer: FusedLAMBOptimizer
+    partial_rowwise_lamb_optimizer: FusedPartialRowWiseLAMBOptimizer
+    partial_rowwise_adam_optimizer: FusedPartialRowWiseAdamOptimizer
+    rowwise_adagrad_optimizer: FusedRowWiseAdagradOptimizer
+    adadelta_optimizer: FusedAdadeltaOptimizer
+    rmsprop_optimizer: FusedRMSpropOptimizer
+    constant_learning_rate: _schedule_pb2.ConstantLR
+    exponential_decay_learning_rate: _schedule_pb2.ExponentialDecayLR
+    manual_step_learning_rate: _schedule_pb2.ManualStepLR
+    cosine_annealing_learning_rate: _schedule_pb2.CosineAnnealingLR
+    cosine_annealing_warm_restarts_learning_rate: _schedule_pb2.CosineAnnealingWarmRestartsLR
+    linear_decay_learning_rate: _schedule_pb2.LinearDecayLR
+    polynomial_decay_learning_rate: _schedule_pb2.PolynomialDecayLR
+    inverse_sqrt_learning_rate: _schedule_pb2.InverseSqrtLR
+    piecewise_constant_learning_rate: _schedule_pb2.PiecewiseConstantLR
+    joined_learning_rate: _schedule_pb2.JoinedLR
+    custom_learning_rate: _schedule_pb2.CustomLR
+    table_optimizers: _containers.RepeatedCompositeFieldContainer[TableOptimizer]
+    strict_matching: bool
+    update: TableUpdate
+    def __init__(self, sgd_optimizer: _Optional[_Union[FusedSGDOptimizer, _Mapping]] = ..., adagrad_optimizer: _Optional[_Union[FusedAdagradOptimizer, _Mapping]] = ..., adam_optimizer: _Optional[_Union[FusedAdamOptimizer, _Mapping]] = ..., lars_sgd_optimizer: _Optional[_Union[FusedLarsSGDOptimizer, _Mapping]] = ..., lamb_optimizer: _Optional[_Union[FusedLAMBOptimizer, _Mapping]] = ..., partial_rowwise_lamb_optimizer: _Optional[_Union[FusedPartialRowWiseLAMBOptimizer, _Mapping]] = ..., partial_rowwise_adam_optimizer: _Optional[_Union[FusedPartialRowWiseAdamOptimizer, _Mapping]] = ..., rowwise_adagrad_optimizer: _Optional[_Union[FusedRowWiseAdagradOptimizer, _Mapping]] = ..., adadelta_optimizer: _Optional[_Union[FusedAdadeltaOptimizer, _Mapping]] = ..., rmsprop_optimizer: _Optional[_Union[FusedRMSpropOptimizer, _Mapping]] = ..., constant_learning_rate: _Optional[_Union[_schedule_pb2.ConstantLR, _Mapping]] = ..., exponential_decay_learning_rate: _Optional[_Union[_schedule_pb2.ExponentialDecayLR, _Mapping]] = ..., manual_step_learning_rate: _Optional[_Union[_schedule_pb2.ManualStepLR, _Mapping]] = ..., cosine_annealing_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingLR, _Mapping]] = ..., cosine_annealing_warm_restarts_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingWarmRestartsLR, _Mapping]] = ..., linear_decay_learning_rate: _Optional[_Union[_schedule_pb2.LinearDecayLR, _Mapping]] = ..., polynomial_decay_learning_rate: _Optional[_Union[_schedule_pb2.PolynomialDecayLR, _Mapping]] = ..., inverse_sqrt_learning_rate: _Optional[_Union[_schedule_pb2.InverseSqrtLR, _Mapping]] = ..., piecewise_constant_learning_rate: _Optional[_Union[_schedule_pb2.PiecewiseConstantLR, _Mapping]] = ..., joined_learning_rate: _Optional[_Union[_schedule_pb2.JoinedLR, _Mapping]] = ..., custom_learning_rate: _Optional[_Union[_schedule_pb2.CustomLR, _Mapping]] = ..., table_optimizers: _Optional[_Iterable[_Union[TableOptimizer, _Mapping]]] = ..., strict_matching: bool = ..., update: _Optional[_Union[TableUpdate, str]] = ...) -> None: ...
+
+class TableOptimizer(_message.Message):
+    __slots__ = ("sgd_optimizer", "adagrad_optimizer", "adam_optimizer", "lars_sgd_optimizer", "lamb_optimizer", "partial_rowwise_lamb_optimizer", "partial_rowwise_adam_optimizer", "rowwise_adagrad_optimizer", "adadelta_optimizer", "rmsprop_optimizer", "constant_learning_rate", "exponential_decay_learning_rate", "manual_step_learning_rate", "cosine_annealing_learning_rate", "cosine_annealing_warm_restarts_learning_rate", "linear_decay_learning_rate", "polynomial_decay_learning_rate", "inverse_sqrt_learning_rate", "piecewise_constant_learning_rate", "joined_learning_rate", "custom_learning_rate", "regex_pattern", "table", "lr", "weight_decay", "lr_scale", "frozen")
+    SGD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAGRAD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAM_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    LARS_SGD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    LAMB_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_ROWWISE_LAMB_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_ROWWISE_ADAM_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ROWWISE_ADAGRAD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADADELTA_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    RMSPROP_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    CONSTANT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    EXPONENTIAL_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    MANUAL_STEP_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    COSINE_ANNEALING_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    COSINE_ANNEALING_WARM_RESTARTS_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    LINEAR_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    POLYNOMIAL_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    INVERSE_SQRT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    PIECEWISE_CONSTANT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    JOINED_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    CUSTOM_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    REGEX_PATTERN_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    LR_SCALE_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_FIELD_NUMBER: _ClassVar[int]
+    sgd_optimizer: FusedSGDOptimizer
+    adagrad_optimizer: FusedAdagradOptimizer
+    adam_optimizer: FusedAdamOptimizer
+    lars_sgd_optimizer: FusedLarsSGDOptimizer
+    lamb_optimizer: FusedLAMBOptimizer
+    partial_rowwise_lamb_optimizer: FusedPartialRowWiseLAMBOptimizer
+    partial_rowwise_adam_optimizer: FusedPartialRowWiseAdamOptimizer
+    rowwise_adagrad_optimizer: FusedRowWiseAdagradOptimizer
+    adadelta_optimizer: FusedAdadeltaOptimizer
+    rmsprop_optimizer: FusedRMSpropOptimizer
+    constant_learning_rate: _schedule_pb2.ConstantLR
+    exponential_decay_learning_rate: _schedule_pb2.ExponentialDecayLR
+    manual_step_learning_rate: _schedule_pb2.ManualStepLR
+    cosine_annealing_learning_rate: _schedule_pb2.CosineAnnealingLR
+    cosine_annealing_warm_restarts_learning_rate: _schedule_pb2.CosineAnnealingWarmRestartsLR
+    linear_decay_learning_rate: _schedule_pb2.LinearDecayLR
+    polynomial_decay_learning_rate: _schedule_pb2.PolynomialDecayLR
+    inverse_sqrt_learning_rate: _schedule_pb2.InverseSqrtLR
+    piecewise_constant_learning_rate: _schedule_pb2.PiecewiseConstantLR
+    joined_learning_rate: _schedule_pb2.JoinedLR
+    custom_learning_rate: _schedule_pb2.CustomLR
+    regex_pattern: str
+    table: _containers.RepeatedScalarFieldContainer[str]
+    lr: float
+    weight_decay: float
+    lr_scale: float
+    frozen: bool
+    def __init__(self, sgd_optimizer: _Optional[_Union[FusedSGDOptimizer, _Mapping]] = ..., adagrad_optimizer: _Optional[_Union[FusedAdagradOptimizer, _Mapping]] = ..., adam_optimizer: _Optional[_Union[FusedAdamOptimizer, _Mapping]] = ..., lars_sgd_optimizer: _Optional[_Union[FusedLarsSGDOptimizer, _Mapping]] = ..., lamb_optimizer: _Optional[_Union[FusedLAMBOptimizer, _Mapping]] = ..., partial_rowwise_lamb_optimizer: _Optional[_Union[FusedPartialRowWiseLAMBOptimizer, _Mapping]] = ..., partial_rowwise_adam_optimizer: _Optional[_Union[FusedPartialRowWiseAdamOptimizer, _Mapping]] = ..., rowwise_adagrad_optimizer: _Optional[_Union[FusedRowWiseAdagradOptimizer, _Mapping]] = ..., adadelta_optimizer: _Optional[_Union[FusedAdadeltaOptimizer, _Mapping]] = ..., rmsprop_optimizer: _Optional[_Union[FusedRMSpropOptimizer, _Mapping]] = ..., constant_learning_rate: _Optional[_Union[_schedule_pb2.ConstantLR, _Mapping]] = ..., exponential_decay_learning_rate: _Optional[_Union[_schedule_pb2.ExponentialDecayLR, _Mapping]] = ..., manual_step_learning_rate: _Optional[_Union[_schedule_pb2.ManualStepLR, _Mapping]] = ..., cosine_annealing_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingLR, _Mapping]] = ..., cosine_annealing_warm_restarts_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingWarmRestartsLR, _Mapping]] = ..., linear_decay_learning_rate: _Optional[_Union[_schedule_pb2.LinearDecayLR, _Mapping]] = ..., polynomial_decay_learning_rate: _Optional[_Union[_schedule_pb2.PolynomialDecayLR, _Mapping]] = ..., inverse_sqrt_learning_rate: _Optional[_Union[_schedule_pb2.InverseSqrtLR, _Mapping]] = ..., piecewise_constant_learning_rate: _Optional[_Union[_schedule_pb2.PiecewiseConstantLR, _Mapping]] = ..., joined_learning_rate: _Optional[_Union[_schedule_pb2.JoinedLR, _Mapping]] = ..., custom_learning_rate: _Optional[_Union[_schedule_pb2.CustomLR, _Mapping]] = ..., regex_pattern: _Optional[str] = ..., table: _Optional[_Iterable[str]] = ..., lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., lr_scale: _Optional[float] = ..., frozen: bool = ...) -> None: ...
+
+class DenseOptimizer(_message.Message):
+    __slots__ = ("sgd_optimizer", "adagrad_optimizer", "adam_optimizer", "adamw_optimizer", "adadelta_optimizer", "rmsprop_optimizer", "adabelief_optimizer", "adafactor_optimizer", "custom_optimizer", "constant_learning_rate", "exponential_decay_learning_rate", "manual_step_learning_rate", "cosine_annealing_learning_rate", "cosine_annealing_warm_restarts_learning_rate", "linear_decay_learning_rate", "polynomial_decay_learning_rate", "inverse_sqrt_learning_rate", "piecewise_constant_learning_rate", "joined_learning_rate", "custom_learning_rate", "part_optimizers", "ema", "no_decay", "strict_matching", "enable_state_sharding")
+    SGD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAGRAD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAM_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAMW_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADADELTA_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    RMSPROP_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADABELIEF_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAFACTOR_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    CUSTOM_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    CONSTANT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    EXPONENTIAL_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    MANUAL_STEP_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    COSINE_ANNEALING_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    COSINE_ANNEALING_WARM_RESTARTS_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    LINEAR_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    POLYNOMIAL_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    INVERSE_SQRT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    PIECEWISE_CONSTANT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    JOINED_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    CUSTOM_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    PART_OPTIMIZERS_FIELD_NUMBER: _ClassVar[int]
+    EMA_FIELD_NUMBER: _ClassVar[int]
+    NO_DECAY_FIELD_NUMBER: _ClassVar[int]
+    STRICT_MATCHING_FIELD_NUMBER: _ClassVar[int]
+    ENABLE_STATE_SHARDING_FIELD_NUMBER: _ClassVar[int]
+    sgd_optimizer: SGDOptimizer
+    adagrad_optimizer: AdagradOptimizer
+    adam_optimizer: AdamOptimizer
+    adamw_optimizer: AdamWOptimizer
+    adadelta_optimizer: AdadeltaOptimizer
+    rmsprop_optimizer: RMSpropOptimizer
+    adabelief_optimizer: AdaBeliefOptimizer
+    adafactor_optimizer: AdafactorOptimizer
+    custom_optimizer: CustomOptimizer
+    constant_learning_rate: _schedule_pb2.ConstantLR
+    exponential_decay_learning_rate: _schedule_pb2.ExponentialDecayLR
+    manual_step_learning_rate: _schedule_pb2.ManualStepLR
+    cosine_annealing_learning_rate: _schedule_pb2.CosineAnnealingLR
+    cosine_annealing_warm_restarts_learning_rate: _schedule_pb2.CosineAnnealingWarmRestartsLR
+    linear_decay_learning_rate: _schedule_pb2.LinearDecayLR
+    polynomial_decay_learning_rate: _schedule_pb2.PolynomialDecayLR
+    inverse_sqrt_learning_rate: _schedule_pb2.InverseSqrtLR
+    piecewise_constant_learning_rate: _schedule_pb2.PiecewiseConstantLR
+    joined_learning_rate: _schedule_pb2.JoinedLR
+    custom_learning_rate: _schedule_pb2.CustomLR
+    part_optimizers: _containers.RepeatedCompositeFieldContainer[PartOptimizer]
+    ema: EMAConfig
+    no_decay: NoDecay
+    strict_matching: bool
+    enable_state_sharding: bool
+    def __init__(self, sgd_optimizer: _Optional[_Union[SGDOptimizer, _Mapping]] = ..., adagrad_optimizer: _Optional[_Union[AdagradOptimizer, _Mapping]] = ..., adam_optimizer: _Optional[_Union[AdamOptimizer, _Mapping]] = ..., adamw_optimizer: _Optional[_Union[AdamWOptimizer, _Mapping]] = ..., adadelta_optimizer: _Optional[_Union[AdadeltaOptimizer, _Mapping]] = ..., rmsprop_optimizer: _Optional[_Union[RMSpropOptimizer, _Mapping]] = ..., adabelief_optimizer: _Optional[_Union[AdaBeliefOptimizer, _Mapping]] = ..., adafactor_optimizer: _Optional[_Union[AdafactorOptimizer, _Mapping]] = ..., custom_optimizer: _Optional[_Union[CustomOptimizer, _Mapping]] = ..., constant_learning_rate: _Optional[_Union[_schedule_pb2.ConstantLR, _Mapping]] = ..., exponential_decay_learning_rate: _Optional[_Union[_schedule_pb2.ExponentialDecayLR, _Mapping]] = ..., manual_step_learning_rate: _Optional[_Union[_schedule_pb2.ManualStepLR, _Mapping]] = ..., cosine_annealing_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingLR, _Mapping]] = ..., cosine_annealing_warm_restarts_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingWarmRestartsLR, _Mapping]] = ..., linear_decay_learning_rate: _Optional[_Union[_schedule_pb2.LinearDecayLR, _Mapping]] = ..., polynomial_decay_learning_rate: _Optional[_Union[_schedule_pb2.PolynomialDecayLR, _Mapping]] = ..., inverse_sqrt_learning_rate: _Optional[_Union[_schedule_pb2.InverseSqrtLR, _Mapping]] = ..., piecewise_constant_learning_rate: _Optional[_Union[_schedule_pb2.PiecewiseConstantLR, _Mapping]] = ..., joined_learning_rate: _Optional[_Union[_schedule_pb2.JoinedLR, _Mapping]] = ..., custom_learning_rate: _Optional[_Union[_schedule_pb2.CustomLR, _Mapping]] = ..., part_optimizers: _Optional[_Iterable[_Union[PartOptimizer, _Mapping]]] = ..., ema: _Optional[_Union[EMAConfig, _Mapping]] = ..., no_decay: _Optional[_Union[NoDecay, _Mapping]] = ..., strict_matching: bool = ..., enable_state_sharding: bool = ...) -> None: ...
+
+class PartOptimizer(_message.Message):
+    __slots__ = ("sgd_optimizer", "adagrad_optimizer", "adam_optimizer", "adamw_optimizer", "adadelta_optimizer", "rmsprop_optimizer", "adabelief_optimizer", "adafactor_optimizer", "custom_optimizer", "constant_learning_rate", "exponential_decay_learning_rate", "manual_step_learning_rate", "cosine_annealing_learning_rate", "cosine_annealing_warm_restarts_learning_rate", "linear_decay_learning_rate", "polynomial_decay_learning_rate", "inverse_sqrt_learning_rate", "piecewise_constant_learning_rate", "joined_learning_rate", "custom_learning_rate", "regex_pattern", "module", "lr", "weight_decay", "lr_scale", "frozen")
+    SGD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAGRAD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAM_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAMW_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADADELTA_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    RMSPROP_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADABELIEF_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    ADAFACTOR_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    CUSTOM_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    CONSTANT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    EXPONENTIAL_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    MANUAL_STEP_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    COSINE_ANNEALING_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    COSINE_ANNEALING_WARM_RESTARTS_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    LINEAR_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    POLYNOMIAL_DECAY_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    INVERSE_SQRT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    PIECEWISE_CONSTANT_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    JOINED_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    CUSTOM_LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+    REGEX_PATTERN_FIELD_NUMBER: _ClassVar[int]
+    MODULE_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    LR_SCALE_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_FIELD_NUMBER: _ClassVar[int]
+    sgd_optimizer: SGDOptimizer
+    adagrad_optimizer: AdagradOptimizer
+    adam_optimizer: AdamOptimizer
+    adamw_optimizer: AdamWOptimizer
+    adadelta_optimizer: AdadeltaOptimizer
+    rmsprop_optimizer: RMSpropOptimizer
+    adabelief_optimizer: AdaBeliefOptimizer
+    adafactor_optimizer: AdafactorOptimizer
+    custom_optimizer: CustomOptimizer
+    constant_learning_rate: _schedule_pb2.ConstantLR
+    exponential_decay_learning_rate: _schedule_pb2.ExponentialDecayLR
+    manual_step_learning_rate: _schedule_pb2.ManualStepLR
+    cosine_annealing_learning_rate: _schedule_pb2.CosineAnnealingLR
+    cosine_annealing_warm_restarts_learning_rate: _schedule_pb2.CosineAnnealingWarmRestartsLR
+    linear_decay_learning_rate: _schedule_pb2.LinearDecayLR
+    polynomial_decay_learning_rate: _schedule_pb2.PolynomialDecayLR
+    inverse_sqrt_learning_rate: _schedule_pb2.InverseSqrtLR
+    piecewise_constant_learning_rate: _schedule_pb2.PiecewiseConstantLR
+    joined_learning_rate: _schedule_pb2.JoinedLR
+    custom_learning_rate: _schedule_pb2.CustomLR
+    regex_pattern: str
+    module: _containers.RepeatedScalarFieldContainer[str]
+    lr: float
+    weight_decay: float
+    lr_scale: float
+    frozen: bool
+    def __init__(self, sgd_optimizer: _Optional[_Union[SGDOptimizer, _Mapping]] = ..., adagrad_optimizer: _Optional[_Union[AdagradOptimizer, _Mapping]] = ..., adam_optimizer: _Optional[_Union[AdamOptimizer, _Mapping]] = ..., adamw_optimizer: _Optional[_Union[AdamWOptimizer, _Mapping]] = ..., adadelta_optimizer: _Optional[_Union[AdadeltaOptimizer, _Mapping]] = ..., rmsprop_optimizer: _Optional[_Union[RMSpropOptimizer, _Mapping]] = ..., adabelief_optimizer: _Optional[_Union[AdaBeliefOptimizer, _Mapping]] = ..., adafactor_optimizer: _Optional[_Union[AdafactorOptimizer, _Mapping]] = ..., custom_optimizer: _Optional[_Union[CustomOptimizer, _Mapping]] = ..., constant_learning_rate: _Optional[_Union[_schedule_pb2.ConstantLR, _Mapping]] = ..., exponential_decay_learning_rate: _Optional[_Union[_schedule_pb2.ExponentialDecayLR, _Mapping]] = ..., manual_step_learning_rate: _Optional[_Union[_schedule_pb2.ManualStepLR, _Mapping]] = ..., cosine_annealing_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingLR, _Mapping]] = ..., cosine_annealing_warm_restarts_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingWarmRestartsLR, _Mapping]] = ..., linear_decay_learning_rate: _Optional[_Union[_schedule_pb2.LinearDecayLR, _Mapping]] = ..., polynomial_decay_learning_rate: _Optional[_Union[_schedule_pb2.PolynomialDecayLR, _Mapping]] = ..., inverse_sqrt_learning_rate: _Optional[_Union[_schedule_pb2.InverseSqrtLR, _Mapping]] = ..., piecewise_constant_learning_rate: _Optional[_Union[_schedule_pb2.PiecewiseConstantLR, _Mapping]] = ..., joined_learning_rate: _Optional[_Union[_schedule_pb2.JoinedLR, _Mapping]] = ..., custom_learning_rate: _Optional[_Union[_schedule_pb2.CustomLR, _Mapping]] = ..., regex_pattern: _Optional[str] = ..., module: _Optional[_Iterable[str]] = ..., lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., lr_scale: _Optional[float] = ..., frozen: bool = ...) -> None: ...
+
+class EMAConfig(_message.Message):
+    __slots__ = ("decay",)
+    DECAY_FIELD_NUMBER: _ClassVar[int]
+    decay: float
+    def __init__(self, decay: _Optional[float] = ...) -> None: ...
+
+class NoDecay(_message.Message):
+    __slots__ = ("regex_pattern",)
+    REGEX_PATTERN_FIELD_NUMBER: _ClassVar[int]
+    regex_pattern: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, regex_pattern: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class FusedSGDOptimizer(_message.Message):
+    __slots__ = ("lr", "gradient_clipping", "max_gradient")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CLIPPING_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    gradient_clipping: bool
+    max_gradient: float
+    def __init__(self, lr: _Optional[float] = ..., gradient_clipping: bool = ..., max_gradient: _Optional[float] = ...) -> None: ...
+
+class FusedAdagradOptimizer(_message.Message):
+    __slots__ = ("lr", "gradient_clipping", "max_gradient", "initial_accumulator_value", "eps")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CLIPPING_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    gradient_clipping: bool
+    max_gradient: float
+    initial_accumulator_value: float
+    eps: float
+    def __init__(self, lr: _Optional[float] = ..., gradient_clipping: bool = ..., max_gradient: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ..., eps: _Optional[float] = ...) -> None: ...
+
+class FusedAdamOptimizer(_message.Message):
+    __slots__ = ("lr", "beta1", "beta2", "weight_decay", "gradient_clipping", "max_gradient", "eps")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CLIPPING_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    gradient_clipping: bool
+    max_gradient: float
+    eps: float
+    def __init__(self, lr: _Optional[float] = ..., beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., weight_decay: _Optional[float] = ..., gradient_clipping: bool = ..., max_gradient: _Optional[float] = ..., eps: _Optional[float] = ...) -> None: ...
+
+class FusedLarsSGDOptimizer(_message.Message):
+    __slots__ = ("lr", "momentum", "weight_decay", "gradient_clipping", "max_gradient", "eta")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CLIPPING_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    ETA_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    momentum: float
+    weight_decay: float
+    gradient_clipping: bool
+    max_gradient: float
+    eta: float
+    def __init__(self, lr: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., gradient_clipping: bool = ..., max_gradient: _Optional[float] = ..., eta: _Optional[float] = ...) -> None: ...
+
+class FusedLAMBOptimizer(_message.Message):
+    __slots__ = ("lr", "beta1", "beta2", "weight_decay", "gradient_clipping", "max_gradient", "eps")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CLIPPING_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    gradient_clipping: bool
+    max_gradient: float
+    eps: float
+    def __init__(self, lr: _Optional[float] = ..., beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., weight_decay: _Optional[float] = ..., gradient_clipping: bool = ..., max_gradient: _Optional[float] = ..., eps: _Optional[float] = ...) -> None: ...
+
+class FusedPartialRowWiseLAMBOptimizer(_message.Message):
+    __slots__ = ("lr", "beta1", "beta2", "weight_decay", "gradient_clipping", "max_gradient", "eps")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CLIPPING_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    gradient_clipping: bool
+    max_gradient: float
+    eps: float
+    def __init__(self, lr: _Optional[float] = ..., beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., weight_decay: _Optional[float] = ..., gradient_clipping: bool = ..., max_gradient: _Optional[float] = ..., eps: _Optional[float] = ...) -> None: ...
+
+class FusedPartialRowWiseAdamOptimizer(_message.Message):
+    __slots__ = ("lr", "beta1", "beta2", "weight_decay", "gradient_clipping", "max_gradient", "eps")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CLIPPING_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    gradient_clipping: bool
+    max_gradient: float
+    eps: float
+    def __init__(self, lr: _Optional[float] = ..., beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., weight_decay: _Optional[float] = ..., gradient_clipping: bool = ..., max_gradient: _Optional[float] = ..., eps: _Optional[float] = ...) -> None: ...
+
+class FusedRowWiseAdagradOptimizer(_message.Message):
+    __slots__ = ("lr", "weight_decay", "weight_decay_mode", "gradient_clipping", "max_gradient", "eps")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_MODE_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CLIPPING_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    weight_decay: float
+    weight_decay_mode: WeightDecayMode
+    gradient_clipping: bool
+    max_gradient: float
+    eps: float
+    def __init__(self, lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., weight_decay_mode: _Optional[_Union[WeightDecayMode, str]] = ..., gradient_clipping: bool = ..., max_gradient: _Optional[float] = ..., eps: _Optional[float] = ...) -> None: ...
+
+class FusedAdadeltaOptimizer(_message.Message):
+    __slots__ = ("lr", "rho", "eps", "weight_decay", "gradient_clipping", "max_gradient")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    RHO_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CLIPPING_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    rho: float
+    eps: float
+    weight_decay: float
+    gradient_clipping: bool
+    max_gradient: float
+    def __init__(self, lr: _Optional[float] = ..., rho: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., gradient_clipping: bool = ..., max_gradient: _Optional[float] = ...) -> None: ...
+
+class FusedRMSpropOptimizer(_message.Message):
+    __slots__ = ("lr", "alpha", "eps", "weight_decay", "gradient_clipping", "max_gradient")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CLIPPING_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    alpha: float
+    eps: float
+    weight_decay: float
+    gradient_clipping: bool
+    max_gradient: float
+    def __init__(self, lr: _Optional[float] = ..., alpha: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., gradient_clipping: bool = ..., max_gradient: _Optional[float] = ...) -> None: ...
+
+class SGDOptimizer(_message.Message):
+    __slots__ = ("lr", "momentum", "weight_decay", "dampening", "nesterov", "fused")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    DAMPENING_FIELD_NUMBER: _ClassVar[int]
+    NESTEROV_FIELD_NUMBER: _ClassVar[int]
+    FUSED_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    momentum: float
+    weight_decay: float
+    dampening: float
+    nesterov: bool
+    fused: bool
+    def __init__(self, lr: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., dampening: _Optional[float] = ..., nesterov: bool = ..., fused: bool = ...) -> None: ...
+
+class AdagradOptimizer(_message.Message):
+    __slots__ = ("lr", "weight_decay", "initial_accumulator_value", "eps", "fused")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    FUSED_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    weight_decay: float
+    initial_accumulator_value: float
+    eps: float
+    fused: bool
+    def __init__(self, lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ..., eps: _Optional[float] = ..., fused: bool = ...) -> None: ...
+
+class AdamOptimizer(_message.Message):
+    __slots__ = ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "fused")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    AMSGRAD_FIELD_NUMBER: _ClassVar[int]
+    FUSED_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    eps: float
+    amsgrad: bool
+    fused: bool
+    def __init__(self, lr: _Optional[float] = ..., beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., weight_decay: _Optional[float] = ..., eps: _Optional[float] = ..., amsgrad: bool = ..., fused: bool = ...) -> None: ...
+
+class AdamWOptimizer(_message.Message):
+    __slots__ = ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "fused")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    AMSGRAD_FIELD_NUMBER: _ClassVar[int]
+    FUSED_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    eps: float
+    amsgrad: bool
+    fused: bool
+    def __init__(self, lr: _Optional[float] = ..., beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., weight_decay: _Optional[float] = ..., eps: _Optional[float] = ..., amsgrad: bool = ..., fused: bool = ...) -> None: ...
+
+class AdadeltaOptimizer(_message.Message):
+    __slots__ = ("lr", "rho", "eps", "weight_decay")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    RHO_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    rho: float
+    eps: float
+    weight_decay: float
+    def __init__(self, lr: _Optional[float] = ..., rho: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ...) -> None: ...
+
+class RMSpropOptimizer(_message.Message):
+    __slots__ = ("lr", "alpha", "eps", "weight_decay")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    alpha: float
+    eps: float
+    weight_decay: float
+    def __init__(self, lr: _Optional[float] = ..., alpha: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ...) -> None: ...
+
+class AdaBeliefOptimizer(_message.Message):
+    __slots__ = ("lr", "beta1", "beta2", "eps", "eps_root", "weight_decay")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    EPS_ROOT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    eps_root: float
+    weight_decay: float
+    def __init__(self, lr: _Optional[float] = ..., beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., eps: _Optional[float] = ..., eps_root: _Optional[float] = ..., weight_decay: _Optional[float] = ...) -> None: ...
+
+class AdafactorOptimizer(_message.Message):
+    __slots__ = ("lr", "scale_parameter", "relative_step", "warmup_init", "beta1", "clip_threshold", "decay_rate", "eps1", "eps2", "weight_decay")
+    LR_FIELD_NUMBER: _ClassVar[int]
+    SCALE_PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    RELATIVE_STEP_FIELD_NUMBER: _ClassVar[int]
+    WARMUP_INIT_FIELD_NUMBER: _ClassVar[int]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    CLIP_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    DECAY_RATE_FIELD_NUMBER: _ClassVar[int]
+    EPS1_FIELD_NUMBER: _ClassVar[int]
+    EPS2_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    lr: float
+    scale_parameter: bool
+    relative_step: bool
+    warmup_init: bool
+    beta1: float
+    clip_threshold: float
+    decay_rate: float
+    eps1: float
+    eps2: float
+    weight_decay: float
+    def __init__(self, lr: _Optional[float] = ..., scale_parameter: bool = ..., relative_step: bool = ..., warmup_init: bool = ..., beta1: _Optional[float] = ..., clip_threshold: _Optional[float] = ..., decay_rate: _Optional[float] = ..., eps1: _Optional[float] = ..., eps2: _Optional[float] = ..., weight_decay: _Optional[float] = ...) -> None: ...
+
+class CustomOptimizer(_message.Message):
+    __slots__ = ("type", "lr", "params")
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    type: str
+    lr: float
+    params: str
+    def __init__(self, type: _Optional[str] = ..., lr: _Optional[float] = ..., params: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,85 @@
+"""The names that a `custom_optimizer` or `custom_learning_rate` may use.
+
+Listing them imports nothing; only `load` does.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+Kind = Literal["optimizer", "schedule"]
+_Class = TypeVar("_Class", bound=type)
+
+HOW_TO_ADD = {
+    "optimizer": "registered with `@tzopt.register_optimizer` or the entry points `tzopt.optimizers`",
+    "schedule": "defined as a `tzopt.BaseLR` subclass or in the entry points `tzopt.schedules`",
+}
+# Spelt out so that `check` knows them without importing torch.
+TORCH_OPTIMIZERS = (
+    *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "LBFGS", "Muon"),
+    *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
+)
+
+_registered: dict[Kind, dict[str, type]] = {"optimizer": {}, "schedule": {}}
+
+
+def register_optimizer(name: str) -> Callable[[_Class], _Class]:
+    """A class decorator that lets configs say `custom_optimizer { type: "name" }`."""
+    if not isinstance(name, str):
+        raise TypeError('register_optimizer takes the name first: @register_optimizer("Lion")')
+
+    def decorate(cls: _Class) -> _Class:
+        optim = importlib.import_module("torch.optim")
+        if not (isinstance(cls, type) and issubclass(cls, optim.Optimizer)):
+            raise TypeError(f"{cls!r} is not a subclass of torch.optim.Optimizer")
+        if name in TORCH_OPTIMIZERS or hasattr(optim, name):
+            raise ValueError(f"the name {name!r} is taken by torch.optim; choose another")
+        register("optimizer", name, cls)
+        return cls
+
+    return decorate
+
+
+def register(kind: Kind, name: str, cls: type) -> None:
+    # The same class may come again: a reloaded module, or a notebook cell run twice.
+    if (rival := _registered[kind].get(name)) and _origin(rival) != _origin(cls):
+        raise ValueError(f"the {kind} name {name!r} is taken by {_origin(rival)}; choose another")
+    point = _entry_points(kind).get(name) if kind == "optimizer" else None
+    if point and point.module.partition(".")[0] != cls.__module__.partition(".")[0]:
+        raise ValueError(f"the {kind} name {name!r} is taken by {point.value}; choose another")
+    _registered[kind][name] = cls
+
+
+def names(kind: Kind) -> list[str]:
+    built_in = TORCH_OPTIMIZERS if kind == "optimizer" else ()
+    return sorted({*built_in, *_registered[kind], *_entry_points(kind)})
+
+
+def knows(kind: Kind, name: str) -> bool:
+    return (kind == "optimizer" and name in TORCH_OPTIMIZERS) or name in names(kind)
+
+
+def load(kind: Kind, name: str) -> Any:
+    """The class of that name, imported if need be; None if there is none."""
+    if name in _registered[kind]:
+        return _registered[kind][name]
+    point = _entry_points(kind).get(name)
+    if kind == "optimizer":
+        optim = importlib.import_module("torch.optim")
+        if name in optim.__all__ and name not in ("Optimizer", "lr_scheduler", "swa_utils"):
+            if point:
+                raise ValueError(f"both torch.optim and {point.value} claim the name {name!r}")
+            return getattr(optim, name)
+    return point.load() if point else None
+
+
+def _entry_points(kind: Kind) -> dict[str, Any]:
+    from importlib.metadata import entry_points  # slow, and needed only for a custom block
+
+    return {point.name: point for point in entry_points(group=f"tzopt.{kind}s")}
+
+
+def _origin(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
