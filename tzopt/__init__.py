@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tzopt.config.read import check as check
     from tzopt.config.read import load as load
     from tzopt.config.read import loads as loads
+    from tzopt.hosts.lightning import LightningCallback as LightningCallback
+    from tzopt.hosts.trainer import TrainerCallback as TrainerCallback
     from tzopt.lr_scheduler import BaseLR as BaseLR
     from tzopt.optimizer_builder import create_dense_optimizer as create_dense_optimizer
     from tzopt.optimizer_builder import create_scheduler as create_scheduler
@@ -46,6 +48,8 @@ _EXPORTS = {
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
+# Not in __all__, since each needs its host installed.
+_HOMES |= {"LightningCallback": "hosts.lightning", "TrainerCallback": "hosts.trainer"}
 
 
 def __getattr__(name: str) -> Any:

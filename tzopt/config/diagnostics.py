@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -79,6 +81,14 @@ class ConfigWarning(UserWarning):
     """Something is legal, but almost surely not meant."""
 
 
+def warn(message: str) -> None:
+    """A `ConfigWarning`, from the line of the user's that led to it."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("tzopt.", "torch.")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ConfigWarning, stacklevel=level)
+
+
 class Abandoned(Exception):
     """Reading cannot go on; the report says why."""
 
@@ -97,6 +107,10 @@ class Report:
     def abandon(self, code: str, span: Span, message: str, help: str) -> NoReturn:
         self._record(code, span, message, help)
         raise Abandoned
+
+    def withdraw(self, code: str, span: Span) -> None:
+        place = (span.source.path, span.start, code)
+        self._found = {key: found for key, found in self._found.items() if key[:3] != place}
 
     def _record(self, code: str, span: Span, message: str, help: str) -> None:
         # A block that several rules inherit is checked once for each, but reported once.

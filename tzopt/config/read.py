@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import stat
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -19,11 +18,11 @@ from tzopt.config.checks.train import BLOCKS, check_train
 from tzopt.config.diagnostics import (
     Abandoned,
     ConfigError,
-    ConfigWarning,
     Diagnostic,
     Report,
     nearest,
     quote,
+    warn,
 )
 from tzopt.config.names import snake_case
 from tzopt.config.scan_text import scan_text
@@ -135,7 +134,7 @@ def _accept(config: _M, diagnostics: list[Diagnostic], remember: bool = True) ->
     if any(d.severity == "error" for d in diagnostics):
         raise ConfigError("\n\n".join(map(str, diagnostics)), diagnostics)
     for diagnostic in diagnostics:
-        warnings.warn(str(diagnostic), ConfigWarning, stacklevel=3)
+        warn(str(diagnostic))
         if remember:
             _already_warned.add((diagnostic.code, diagnostic.message))
     return config

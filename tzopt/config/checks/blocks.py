@@ -145,7 +145,9 @@ def _check_hidden_rules(rules: list[Node], report: Report) -> None:
         own = _as_patterns(rule, field)
         hiders = [next((r for r, p in earlier if patterns.covers(p, mine)), None) for mine in own]
         if all(hiders) and hiders[0]:
-            message = f"the rule on line {hiders[0].span.line} takes all that this `{field}` selects"
+            message = (
+                f"the rule on line {hiders[0].span.line} takes all that this `{field}` selects"
+            )
             help = "the first matching rule wins, so put the narrower one first"
             report.add("hidden-rule", rule.at(field), message, help)
         earlier += [(rule, pattern) for pattern in _as_patterns(rule, field, as_earlier=True)]

@@ -1,0 +1,176 @@
+"""Updates of the rows that a batch looked up, by FBGEMM's formulas, in torch on any device.
+
+Each function gets the gathered rows `w`, their summed gradient `g` and their state, and changes
+`w` and the state in place; it may use `g` as scratch. Its keyword arguments are the fields of its
+message, and `step` counts from 1. One that serves two optimizers tells them apart by the state's
+shape: a single column holds a mean over the row.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Step = int | Tensor
+
+
+def sgd(w: Tensor, g: Tensor, *, lr: float, **_: Any) -> None:
+    w.add_(g, alpha=-lr)
+
+
+def adagrad(w: Tensor, g: Tensor, total: Tensor, *, lr: float, eps: float, **_: Any) -> None:
+    total.addcmul_(g, g)
+    w.addcdiv_(g, _root(total, eps), value=-lr)
+
+
+def rowwise_adagrad(
+    w: Tensor,
+    g: Tensor,
+    total: Tensor,
+    *,
+    lr: float,
+    eps: float,
+    weight_decay: float,
+    weight_decay_mode: str,
+    **_: Any,
+) -> None:
+    if weight_decay_mode == "L2":
+        g.add_(w, alpha=weight_decay)
+    elif weight_decay_mode == "DECOUPLE":
+        w.mul_(1 - lr * weight_decay)
+    total.add_(_mean_square(g))
+    w.addcdiv_(g, _root(total, eps), value=-lr)
+
+
+def adam(
+    w: Tensor,
+    g: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    *,
+    lr: float,
+    weight_decay: float,
+    **rest: Any,
+) -> None:
+    denominator = _advance_moments(g, mean, square, **rest)
+    if weight_decay:
+        w.mul_(1 - lr * weight_decay)
+    w.addcdiv_(mean, denominator, value=-lr)
+
+
+def lamb(
+    w: Tensor,
+    g: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    *,
+    lr: float,
+    weight_decay: float,
+    **rest: Any,
+) -> None:
+    direction = mean / _advance_moments(g, mean, square, **rest)
+    direction.add_(w, alpha=weight_decay)
+    w.addcmul_(direction, _trust(_norm(w), _norm(direction)), value=-lr)
+
+
+partial_rowwise_adam = adam
+partial_rowwise_lamb = lamb
+
+
+def lars_sgd(
+    w: Tensor,
+    g: Tensor,
+    velocity: Tensor,
+    *,
+    lr: float,
+    momentum: float,
+    eta: float,
+    weight_decay: float,
+    **_: Any,
+) -> None:
+    size = _norm(w)
+    trust = _trust(eta * size, _norm(g) + weight_decay * size)
+    velocity.mul_(momentum).addcmul_(g.add_(w, alpha=weight_decay), trust, value=lr)
+    w.sub_(velocity)
+
+
+def rmsprop(
+    w: Tensor,
+    g: Tensor,
+    square: Tensor,
+    *,
+    lr: float,
+    alpha: float,
+    eps: float,
+    weight_decay: float,
+    **_: Any,
+) -> None:
+    g.add_(w, alpha=weight_decay)
+    square.mul_(alpha).addcmul_(g, g, value=1 - alpha)
+    w.addcdiv_(g, _root(square, eps), value=-lr)
+
+
+def adadelta(
+    w: Tensor,
+    g: Tensor,
+    square: Tensor,
+    square_delta: Tensor,
+    *,
+    lr: float,
+    rho: float,
+    eps: float,
+    weight_decay: float,
+    **_: Any,
+) -> None:
+    g.add_(w, alpha=weight_decay)
+    square.mul_(rho).addcmul_(g, g, value=1 - rho)
+    delta = g.mul_((square_delta + eps).sqrt_()).div_(_root(square + eps, 0))
+    square_delta.mul_(rho).addcmul_(delta, delta, value=1 - rho)
+    w.add_(delta, alpha=-lr)
+
+
+def _advance_moments(
+    g: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    *,
+    step: Step,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    **_: Any,
+) -> Tensor:
+    """Update Adam's moments. Returns what to divide the first by, with both bias corrections."""
+    mean.lerp_(g, 1 - beta1)
+    if square.shape == g.shape:
+        square.mul_(beta2).addcmul_(g, g, value=1 - beta2)
+    else:
+        square.lerp_(_mean_square(g), 1 - beta2)
+    first, second = 1 - beta1**step, 1 - beta2**step
+    root = torch.sqrt(square, out=g if square.shape == g.shape else None)
+    return root.mul_(first / second**0.5).add_(first * _at_least_tiny(eps, root))
+
+
+def _root(square: Tensor, eps: float) -> Tensor:
+    return square.sqrt().add_(_at_least_tiny(eps, square))
+
+
+def _at_least_tiny(eps: float, like: Tensor) -> float:
+    """With `eps: 0`, a zero gradient must still give no update rather than 0 / 0."""
+    return max(eps, torch.finfo(like.dtype).tiny)
+
+
+def _norm(rows: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    return norm
+
+
+def _mean_square(rows: Tensor) -> Tensor:
+    return _norm(rows).square_().div_(rows.shape[1])
+
+
+def _trust(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """The trust ratio, or 1 where a zero would stall the row for good or make it NaN."""
+    return torch.where((numerator > 0) & (denominator > 0), numerator / denominator, 1.0)

@@ -1,0 +1,1 @@
+"""Callbacks for the training frameworks that run the loop."""

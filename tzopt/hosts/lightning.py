@@ -1,0 +1,39 @@
+"""Lightning, under either of its names."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+from tzopt.hosts.agreement import Setting, check_host, ours_among
+
+if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
+    from pytorch_lightning import Callback
+else:
+    try:
+        from lightning.pytorch import Callback
+    except ModuleNotFoundError:
+        from pytorch_lightning import Callback
+
+
+class LightningCallback(Callback):
+    """Advances `by_epoch` schedules, and refuses `Trainer` arguments that fight the config."""
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        accumulation = Setting("accumulate_grad_batches", trainer.accumulate_grad_batches)
+        clipping = Setting("gradient_clip_val", trainer.gradient_clip_val)
+        steps = trainer.estimated_stepping_batches
+        is_known = math.isfinite(steps) and steps > 0 and module.automatic_optimization
+        for optimizer in ours_among(trainer.optimizers):
+            check_host(optimizer, accumulation, clipping, steps if is_known else None)
+            optimizer._reach_epoch(trainer.current_epoch)
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        # By the host's count, since a checkpoint may be from just before its epoch ended.
+        for optimizer in ours_among(trainer.optimizers):
+            optimizer._reach_epoch(trainer.current_epoch)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        if trainer.max_steps < 0:  # else the last epoch may have been cut short
+            self.on_train_epoch_start(trainer, module)

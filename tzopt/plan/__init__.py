@@ -1,0 +1,1 @@
+"""Which parameter gets what, and why. Nothing here imports torch."""

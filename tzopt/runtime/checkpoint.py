@@ -1,0 +1,196 @@
+"""Saving and loading through torch.distributed.checkpoint, checked first and never half done."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import pickle
+import shutil
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+from tzopt.runtime.optimizer import Optimizer
+from tzopt.runtime.restore import describe, mismatches, refuse_mismatches
+from tzopt.runtime.state import CheckpointError, read_manifest
+
+logger = logging.getLogger("tzopt")
+
+_METADATA = ".metadata"
+_DATA = "*.distcp"
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer,
+    extra: Mapping[str, Any] | None = None,
+) -> None:
+    """Save into the folder `path`. Call it on every rank.
+
+    Whenever the process dies, `path` is the old checkpoint or the new one. `extra` is anything
+    else that a resume needs, such as the position in the data; it should be equal on all ranks.
+    """
+    folder = Path(path).resolve()
+    staging = folder.with_name(f"{folder.name}.partial")
+    state = {
+        "model": model.state_dict(),
+        "optimizer": _ours(optimizer).state_dict(),
+        "extra": (dict(extra or {}),),  # a tuple is stored whole, so loading needs no template
+    }
+    _on_rank_0(lambda: _prepare(folder, staging))
+    with _quiet():
+        dcp.save(state, checkpoint_id=staging)
+    _on_rank_0(lambda: _commit(staging, folder))
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer,
+    reset_mismatched: bool = False,
+) -> dict[str, Any]:
+    """Load a checkpoint into a freshly built pair, and return its `extra`. Call it on every rank.
+
+    If names, shapes or optimizers differ, it raises `CheckpointError` before anything is written,
+    unless `reset_mismatched` leaves those weights as they are and starts their state afresh.
+    """
+    folder, format = Path(path), _ours(optimizer)._format
+    stored = _read_metadata(folder)
+    head: dict[str, Any] = {"optimizer": {"param_groups": ()}}
+    if "optimizer.param_groups" not in stored:
+        raise CheckpointError(f'{folder} has no optimizer from `tzopt.build` under "optimizer"')
+    if "extra" in stored:
+        head["extra"] = ()
+    with _quiet():
+        dcp.load(head, checkpoint_id=folder)
+    fresh = mismatches(format, read_manifest(head["optimizer"]))
+    weights = model.state_dict()
+    unloadable = _weight_mismatches(weights, stored)
+    if not reset_mismatched:
+        refuse_mismatches(fresh | {f"model.{name}": why for name, why in unloadable.items()})
+    elif unloadable:
+        logger.warning("resuming without the saved weights of:\n%s", describe(unloadable))
+
+    for name in unloadable:
+        weights.pop(name, None)
+    state = format.save(for_loading=True)
+    state["state"] = {
+        name: {
+            key: value
+            for key, value in entry.items()
+            if f"optimizer.state.{name}.{key}" in stored or isinstance(value, dict | list)
+        }
+        for name, entry in state["state"].items()
+        if name not in fresh
+    }
+    with _quiet():
+        dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
+    model.load_state_dict(weights, strict=False)
+    optimizer.load_state_dict(state, reset_mismatched)
+    extra: dict[str, Any] = head["extra"][0] if "extra" in head else {}
+    return extra
+
+
+def _ours(optimizer: Any) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        kind = type(optimizer).__name__
+        raise TypeError(f"expected the optimizer that `tzopt.build` returned, not a {kind}")
+    return optimizer
+
+
+def _read_metadata(folder: Path) -> dict[str, Any]:
+    if not (folder / _METADATA).is_file():
+        raise CheckpointError(f"there is no checkpoint in {folder}")
+    try:
+        metadata = dcp.FileSystemReader(folder).read_metadata()
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        raise CheckpointError(f"the checkpoint in {folder} is damaged: {error}") from error
+    sizes = {file.name: file.stat().st_size for file in folder.glob(_DATA)}
+    for item in metadata.storage_data.values():
+        if sizes.get(item.relative_path, -1) < item.offset + item.length:
+            raise CheckpointError(f"{folder / item.relative_path} is missing or cut short")
+    return dict(metadata.state_dict_metadata)
+
+
+def _weight_mismatches(weights: Mapping[str, Any], stored: dict[str, Any]) -> dict[str, str]:
+    saved = {key[len("model.") :]: item for key, item in stored.items() if key.startswith("model.")}
+    nested = tuple(f"{name}." for name, value in weights.items() if isinstance(value, dict | list))
+    found = {
+        name: "in the checkpoint, but not in the model"
+        for name in saved.keys() - weights.keys()
+        if not name.startswith(nested)
+    }
+    for name, value in weights.items():
+        if f"{name}." in nested:  # a module's extra state, which is stored piece by piece
+            continue
+        if name not in saved:
+            found[name] = "not in the checkpoint"
+        elif hasattr(saved[name], "size") and saved[name].size != value.size():
+            found[name] = f"saved with shape {list(saved[name].size)}, now {list(value.size())}"
+    return found
+
+
+def _prepare(folder: Path, staging: Path) -> None:
+    if folder.exists() and not (folder / _METADATA).is_file():
+        if not folder.is_dir() or any(not file.match(_DATA) for file in folder.iterdir()):
+            raise CheckpointError(f"{folder} holds something other than a checkpoint: name another")
+    if staging.exists():
+        if any(not (f.match(_DATA) or f.name.startswith(_METADATA)) for f in staging.iterdir()):
+            raise CheckpointError(f"{staging} is in the way of the save: move it")
+        shutil.rmtree(staging)
+
+
+def _commit(staging: Path, folder: Path) -> None:
+    """One rename takes effect: of the folder, or over an old checkpoint that of its index."""
+    if not folder.exists():
+        staging.rename(folder)
+        return
+    metadata, stamp = dcp.FileSystemReader(staging).read_metadata(), uuid.uuid4().hex[:8]
+    for key, item in metadata.storage_data.items():
+        metadata.storage_data[key] = dataclasses.replace(
+            item, relative_path=stamp + item.relative_path
+        )
+    with open(staging / _METADATA, "wb") as file:
+        pickle.dump(metadata, file)
+        file.flush()
+        os.fsync(file.fileno())
+    old = list(folder.glob(_DATA))
+    for data in list(staging.glob(_DATA)):
+        data.rename(folder / (stamp + data.name))
+    (staging / _METADATA).replace(folder / _METADATA)
+    for data in old:
+        data.unlink()
+    shutil.rmtree(staging)
+
+
+def _on_rank_0(action: Callable[[], None]) -> None:
+    """The other ranks wait for it, and fail with it."""
+    if not dist.is_initialized():
+        return action()
+    failure: list[Exception | None] = [None]
+    if dist.get_rank() == 0:
+        try:
+            action()
+        except (OSError, CheckpointError) as error:
+            failure[0] = error
+    dist.broadcast_object_list(failure, src=0)
+    if failure[0]:
+        raise failure[0]
+    return None
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """torch warns that one process is one process, and of its own `ShardedTensor`."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled|Please use DTensor")
+        yield

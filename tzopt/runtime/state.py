@@ -1,0 +1,184 @@
+"""The saved form of an optimizer. `docs/checkpoints.md` states the format."""
+
+from __future__ import annotations
+
+import json
+from collections import OrderedDict
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from tzopt.config import schema
+from tzopt.config.diagnostics import warn
+from tzopt.plan import catalog
+from tzopt.plan.rules import Rule
+from tzopt.runtime.dense import Entry
+from tzopt.runtime.rates import Group
+from tzopt.runtime.stepper import Stepper
+from tzopt.runtime.survey import is_distributed
+from tzopt.tables.state import export_state
+
+VERSION = 1
+NOT_OPTIONS = ("params", "param_names", "name", "manifest")
+
+
+class CheckpointError(ValueError):
+    """A saved state does not fit this optimizer. Nothing has been changed."""
+
+
+def live_state(stepper: Stepper) -> dict[nn.Parameter, Entry]:
+    """The state on this rank, as `optimizer.state` shows it."""
+    dense = {p: engine.local.state[p] for engine in stepper.engines for p, _ in engine.owned()}
+    return dense | {t.parameter: entry for t, entry in export_state(stepper.updaters).items()}
+
+
+class Format:
+    """Describes and saves one optimizer."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper = stepper
+        self.names = {parameter: name for name, parameter in stepper.dense.items()}
+        self.names |= {table.parameter: table.facts.parameter for table in stepper.tables}
+        self.as_built = [options_of(group) for group in stepper.groups]
+        """Each group's options as the config gave them, before any scheduler of the user's."""
+
+    @cached_property
+    def parameters(self) -> dict[str, dict[str, Any]]:
+        """For each name, what decides whether saved state fits it."""
+        shards = {table.facts.parameter: table.facts.column_shards for table in self.stepper.tables}
+        described = {}
+        for name in self.names.values():
+            assignment = self.stepper.assignments[name]
+            rule, state = assignment.rule, _state_names(assignment.rule, assignment.shape)
+            described[name] = {
+                "optimizer": f"{rule.side} {rule.custom_type or rule.optimizer}",
+                "shape": list(assignment.shape),
+                "state": state,
+                "column_shards": shards[name] if any(map(catalog.is_row_state, state)) else 1,
+            }
+        return described
+
+    @cached_property
+    def group_settings(self) -> list[dict[str, str]]:
+        rules = [rate.rule for rate in self.stepper.rates.values() for _ in rate.groups]
+        return [
+            {key: repr(value) for key, value in ({} if r.side == "dense" else r.settings).items()}
+            | {key: repr(value) for key, value in options.items()}
+            | {
+                "lr": repr(r.lr),
+                "lr_scale": repr(r.lr_scale),
+                "schedule": str(r.schedule or "none"),
+            }
+            for r, options in zip(rules, self.as_built, strict=True)
+        ]
+
+    @cached_property
+    def run_settings(self) -> dict[str, str]:
+        config = self.stepper.config
+        settings = {"gradient_accumulation_steps": repr(self.stepper.window)}
+        for owner, field in (
+            (config, "grad_clipping"),
+            (config, "grad_scaler"),
+            (config.dense_optimizer, "ema"),
+        ):
+            if owner.HasField(field):
+                values = schema.settings(getattr(owner, field))
+                settings |= {f"{field}.{key}": repr(value) for key, value in values.items()}
+        return settings
+
+    @cached_property
+    def share(self) -> tuple[int, int] | None:
+        """The rank and the number of ranks, where this rank has only a part of the state."""
+        stepper = self.stepper
+        is_split = (
+            stepper.config.dense_optimizer.enable_state_sharding
+            or any(table.pieces for table in stepper.tables)
+            or any(map(is_distributed, stepper.dense.values()))
+        )
+        size = dist.get_world_size() if is_split else 1
+        return (dist.get_rank(), size) if size > 1 else None
+
+    def manifest(self) -> dict[str, Any]:
+        """The same on every rank, since a distributed checkpoint keeps only one rank's."""
+        stepper, scale, ema = self.stepper, self.stepper.loss_scale, self.stepper.ema
+        return {
+            "format": VERSION,
+            "updates": stepper.clock.updates,
+            "epoch": stepper.clock.epoch,
+            "loss_scale": scale and [scale.scale, scale.good_updates],
+            "ema_unstarted": ema and sorted(self.names[parameter] for parameter in ema.unstarted),
+            "parameters": self.parameters,
+            "group_settings": self.group_settings,
+            "run_settings": self.run_settings,
+        }
+
+    def save(self, for_loading: bool = False) -> dict[str, Any]:
+        stepper = self.stepper
+        if not for_loading:
+            self._warn_of_losses()
+        entries = {self.names[p]: dict(entry) for p, entry in live_state(stepper).items()}
+        for engine in stepper.engines:
+            for parameter, _ in engine.owned() if engine.starts_lazily else ():
+                entries[self.names[parameter]]["started"] = parameter not in engine.unstarted
+        for parameter, average in stepper.ema.averages.items() if stepper.ema else ():
+            entries.setdefault(self.names[parameter], {})["ema"] = average
+        groups = []
+        for group in stepper.groups:
+            names = [self.names[p] for p in group["params"] if p in self.names]
+            groups.append({**group, "params": names, "param_names": list(names)})
+        # Inside a group, since torch's state-dict helpers keep only these two keys.
+        groups[0]["manifest"] = json.dumps(self.manifest())
+        # A distributed checkpoint stores a tuple whole, so it loads whatever the groups are now.
+        saved: Any = OrderedDict(state=entries, param_groups=tuple(groups))
+        if self.share:
+            saved.share = self.share  # `torch.save` keeps an attribute; a distributed one does not
+        result: dict[str, Any] = saved
+        return result
+
+    def _warn_of_losses(self) -> None:
+        stepper = self.stepper
+        if taken := stepper.clock.micro_batches:
+            warn(
+                f"the state is taken after {taken} of the {stepper.window} micro-batches of an "
+                "update, and their gradients are not in it: save just after an update"
+            )
+        if stepper.ema and stepper.ema.is_swapped_in:
+            warn(
+                "inside `averaged_weights()` the model has the averages: it will not resume exactly"
+            )
+        for engine in stepper.engines:
+            if any(isinstance(key, str) for key in engine.local.state):
+                name = type(engine.local).__name__
+                warn(f"`{name}` keeps state that belongs to no parameter, and that is not saved")
+
+
+def options_of(group: Group) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in NOT_OPTIONS}
+
+
+def read_manifest(saved: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        manifest: dict[str, Any] = json.loads(saved["param_groups"][0]["manifest"])
+        version = int(manifest["format"])
+    except (LookupError, TypeError, ValueError):
+        raise CheckpointError(
+            "this is not the state of an optimizer from `tzopt.build`: it has no manifest. "
+            "Load the weights only, and let the optimizer start afresh"
+        ) from None
+    if version > VERSION:
+        raise CheckpointError(
+            f"the checkpoint has format {version}, and this tzopt reads up to {VERSION}: upgrade it"
+        )
+    return manifest
+
+
+def _state_names(rule: Rule, shape: catalog.Shape) -> list[str]:
+    assert rule.optimizer
+    if rule.side == "sparse":
+        return sorted(catalog.SPARSE[rule.optimizer].state)
+    if rule.custom_type:
+        return []
+    return sorted(catalog.DENSE[rule.optimizer].state(rule.settings, shape))

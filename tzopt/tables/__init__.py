@@ -1,0 +1,1 @@
+"""Embedding tables, and all that touches TorchRec or FBGEMM."""

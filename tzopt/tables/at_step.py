@@ -1,0 +1,209 @@
+"""AT_STEP for tables whose gradient arrives in `.grad`: unsharded and data-parallel ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tzopt.plan.rules import Rule
+from tzopt.tables.block import Block, Member, RowGradient, sum_by_row
+from tzopt.tables.table import Kernel, Shard, Table
+from tzopt.tables.updater import Updater
+
+Inflation = Callable[[], float]
+"""How many times too large a backward pass's gradient is: by loss scaling and accumulation."""
+
+
+class AtStep(Updater):
+    """Gathers the gradient of the rows that were looked up, and updates them in `step()`."""
+
+    def __init__(
+        self, rule: Rule, tables: list[Table], blocks: list[Block], inflation: Inflation
+    ) -> None:
+        super().__init__(rule, tables)
+        self.blocks, self._inflation = blocks, inflation
+        self._steps: dict[Table, int] = {}
+        self._limit = rule.settings["max_gradient"] if rule.settings["gradient_clipping"] else None
+        self.reset(tables)
+
+    def _take(self) -> Iterator[tuple[Block, RowGradient]]:
+        """What backward passes have left."""
+        raise NotImplementedError
+
+    def gather(self, unscale: float) -> None:
+        for block, gradient in self._take():
+            if unscale != 1:
+                gradient.values.mul_(unscale)
+            if len(gradient.ids):
+                block.pending.append(gradient)
+        self.zero_grad()
+
+    def gradients(self) -> list[Tensor]:
+        return [gradient.values for block in self.blocks if (gradient := block.gradient())]
+
+    def update(self, lr: float) -> None:
+        self._steps = {table: step + 1 for table, step in self._steps.items()}
+        for block in self.blocks:
+            block.update(lr, self._steps)
+
+    def discard(self) -> None:
+        for block in self.blocks:
+            block.pending = []
+
+    def shards(self) -> Iterator[Shard]:
+        return (shard for block in self.blocks for shard in block.shards())
+
+    def steps(self) -> dict[Table, int]:
+        return self._steps
+
+    def set_steps(self, steps: dict[Table, int]) -> None:
+        self._steps |= steps
+
+    def _clip_gradient_of(self, output: Tensor) -> None:
+        """`gradient_clipping`, on the gradient that one batch on one rank would have had."""
+        if self._limit is not None:
+            output.register_hook(self._clamp)
+
+    def _clamp(self, gradient: Tensor) -> Tensor:
+        assert self._limit is not None
+        table = self.tables[0]
+        # TorchRec divides a shard's gradient by the number of ranks first; DDP does so afterwards.
+        limit = self._limit * self._inflation() * (1 if table.pieces else table.world_size)
+        limit = min(limit, torch.finfo(gradient.dtype).max)
+        # An overflow must stay visible, so that its update is skipped.
+        return torch.where(gradient.isinf(), gradient, gradient.clamp(-limit, limit))
+
+
+class _LookedUp:
+    """The rows that were looked up. A dense gradient cannot tell: it may be zero for them."""
+
+    def __init__(self, table: Table, rows: int) -> None:
+        self._table, self._rows = table, rows
+        self.ids: list[Tensor] = []
+
+    def note_in_backward(self, output: Tensor, ids: Tensor) -> None:
+        output.register_hook(lambda _: self.ids.append(ids.flatten()))
+
+    def on_any_rank(self, device: torch.device) -> Tensor:
+        marks = torch.zeros(self._rows, dtype=torch.uint8, device=device)
+        for ids in self.ids:
+            marks[ids] = 1
+        if self._table.world_size > 1:
+            dist.all_reduce(marks, dist.ReduceOp.MAX, self._table.ranks)
+        return marks.bool()
+
+
+def _rows_of(gradient: Tensor, looked_up: Tensor) -> RowGradient:
+    ids = looked_up.nonzero().flatten()
+    return RowGradient(ids, gradient[ids].to(torch.promote_types(gradient.dtype, torch.float32)))
+
+
+class ModuleTable(AtStep):
+    """A table that torch's own `Embedding` or `EmbeddingBag` looks up."""
+
+    def __init__(self, rule: Rule, table: Table, inflation: Inflation) -> None:
+        self._weight, rows = table.parameter, table.facts.shape[0]
+        block = Block(rule, self._weight, [Member(table, (0, 0), rows)])
+        super().__init__(rule, [table], [block], inflation)
+        modules: list[Any] = table.modules
+        if table.ranks is None:  # DDP has already decided what kind of gradient to expect
+            for module in modules:
+                module.sparse = True
+        self._looked_up = None if all(m.sparse for m in modules) else _LookedUp(table, rows)
+        if self._looked_up or self._limit is not None:
+            for module in modules:
+                self._own(module, module.register_forward_hook(self._watch, with_kwargs=True))
+
+    def _watch(self, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+        if output.requires_grad:
+            self._clip_gradient_of(output)
+            if self._looked_up:
+                self._looked_up.note_in_backward(output, args[0] if args else kwargs["input"])
+
+    def _take(self) -> Iterator[tuple[Block, RowGradient]]:
+        gradient = self._weight.grad
+        marks = self._looked_up.on_any_rank(self._weight.device) if self._looked_up else False
+        if gradient is None:
+            return
+        if gradient.is_sparse:
+            yield self.blocks[0], sum_by_row(gradient._indices()[0], gradient._values())
+        else:  # a weight that is tied to a dense layer, or penalised, is touched by that too
+            yield self.blocks[0], _rows_of(gradient, gradient.any(dim=1) | marks)
+
+    def zero_grad(self) -> None:
+        self._weight.grad = None
+        if self._looked_up:
+            self._looked_up.ids.clear()
+
+
+def kernel_blocks(rule: Rule, kernel: Kernel) -> list[Block]:
+    """A kernel's shards, merged where they can share the calls of an update."""
+    shards = zip(
+        kernel.tables, kernel.offsets, kernel.module.split_embedding_weights(), strict=True
+    )
+    blocks = []
+    for dim, run in groupby(shards, key=lambda shard: shard[2].shape[1]):
+        members: list[Member] = []
+        for table, offset, weight in run:
+            if not members:
+                first = weight
+            members.append(Member(table, offset, len(weight)))
+        # A kernel keeps its tables end to end in one buffer.
+        merged = first.as_strided((sum(member.rows for member in members), dim), (dim, 1))
+        blocks.append(Block(rule, merged, members))
+    return blocks
+
+
+class DataParallelKernel(AtStep):
+    """Replicated tables, whose dense gradient DDP has averaged over the ranks."""
+
+    def __init__(self, rule: Rule, kernel: Kernel, inflation: Inflation) -> None:
+        super().__init__(rule, kernel.tables, kernel_blocks(rule, kernel), inflation)
+        self._module = kernel.module
+        self._looked_up = _LookedUp(self.tables[0], sum(len(b.weight) for b in self.blocks))
+        self._own(self._module, self._module.register_forward_hook(self._watch, with_kwargs=True))
+
+    def _watch(self, module: Any, _: Any, lookup: dict[str, Any], output: Tensor) -> None:
+        if output.requires_grad:
+            self._clip_gradient_of(output)
+            counts = lookup["offsets"][first_bags(module, lookup)].diff()
+            first_rows = module.hash_size_cumsum[:-1].repeat_interleave(counts)
+            self._looked_up.note_in_backward(output, lookup["indices"] + first_rows)
+
+    def _take(self) -> Iterator[tuple[Block, RowGradient]]:
+        marks = self._looked_up.on_any_rank(self._module.weights.device)
+        if (gradient := self._module.weights.grad) is None:
+            return
+        for block, flat, looked_up in zip(
+            self.blocks,
+            gradient.split([block.weight.numel() for block in self.blocks]),
+            marks.split([len(block.weight) for block in self.blocks]),
+            strict=True,
+        ):
+            yield block, _rows_of(flat.view_as(block.weight), looked_up)
+
+    def zero_grad(self) -> None:
+        self._module.weights.grad = None
+        self._looked_up.ids.clear()
+
+
+def first_bags(module: Any, lookup: dict[str, Any]) -> list[int]:
+    """Where each of a kernel's features starts among a lookup's bags, and where the last ends."""
+    features = len(module.D_offsets) - 1
+    if by_rank := lookup.get("batch_size_per_feature_per_rank"):
+        return [0, *accumulate(map(sum, by_rank))]
+    batch = (len(lookup["offsets"]) - 1) // features
+    return [feature * batch for feature in range(features + 1)]
+
+
+class FrozenTables(Updater):
+    """Tables with an ordinary gradient that is never applied."""
+
+    def zero_grad(self) -> None:
+        for table in self.tables:
+            table.parameter.grad = None

@@ -1,0 +1,104 @@
+"""Rows that are updated together: their gradient, their state, and the update itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tzopt.algorithms import rows as formulas
+from tzopt.plan import catalog
+from tzopt.plan.rules import Rule
+from tzopt.tables.table import Offset, Shard, Table
+
+# On a CPU, this many values of each operand stay in the cache through a whole formula.
+_CPU_CHUNK = 2**16
+
+
+class RowGradient(NamedTuple):
+    """The gradient of some rows, each named once."""
+
+    ids: Tensor
+    values: Tensor
+
+
+def sum_by_row(
+    ids: Tensor, source: Tensor, picks: Tensor | None = None, weights: Tensor | None = None
+) -> RowGradient:
+    """Row `ids[i]` gets `weights[i] * source[picks[i]]`, without that ever being materialised."""
+    source = source.to(torch.promote_types(source.dtype, torch.float32)).contiguous()
+    ids, order = ids.sort(stable=True)
+    ids, counts = ids.unique_consecutive(return_counts=True)
+    values = functional.embedding_bag(
+        order if picks is None else picks.index_select(0, order),
+        source,
+        counts.cumsum(0).sub_(counts),
+        mode="sum",
+        per_sample_weights=None if weights is None else weights.to(source).index_select(0, order),
+    )
+    return RowGradient(ids, values)
+
+
+class Member(NamedTuple):
+    table: Table
+    offset: Offset
+    rows: int
+
+
+class Block:
+    """One or more shards of equal width that lie end to end, seen as one matrix."""
+
+    def __init__(self, rule: Rule, weight: Tensor, members: list[Member]) -> None:
+        name = rule.optimizer or "sgd"  # a frozen block has no state, and is never updated
+        self.weight, self.members = weight, members
+        self.first_rows = [0, *accumulate(member.rows for member in members)][:-1]
+        self.pending: list[RowGradient] = []
+        self._formula, self._settings = getattr(formulas, name), rule.settings
+        rows, dim = weight.shape
+        self._dtype = torch.promote_types(weight.dtype, torch.float32)
+        self._state = {
+            key: weight.new_empty(rows, 1 if catalog.is_row_state(key) else dim, dtype=self._dtype)
+            for key in catalog.SPARSE[name].state
+        }
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """On the weight's device, even if a host has moved the model since the build."""
+        self._state = {name: tensor.to(self.weight.device) for name, tensor in self._state.items()}
+        return self._state
+
+    def shards(self) -> Iterator[Shard]:
+        for (table, offset, rows), first in zip(self.members, self.first_rows, strict=True):
+            yield Shard(table, offset, {n: t[first : first + rows] for n, t in self.state.items()})
+
+    def gradient(self) -> RowGradient | None:
+        """All that is pending, summed."""
+        if len(self.pending) > 1:
+            self.pending = [sum_by_row(*map(torch.cat, zip(*self.pending, strict=True)))]
+        return self.pending[0] if self.pending else None
+
+    def update(self, lr: float, steps: dict[Table, int]) -> None:
+        if (gradient := self.gradient()) is None:
+            return
+        self.pending = []
+        targets = [self.weight, *self.state.values()]
+        size = _CPU_CHUNK // self.weight.shape[1] if self.weight.is_cpu else len(gradient.ids)
+        for ids, values in zip(*(part.split(max(size, 1)) for part in gradient), strict=True):
+            weight, *state = (target.index_select(0, ids) for target in targets)
+            weight = weight.to(self._dtype)
+            step = self._step_of(ids, steps)
+            self._formula(weight, values, *state, lr=lr, step=step, **self._settings)
+            for target, changed in zip(targets, (weight, *state), strict=True):
+                target.index_copy_(0, ids, changed.to(target.dtype))
+
+    def _step_of(self, ids: Tensor, steps: dict[Table, int]) -> formulas.Step:
+        counts = [steps[member.table] for member in self.members]
+        if min(counts) == max(counts):
+            return counts[0]
+        # Some of these tables started afresh at a resume.
+        member = torch.bucketize(ids, ids.new_tensor(self.first_rows), right=True) - 1
+        return ids.new_tensor(counts, dtype=torch.float64)[member, None]

@@ -1,0 +1,102 @@
+"""IN_BACKWARD: telling sharding which kernels to make, checking those it made, and driving them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tzopt.config.diagnostics import ConfigError, listing, warn
+from tzopt.plan import catalog
+from tzopt.plan.plan import Assignment
+from tzopt.plan.rules import Rule
+from tzopt.tables import internals
+from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
+from tzopt.tables.table import Kernel, Shard, Table
+from tzopt.tables.updater import Updater
+
+
+def tag_for_sharding(table: Table, assignment: Assignment) -> None:
+    cls, kwargs = _kernel_arguments(assignment)
+    if assignment.update == "AT_STEP" and hasattr(table.collection, "embedding_bags"):
+        # The planner sizes state by the class. Only pooled collections let the kernel differ.
+        kwargs["optimizer"] = _kernel_type(cls)
+        cls = _class_with_like_state(assignment.rule)
+    internals.tag(table.parameter, cls, kwargs, assignment.rule.name)
+
+
+def verify(kernel: Kernel, assignments: list[Assignment]) -> None:
+    """Hold a kernel against the plan of its tables."""
+    problem = None
+    if len({assignment.rule.name for assignment in assignments}) > 1:
+        problem = "they have different rules, but share a kernel"
+    elif kernel.tables[0].facts.placement == "sharded":
+        cls, kwargs = _kernel_arguments(assignments[0])
+        del kwargs["lr"]  # the updater sets it before each lookup
+        made = {"optimizer": kernel.module.optimizer, **kernel.module.optimizer_args._asdict()}
+        for name, value in {"optimizer": _kernel_type(cls), **kwargs}.items():
+            if _plain(made[name]) != _plain(value):
+                problem = f"the kernel has {name}={made[name]}, where the config needs {value}"
+                break
+    if problem:
+        raise ConfigError(
+            f"the tables {listing({table.name: None for table in kernel.tables})} were sharded for "
+            f"another config: {problem}. Give `tzopt.attach` and `tzopt.build` the same config, and "
+            "do not copy the model or call `to_empty` between `attach` and sharding"
+        )
+
+
+def _kernel_arguments(assignment: Assignment) -> tuple[Any, dict[str, Any]]:
+    rule = assignment.rule
+    if assignment.update == "IN_BACKWARD" and rule.optimizer:
+        return sparse_class_and_kwargs(rule.optimizer, rule.lr, rule.settings)
+    # Its backward will never run. This one keeps no state, and would change nothing if it did.
+    return sparse_class_and_kwargs("sgd", 0.0, {})
+
+
+def _kernel_type(cls: type) -> Any:
+    return import_torchrec("torchrec.distributed.utils.optimizer_type_to_emb_opt_type")(cls)
+
+
+def _class_with_like_state(rule: Rule) -> Any:
+    assert rule.optimizer
+    state = catalog.SPARSE[rule.optimizer].state
+    like_table = sum(not catalog.is_row_state(name) for name in state)
+    name = ("rowwise_adagrad" if state else "sgd", "adagrad", "adam")[like_table]
+    return sparse_class_and_kwargs(name, 0.0, {})[0]
+
+
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+class FusedKernel(Updater):
+    """A kernel that updates its own rows. It needs only the rate, and its state looked after."""
+
+    def __init__(self, rule: Rule, kernel: Kernel, rate: Callable[[], float]) -> None:
+        super().__init__(rule, kernel.tables)
+        self._kernel, self._rate = kernel, rate
+        # The kernel takes its rate at the lookup, so that is the one moment that is never late.
+        self._own(kernel.module, kernel.module.register_forward_pre_hook(self.push_rate))
+        self.push_rate()
+        self.reset(kernel.tables)
+
+    def push_rate(self, *_: Any) -> None:
+        self._kernel.module.set_learning_rate(self._rate())
+
+    def shards(self) -> Iterator[Shard]:
+        kernel = self._kernel
+        states = kernel.module.split_optimizer_states() or [[]] * len(kernel.tables)
+        for table, offset, tensors in zip(kernel.tables, kernel.offsets, states, strict=True):
+            columns = (tensor if tensor.dim() == 2 else tensor[:, None] for tensor in tensors)
+            yield Shard(table, offset, dict(zip(self.entry.state, columns, strict=False)))
+
+    def steps(self) -> dict[Table, int]:
+        return dict.fromkeys(self.tables, internals.kernel_step(self._kernel.module))
+
+    def set_steps(self, steps: dict[Table, int]) -> None:
+        counts = {*(self.steps() | steps).values()}
+        if len(counts) > 1:
+            names = listing(table.name for table in self.tables)
+            warn(f"{names} share a kernel, so they all go on from step {max(counts)}")
+        internals.set_kernel_step(self._kernel.module, max(counts))

@@ -1,0 +1,147 @@
+"""Every private name of TorchRec, FBGEMM and torch's `ShardedTensor` that we rely on.
+
+`tests/test_internals.py` says which of them an upgrade has moved.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from tzopt.tables.table import Offset, Piece, Promise
+
+_PROMISE = "tzopt_promise"
+_WRAPPERS = {
+    "DistributedModelParallel": "_dmp_wrapped_module",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+
+def is_a(module: object, *class_names: str) -> bool:
+    """`isinstance` by name, for classes that are slow to import or may not be installed."""
+    return any(
+        cls.__name__ in class_names and cls.__module__.startswith(("torch", "fbgemm"))
+        for cls in type(module).__mro__
+    )
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """The name under which a wrapper holds the user's module."""
+    return next((_WRAPPERS[c.__name__] for c in type(module).__mro__ if _is_wrapper(c)), None)
+
+
+def _is_wrapper(cls: type) -> bool:
+    return cls.__name__ in _WRAPPERS and cls.__module__.startswith("torch")
+
+
+def manages_collisions(module: nn.Module) -> bool:
+    return "_managed_collision_collection" in module._modules
+
+
+def table_configs(collection: nn.Module) -> list[Any]:
+    """Of a collection, sharded or not."""
+    configs: list[Any] = getattr(collection, _configs_name(collection))
+    return configs
+
+
+def _configs_name(collection: nn.Module) -> str:
+    is_pooled = hasattr(collection, "_embedding_bag_configs")
+    return "_embedding_bag_configs" if is_pooled else "_embedding_configs"
+
+
+def leave_promises(collection: nn.Module, promises: dict[str, Promise]) -> None:
+    """Table configs are all that survives sharding. Copy them, as other models may share them."""
+    configs = [copy.copy(config) for config in table_configs(collection)]
+    for config in configs:
+        setattr(config, _PROMISE, promises[config.name])
+    setattr(collection, _configs_name(collection), configs)
+
+
+def promise_of(config: Any) -> Promise | None:
+    return getattr(config, _PROMISE, None)
+
+
+def is_tagged(weight: nn.Parameter) -> bool:
+    return hasattr(weight, "_optimizer_classes")
+
+
+def tag(weight: Any, cls: type, kwargs: dict[str, Any], kernel_key: str) -> None:
+    """Tell sharding which kernel to make. Only tables with equal keys will share one.
+
+    These are the tags of `apply_optimizer_in_backward`, without its hook and its optimizer.
+    """
+    weight._optimizer_classes = [cls]
+    weight._optimizer_kwargs = [{**kwargs, "_batch_key": kernel_key}]
+
+
+def ranks_of(sharded: Any) -> ProcessGroup | None:
+    ranks: ProcessGroup | None = sharded._env.process_group
+    return ranks
+
+
+def is_two_dimensional(sharded: Any) -> bool:
+    return is_a(sharded._env, "ShardingEnv2D")
+
+
+def device_of(sharded: Any) -> torch.device:
+    return torch.device(sharded._device or "cpu")
+
+
+def kernels_of(sharded: Any) -> Iterator[tuple[Any, list[str], list[Offset]]]:
+    """Each FBGEMM module on this rank, with the table and offset of each of its shards."""
+    for lookup in sharded._lookups:
+        for wrapper in getattr(lookup, "module", lookup)._emb_modules:
+            shards = wrapper.config.embedding_tables
+            offsets = [
+                s.local_metadata.shard_offsets if s.local_metadata else (0, 0) for s in shards
+            ]
+            yield wrapper.emb_module, [s.name for s in shards], [(r, c) for r, c in offsets]
+
+
+def kernel_step(kernel: Any) -> int:
+    return int(kernel.iter)
+
+
+def set_kernel_step(kernel: Any, step: int) -> None:
+    kernel.set_optimizer_step(step)
+    kernel.iter_cpu.fill_(step)  # the copy that kernels use, which that leaves alone
+
+
+def sharded_tensor(
+    local: dict[Offset, Tensor], pieces: Sequence[Piece], ranks: ProcessGroup | None
+) -> Tensor:
+    """This rank's pieces as one tensor that torch.distributed.checkpoint can reshard."""
+    from torch.distributed._shard import sharded_tensor as api
+
+    sample = next(iter(local.values()))
+    places = {
+        piece.offset: api.ShardMetadata(
+            list(piece.offset), list(piece.size), f"rank:{piece.rank}/{sample.device}"
+        )
+        for piece in pieces
+    }
+    size = [max(piece.offset[dim] + piece.size[dim] for piece in pieces) for dim in (0, 1)]
+    metadata = api.ShardedTensorMetadata(
+        list(places.values()), torch.Size(size), api.TensorProperties(dtype=sample.dtype)
+    )
+    shards = [api.Shard(tensor, places[offset]) for offset, tensor in local.items()]
+    return api.ShardedTensor._init_from_local_shards_and_global_metadata(
+        shards, metadata, process_group=ranks
+    )
+
+
+def local_pieces(value: Any) -> dict[Offset, Tensor] | None:
+    """This rank's pieces of a `ShardedTensor`; None for any other value."""
+    api = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    if api is None or not isinstance(value, api.ShardedTensor):
+        return None
+    return {tuple(shard.metadata.shard_offsets): shard.tensor for shard in value.local_shards()}

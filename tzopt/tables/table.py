@@ -1,0 +1,67 @@
+"""A model's tables as they really are: where each lives, and what looks it up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from tzopt.plan.facts import TableFacts
+
+Offset = tuple[int, int]
+
+
+class Promise(NamedTuple):
+    """What `attach` knew of a table, which sharding would otherwise forget."""
+
+    device: str
+    trainable: bool
+
+
+class Piece(NamedTuple):
+    """One shard of a table, on any rank."""
+
+    offset: Offset
+    size: tuple[int, int]
+    rank: int
+
+
+@dataclass(eq=False)
+class Table:
+    facts: TableFacts
+    parameter: nn.Parameter
+    modules: list[nn.Module] = field(default_factory=list)
+    """The torch modules that look it up, unless it is in a kernel."""
+    collection: nn.Module | None = None
+    promise: Promise | None = None
+    pieces: list[Piece] = field(default_factory=list)
+    """Every rank's shards; none unless it is model-parallel."""
+    ranks: ProcessGroup | None = None
+    """Those over which it is sharded or replicated."""
+
+    @property
+    def name(self) -> str:
+        return self.facts.names[0]
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks.size() if self.ranks else 1
+
+
+@dataclass(eq=False)
+class Kernel:
+    """An FBGEMM module on this rank, with the table and offset of each of its shards."""
+
+    module: Any
+    tables: list[Table]
+    offsets: list[Offset]
+
+
+class Shard(NamedTuple):
+    """The live optimizer state of a table's shard. Row statistics have one column."""
+
+    table: Table
+    offset: Offset
+    state: dict[str, Tensor]

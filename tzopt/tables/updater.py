@@ -1,0 +1,70 @@
+"""What the optimizer asks of anything that trains tables."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from tzopt.plan import catalog
+from tzopt.plan.rules import Rule
+from tzopt.tables.table import Shard, Table
+
+
+class Updater:
+    """Trains the tables of one kernel or module, all under one rule. This base does nothing."""
+
+    probe: Tensor | None = None
+    """Stands in for gradients that are in no `.grad`, where an outside `GradScaler` can see it."""
+
+    def __init__(self, rule: Rule, tables: list[Table]) -> None:
+        self.rule, self.tables = rule, list(dict.fromkeys(tables))
+        self.entry = catalog.SPARSE[rule.optimizer or "sgd"]
+        self.is_superseded = False
+        self._hooks: list[RemovableHandle] = []
+
+    def _own(self, module: Any, hook: RemovableHandle) -> None:
+        """Keep a hook on `module`, and remove those of an earlier build."""
+        earlier = getattr(module, "_tzopt_updater", self)
+        if earlier is not self:
+            earlier.is_superseded = True
+            for old in earlier._hooks:
+                old.remove()
+        module._tzopt_updater = self
+        self._hooks.append(hook)
+
+    def zero_grad(self) -> None:
+        """Forget what backward passes have left since the last `gather`."""
+
+    def gather(self, unscale: float) -> None:
+        """Add what backward passes have left, times `unscale`, to the next update."""
+        self.zero_grad()
+
+    def gradients(self) -> list[Tensor]:
+        """The summed row gradients of the next update, to be changed in place."""
+        return []
+
+    def update(self, lr: float) -> None:
+        """Apply the gathered gradients."""
+
+    def discard(self) -> None:
+        """Drop the gathered gradients."""
+
+    def shards(self) -> Iterator[Shard]:
+        return iter(())
+
+    def steps(self) -> dict[Table, int]:
+        return {}
+
+    def set_steps(self, steps: dict[Table, int]) -> None:
+        pass
+
+    def reset(self, tables: Collection[Table]) -> None:
+        """Give these tables the state that a run starts with."""
+        start, wanted = self.rule.settings.get("initial_accumulator_value", 0.0), set(tables)
+        for shard in self.shards():
+            for tensor in shard.state.values() if shard.table in wanted else ():
+                tensor.fill_(start)
+        self.set_steps({table: 0 for table in self.tables if table in wanted})
