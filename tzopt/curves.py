@@ -32,7 +32,7 @@ def exponential_decay(
     staircase: bool,
     min_learning_rate: float,
 ) -> float:
-    """`lr * decay_factor ** (t / decay_size)`; on a staircase, the first drop is at `decay_size`."""
+    """`lr * decay_factor ** (t / decay_size)`; a staircase first drops at `decay_size`."""
     drops = t // decay_size if staircase else t / decay_size
     try:
         return max(lr * math.pow(decay_factor, drops), min_learning_rate)

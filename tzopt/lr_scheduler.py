@@ -118,7 +118,7 @@ class _SchemaLR(BaseLR):
         super().__init_subclass__(**kwargs)
         if hasattr(cls, "_field"):  # a user's subclass of a built-in one
             return
-        fields = Phase.DESCRIPTOR.oneofs_by_name["learning_rate"].fields
+        fields: Any = Phase.DESCRIPTOR.oneofs_by_name["learning_rate"].fields
         cls._field = next(field for field in fields if field.message_type.name == cls.__name__)
         names = [field.name for field in cls._field.message_type.fields]
         cls._arguments = Signature(
@@ -134,8 +134,9 @@ class _SchemaLR(BaseLR):
         self, optimizer: Optimizer, *args: Any, num_steps: int | None = None, **fields: Any
     ) -> None:
         given = self._arguments.bind(*args, **fields).arguments
+        message: Any = {key: value for key, value in given.items() if value is not None}
         owner = recheck_part(
-            Phase(**{self._field.name: {k: v for k, v in given.items() if v is not None}}),
+            Phase(**{self._field.name: message}),
             Phase(),
             lambda node, report: check_schedule(
                 node.children["learning_rate"][0], None, Run(), report

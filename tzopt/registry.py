@@ -13,7 +13,7 @@ Kind = Literal["optimizer", "schedule"]
 _Class = TypeVar("_Class", bound=type)
 
 HOW_TO_ADD = {
-    "optimizer": "registered with `@tzopt.register_optimizer` or the entry points `tzopt.optimizers`",
+    "optimizer": "given to `@tzopt.register_optimizer` or in the entry points `tzopt.optimizers`",
     "schedule": "defined as a `tzopt.BaseLR` subclass or in the entry points `tzopt.schedules`",
 }
 # Spelt out so that `check` knows them without importing torch.

@@ -33,7 +33,7 @@ _MAX_SURPRISES = 5
 
 
 def scan_text(source: Source, report: Report, wanted: Container[str] | None) -> Block:
-    """The tree of a file. Top-level blocks that are not `wanted` are skipped, and come out empty."""
+    """The tree of a file. Top-level blocks that are not `wanted` are skipped, and left empty."""
     scanner = _Scanner(source, wanted)
     try:
         tree = scanner.file()

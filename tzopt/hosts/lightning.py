@@ -11,10 +11,7 @@ from tzopt.hosts.agreement import Setting, check_host, ours_among
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
     from pytorch_lightning import Callback
 else:
-    try:
-        from lightning.pytorch import Callback
-    except ModuleNotFoundError:
-        from pytorch_lightning import Callback
+    from lightning.pytorch import Callback
 
 
 class LightningCallback(Callback):

@@ -148,7 +148,8 @@ def _own_groups(
             "`params` and the config's `part_optimizers` or `no_decay` both group the parameters: "
             "keep one of them"
         )
-    rules, owners = [], {}
+    rules: list[Rule] = []
+    owners: dict[str, tuple[Rule, str]] = {}
     for index, group in enumerate(groups):
         options = dict(group.options)
         if "lr" in options and rule.settings.get("relative_step"):

@@ -142,17 +142,28 @@ def _check_ready(config: TrainConfig, survey: Survey) -> None:
                 f"`attach` was promised {table.promise.device}, but table `{table.name}` is on "
                 f"{table.facts.device}: give it the device that sharding gets"
             )
-        if table.modules and table.promise is None and internals.is_tagged(table.parameter):
-            raise ConfigError(
-                f"table `{table.name}` would be updated twice: remove the call of "
-                "`apply_optimizer_in_backward`, which `tzopt.attach` replaces"
-            )
+        if table.modules and internals.is_tagged(table.parameter):
+            _release_unsharded(table)
     clipping = config.grad_clipping
     wants_local_norm = clipping.HasField("enable_global_grad_clip") and not (
         clipping.enable_global_grad_clip or clipping.clipping_type.lower() != "norm"
     )
     if wants_local_norm and any(map(is_distributed, survey.trainable)):
         warn("`enable_global_grad_clip: false` is not honoured: the norm is over all ranks")
+
+
+def _release_unsharded(table: Table) -> None:
+    if table.promise is None:
+        raise ConfigError(
+            f"table `{table.name}` would be updated twice: remove the call of "
+            "`apply_optimizer_in_backward`, which `tzopt.attach` replaces"
+        )
+    if table.ranks:
+        raise ConfigError(
+            f"table `{table.name}` was attached but not sharded, so DDP would drop its gradient: "
+            "add it to the sharding plan, or do not call `attach`"
+        )
+    internals.untag(table.parameter)
 
 
 def _given_groups(params: Iterable[Any], survey: Survey) -> list[planner.GivenGroup]:
@@ -165,7 +176,7 @@ def _given_groups(params: Iterable[Any], survey: Survey) -> list[planner.GivenGr
         options, names = dict(group), []
         members = options.pop("params")
         for member in [members] if isinstance(members, torch.Tensor) else members:
-            parameter = member[1] if isinstance(member, tuple) else member
+            parameter: Any = member[1] if isinstance(member, tuple) else member
             if parameter in survey.trainable:
                 if (name := survey.trainable[parameter][0]) in seen:
                     raise ConfigError(f"`{name}` is in `params` twice: keep it in one group")

@@ -140,13 +140,19 @@ def _weight_mismatches(weights: Mapping[str, Any], stored: dict[str, Any]) -> di
 
 
 def _prepare(folder: Path, staging: Path) -> None:
-    if folder.exists() and not (folder / _METADATA).is_file():
-        if not folder.is_dir() or any(not file.match(_DATA) for file in folder.iterdir()):
-            raise CheckpointError(f"{folder} holds something other than a checkpoint: name another")
+    if folder.exists() and not ((folder / _METADATA).is_file() or _is_debris(folder)):
+        raise CheckpointError(f"{folder} holds something other than a checkpoint: name another")
     if staging.exists():
-        if any(not (f.match(_DATA) or f.name.startswith(_METADATA)) for f in staging.iterdir()):
+        if not _is_debris(staging):
             raise CheckpointError(f"{staging} is in the way of the save: move it")
         shutil.rmtree(staging)
+
+
+def _is_debris(folder: Path) -> bool:
+    """Whether a folder has nothing but what an interrupted save may leave."""
+    return folder.is_dir() and all(
+        file.match(_DATA) or file.name.startswith(_METADATA) for file in folder.iterdir()
+    )
 
 
 def _commit(staging: Path, folder: Path) -> None:

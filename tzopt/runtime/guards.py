@@ -75,7 +75,8 @@ class Guards:
             else:
                 continue
             raise RuntimeError(
-                f"a `GradScaler` cannot be used: table `{table.name}` {problem}. Instead, {_USE_OURS}"
+                f"a `GradScaler` cannot be used: table `{table.name}` {problem}. "
+                f"Instead, {_USE_OURS}"
             )
 
     def _has_probes(self) -> bool:

@@ -92,7 +92,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Asks a `GradScaler` to leave unscaling and skipping to us, where it would get them wrong."""
+        """Asks a `GradScaler` to leave unscaling and skipping to us, where it would err."""
         stepper = self._stepper
         return bool(stepper.tables or stepper.window > 1 or stepper.loss_scale)
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor
 
 from tzopt.config import schema
 from tzopt.config.diagnostics import warn
@@ -29,10 +29,13 @@ class CheckpointError(ValueError):
     """A saved state does not fit this optimizer. Nothing has been changed."""
 
 
-def live_state(stepper: Stepper) -> dict[nn.Parameter, Entry]:
+def live_state(stepper: Stepper) -> dict[Tensor, Entry]:
     """The state on this rank, as `optimizer.state` shows it."""
-    dense = {p: engine.local.state[p] for engine in stepper.engines for p, _ in engine.owned()}
-    return dense | {t.parameter: entry for t, entry in export_state(stepper.updaters).items()}
+    state: dict[Tensor, Entry] = {
+        p: engine.local.state[p] for engine in stepper.engines for p, _ in engine.owned()
+    }
+    state.update((t.parameter, entry) for t, entry in export_state(stepper.updaters).items())
+    return state
 
 
 class Format:
@@ -40,7 +43,7 @@ class Format:
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper
-        self.names = {parameter: name for name, parameter in stepper.dense.items()}
+        self.names: dict[Tensor, str] = {p: name for name, p in stepper.dense.items()}
         self.names |= {table.parameter: table.facts.parameter for table in stepper.tables}
         self.as_built = [options_of(group) for group in stepper.groups]
         """Each group's options as the config gave them, before any scheduler of the user's."""

@@ -111,7 +111,8 @@ class ModuleTable(AtStep):
         block = Block(rule, self._weight, [Member(table, (0, 0), rows)])
         super().__init__(rule, [table], [block], inflation)
         modules: list[Any] = table.modules
-        if table.ranks is None:  # DDP has already decided what kind of gradient to expect
+        # DDP has already decided what gradient to expect, and a CPU cannot add sparse halves.
+        if table.ranks is None and (table.facts.itemsize >= 4 or not self._weight.is_cpu):
             for module in modules:
                 module.sparse = True
         self._looked_up = None if all(m.sparse for m in modules) else _LookedUp(table, rows)

@@ -41,8 +41,8 @@ def verify(kernel: Kernel, assignments: list[Assignment]) -> None:
     if problem:
         raise ConfigError(
             f"the tables {listing({table.name: None for table in kernel.tables})} were sharded for "
-            f"another config: {problem}. Give `tzopt.attach` and `tzopt.build` the same config, and "
-            "do not copy the model or call `to_empty` between `attach` and sharding"
+            f"another config: {problem}. Give `tzopt.attach` and `tzopt.build` the same config, "
+            "and do not copy the model or call `to_empty` between `attach` and sharding"
         )
 
 

@@ -81,6 +81,12 @@ def tag(weight: Any, cls: type, kwargs: dict[str, Any], kernel_key: str) -> None
     """
     weight._optimizer_classes = [cls]
     weight._optimizer_kwargs = [{**kwargs, "_batch_key": kernel_key}]
+    weight._in_backward_optimizers = []  # hand-made plans look for it
+
+
+def untag(weight: Any) -> None:
+    """DDP takes the gradients away from a model that has tags."""
+    del weight._optimizer_classes, weight._optimizer_kwargs, weight._in_backward_optimizers
 
 
 def ranks_of(sharded: Any) -> ProcessGroup | None:

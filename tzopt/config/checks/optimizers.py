@@ -34,7 +34,7 @@ def check_optimizer(node: Node, report: Report) -> None:
 
 
 def check_weight_decay(owner: Node, optimizer: Node, report: Report) -> None:
-    """The `weight_decay` that `owner` gives `optimizer`; they are one node unless a rule sets it."""
+    """The `weight_decay` that `owner` gives `optimizer`; one node, unless a rule sets it."""
     if not owner.has("weight_decay"):
         return
     span = owner.at("weight_decay")

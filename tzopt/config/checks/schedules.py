@@ -56,7 +56,7 @@ def own_rates(node: Node | None) -> list[float] | None:
         return list(node["learning_rates"])
     if node.name != "joined_learning_rate":
         return None
-    rates = []
+    rates: list[float] = []
     for phase in node.children.get("phases", []):
         own = own_rates(phase.child("learning_rate")) if phase.lacks("lr") else [phase["lr"]]
         if own is None:

@@ -1,0 +1,413 @@
+"""Tables on one rank, judged by their weights."""
+
+import copy
+
+import pytest
+import torch
+from recommender import (
+    CPU,
+    DIMS,
+    SPARSE,
+    TABLE_OF,
+    Recommender,
+    assert_same,
+    config_text,
+    expected,
+    jagged,
+    lookups,
+    make_batches,
+    make_model,
+    shard,
+    start_weights,
+    train,
+    trained,
+    weights_of,
+)
+from torch import nn
+
+import tzopt
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+PLACEMENTS = ["plain", "unsharded", "table_wise", "data_parallel"]
+BATCHES = make_batches(4)
+ADAM = SPARSE["adam"]
+
+
+def built(text, placement, lookup="sum"):
+    config = tzopt.loads(text)
+    model = make_model(config, placement, lookup)
+    return model, tzopt.build(config, model)
+
+
+def updates_of(optimizer):
+    return {a.aliases[0]: a.update for a in optimizer.plan.assignments if a.rule.side == "sparse"}
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("name", SPARSE)
+def test_every_optimizer_follows_its_formula_in_every_placement(name, placement):
+    actual = trained(config_text(SPARSE[name]), placement, BATCHES)
+    assert_same(actual, expected(SPARSE[name], BATCHES))
+
+
+@pytest.mark.parametrize(
+    ("lookup", "placement"), lookups(["mean", "weighted", "sequence"], PLACEMENTS)
+)
+@pytest.mark.parametrize("name", ["adagrad", "adam"])
+def test_every_kind_of_lookup(name, lookup, placement):
+    actual = trained(config_text(SPARSE[name]), placement, BATCHES, lookup)
+    assert_same(actual, expected(SPARSE[name], BATCHES, lookup))
+
+
+@pytest.mark.parametrize("mode", ["L2", "DECOUPLE"])
+def test_row_wise_decay_is_applied_although_the_cpu_kernel_drops_it(mode):
+    text = f"rowwise_adagrad_optimizer {{ lr: 0.1 weight_decay: 0.3 weight_decay_mode: {mode} }}"
+    assert_same(trained(config_text(text), "table_wise", BATCHES), expected(text, BATCHES))
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("name", SPARSE)
+def test_four_micro_batches_equal_one_large_batch(name, placement):
+    micro = [batch[i : i + 2] for batch in BATCHES[:2] for i in range(0, 8, 2)]
+    actual = trained(config_text(SPARSE[name], "gradient_accumulation_steps: 4"), placement, micro)
+    assert_same(actual, expected(SPARSE[name], BATCHES[:2]))
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize("scaler", ["", "grad_scaler { init_scale: 1024 }"])
+def test_gradient_clipping_means_the_same_when_scaled_or_accumulated(scaler, window, placement):
+    text = "sgd_optimizer { lr: 0.5 gradient_clipping: true max_gradient: 0.05 }"
+    micro = [batch[i::window] for batch in BATCHES for i in range(window)]
+    rest = f"{scaler} gradient_accumulation_steps: {window}"
+    assert_same(trained(config_text(text, rest), placement, micro), expected(text, BATCHES))
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_include_tables_clips_by_one_norm(placement):
+    clip = 'grad_clipping { clipping_type: "norm" max_gradient: 0.5 include_tables: true }'
+    actual = trained(config_text(SPARSE["sgd"], clip), placement, BATCHES)
+    assert_same(actual, expected(SPARSE["sgd"], BATCHES, max_norm=0.5))
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_each_table_has_its_own_optimizer_and_a_frozen_one_holds_bit_for_bit(placement):
+    rules = f"""{SPARSE["adagrad"]}
+        table_optimizers {{ table: "item" {ADAM} }}
+        table_optimizers {{ regex_pattern: "t.*" frozen: true }}"""
+    actual = trained(config_text(rules), placement, BATCHES)
+    assert_same(actual, expected({"user": SPARSE["adagrad"], "item": ADAM, "tag": None}, BATCHES))
+    assert torch.equal(actual["tag"], start_weights()["tag"])
+
+
+@pytest.mark.parametrize("zero_grad", ["before forward", "after forward", "on the model"])
+def test_equal_optimizers_keep_their_own_schedules_from_the_first_update(zero_grad):
+    rules = f"""{SPARSE["sgd"]} constant_learning_rate {{ warmup_size: 4 }}
+        table_optimizers {{
+          table: "item" exponential_decay_learning_rate {{ decay_size: 1 decay_factor: 0.5 }}
+        }}"""
+    model, optimizer = built(config_text(rules), "table_wise")
+    warmup, halving, logged = [0, 0.025, 0.05, 0.075], [0.1, 0.05, 0.025, 0.0125], []
+    for batch in BATCHES:
+        logged.append(optimizer.learning_rates()["sparse/item"])
+        if zero_grad != "after forward":
+            (model if zero_grad == "on the model" else optimizer).zero_grad()
+        model.fused_optimizer.zero_grad()  # which pushes TorchRec's own, stale rates
+        loss = model(batch)
+        if zero_grad == "after forward":
+            optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    rates = {"user": warmup, "tag": warmup, "item": halving}
+    assert_same(weights_of(model), expected(SPARSE["sgd"], BATCHES, rates=rates))
+    assert logged == pytest.approx(halving)
+    assert set(updates_of(optimizer).values()) == {"IN_BACKWARD"}
+    assert len(model.fused_optimizer.param_groups) == 2  # one kernel for each rule
+
+
+def test_a_scheduler_of_the_users_reaches_the_fused_kernel():
+    model, optimizer = built(config_text(SPARSE["sgd"]), "table_wise")
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda t: 1, lambda t: 0.5**t])
+    for batch in BATCHES:
+        train(model, optimizer, [batch])
+        scheduler.step()
+    rates = dict.fromkeys(DIMS, (0.1, 0.05, 0.025, 0.0125))
+    assert_same(weights_of(model), expected(SPARSE["sgd"], BATCHES, rates=rates))
+
+
+def test_requires_grad_false_freezes_a_sharded_table():
+    config = tzopt.loads(config_text(SPARSE["sgd"]))
+    model = Recommender(device=torch.device("meta"))
+    model.tables.embedding_bags["user"].requires_grad_(False)
+    tzopt.attach(config, model, device="cpu")
+    model = shard(model, "table_wise")
+    before = weights_of(model)
+    train(model, tzopt.build(config, model), BATCHES)
+    assert torch.equal(weights_of(model)["user"], before["user"])
+    assert not torch.equal(weights_of(model)["item"], before["item"])
+
+
+@pytest.mark.parametrize("placement", ["plain", "unsharded", "table_wise"])
+def test_several_lookups_in_one_step_are_one_update(placement):
+    model, optimizer = built(config_text(ADAM), placement)
+    for batch in BATCHES:
+        optimizer.zero_grad()
+        ((model(batch[:4]) + model(batch[4:])) / 2).backward()
+        optimizer.step()
+    assert_same(weights_of(model), expected(ADAM, BATCHES))
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_evaluation_and_discarded_backward_passes_change_nothing(placement):
+    model, optimizer = built(config_text(ADAM), placement)
+    for batch, other in zip(BATCHES, reversed(BATCHES), strict=True):
+        model(other).backward()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            model(other)
+        model(batch).backward()
+        optimizer.step()
+    assert_same(weights_of(model), expected(ADAM, BATCHES))
+
+
+@pytest.mark.parametrize(("lookup", "placement"), lookups(["sum", "mean", "sequence"], PLACEMENTS))
+def test_a_batch_with_no_ids_only_moves_the_clock(lookup, placement):
+    empty = [{"target": 1.0, **{feature: [] for feature in TABLE_OF}}] * 2
+    batches = [BATCHES[0], empty, BATCHES[1]]
+    actual = trained(config_text(ADAM), placement, batches, lookup)
+    assert_same(actual, expected(ADAM, batches, lookup))
+
+
+@pytest.mark.parametrize("placement", ["unsharded", "table_wise", "data_parallel"])
+def test_half_precision_tables_have_fp32_state(placement):
+    config = tzopt.loads(config_text(ADAM))
+    model = make_model(config, placement, dtype="FP16")
+    optimizer = tzopt.build(config, model)
+    train(model, optimizer, BATCHES[:2])
+    assert_same(weights_of(model), expected(ADAM, BATCHES[:2]), tolerance=5e-3)
+    state = optimizer.state_dict()["state"]["tables.embedding_bags.item.weight"]
+    assert state["exp_avg_sq"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_zero_rows_and_zero_gradients_give_no_nan(name):
+    table = nn.Embedding.from_pretrained(torch.tensor([[0.0, 0], [1, 2]]), False, sparse=True)
+    eps = "" if name in ("sgd", "lars_sgd") else "eps: 0"
+    config = tzopt.loads(f"sparse_optimizer {{ {name}_optimizer {{ lr: 0.1 {eps} }} }}")
+    optimizer = tzopt.build(config, table)
+    (0 * table(torch.tensor([0, 1])).sum()).backward()
+    optimizer.step()
+    assert table.weight.tolist() == [[0, 0], [1, 2]]
+
+
+@pytest.mark.parametrize(("name", "moved"), [("lamb", [-0.1, -0.1]), ("lars_sgd", [-0.3, -0.4])])
+def test_a_zero_row_moves_with_a_trust_ratio_of_one(name, moved):
+    table = nn.Embedding.from_pretrained(torch.zeros(1, 2), freeze=False, sparse=True)
+    config = tzopt.loads(f"sparse_optimizer {{ {name}_optimizer {{ lr: 0.1 }} }}")
+    optimizer = tzopt.build(config, table)
+    (table(torch.tensor([0])) * torch.tensor([3.0, 4.0])).sum().backward()
+    optimizer.step()
+    assert table.weight[0].tolist() == pytest.approx(moved)
+
+
+@pytest.mark.parametrize("rule", ["", 'table_optimizers { table: "item" frozen: true }'])
+@pytest.mark.parametrize("pooling", ["SUM", "MEAN"])
+def test_per_sample_weights_get_the_gradient_that_the_fused_kernel_gives(pooling, rule):
+    torchrec = pytest.importorskip("torchrec")
+
+    def gradient(sparse):
+        config = tzopt.loads(config_text(sparse))
+        model = Recommender("weighted", torch.device("meta"))
+        for table in model.tables.embedding_bag_configs():
+            table.pooling = torchrec.PoolingType[pooling]
+        tzopt.attach(config, model, device=CPU)
+        torch.manual_seed(0)
+        model = shard(model, "table_wise")
+        for name, value in model.module.tables.state_dict().items():
+            value.local_shards()[0].tensor.copy_(start_weights()[name.split(".")[1]])
+        tzopt.build(config, model)
+        features = jagged(BATCHES[0], weighted=True)
+        features.weights().requires_grad_()
+        model.module.tables(features).values().square().sum().backward()
+        return features.weights().grad
+
+    at_step = gradient(f"{SPARSE['sgd']} update: AT_STEP {rule}")
+    assert_same(at_step, gradient("sgd_optimizer { lr: 0 }"))
+
+
+def test_a_batch_size_for_each_feature():
+    torchrec = pytest.importorskip("torchrec")
+    sizes = {"u": 2, "seen": 3, "shown": 1, "t": 3}
+    model, optimizer = built(config_text(f"{SPARSE['sgd']} update: AT_STEP"), "table_wise")
+    features = torchrec.KeyedJaggedTensor(
+        list(sizes),
+        values=torch.arange(9),
+        lengths=torch.ones(9, dtype=torch.long),
+        stride_per_key_per_rank=[[size] for size in sizes.values()],
+        inverse_indices=(list(sizes), torch.tensor([[0, 1, 1], [0, 1, 2], [0, 0, 0], [2, 1, 0]])),
+    )
+    model.module.tables(features).values().square().sum().backward()
+    optimizer.step()
+    wanted = start_weights()
+    for table, row, uses in [("user", 0, 1), ("user", 1, 2), ("item", 5, 3)]:
+        wanted[table][row] *= 1 - 0.1 * 2 * uses
+    wanted["item"][2:5] *= 0.8
+    wanted["tag"][6:9] *= 0.8
+    assert_same(weights_of(model), wanted)
+
+
+def test_a_sparse_embedding_tied_to_a_dense_layer_is_one_table():
+    model = nn.Sequential(nn.Embedding(4, 3, sparse=True), nn.Linear(3, 4, bias=False))
+    model[1].weight = model[0].weight
+    optimizer = tzopt.build(tzopt.loads("sparse_optimizer { sgd_optimizer { lr: 0.1 } }"), model)
+    model(torch.tensor([1])).square().sum().backward()
+    wanted = model[0].weight - 0.1 * model[0].weight.grad
+    optimizer.step()
+    assert_same(model[0].weight, wanted)
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_an_outside_scaler_works_at_step(unscale_first, placement):
+    model, optimizer = built(config_text(f"{SPARSE['sgd']} update: AT_STEP"), placement)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    for batch, factor in zip([BATCHES[0], *BATCHES], [torch.inf, 1, 1, 1, 1], strict=True):
+        optimizer.zero_grad()
+        scaler.scale(model(batch) * factor).backward()
+        if unscale_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same(weights_of(model), expected(SPARSE["sgd"], BATCHES))
+    assert (optimizer.updates, scaler.get_scale()) == (4, 512)
+
+
+def test_an_outside_scaler_is_refused_in_backward():
+    model, optimizer = built(config_text(SPARSE["sgd"]), "table_wise")
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(model(BATCHES[0])).backward()
+    with pytest.raises(RuntimeError, match=r"IN_BACKWARD.*grad_scaler"):
+        scaler.step(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("sparse", "rest", "placement", "update", "reason"),
+    [
+        (SPARSE["adagrad"], "", "table_wise", "IN_BACKWARD", "honours every setting"),
+        (SPARSE["adagrad"], "", "data_parallel", "AT_STEP", "data-parallel"),
+        (SPARSE["adagrad"], "", "unsharded", "AT_STEP", "not sharded"),
+        (ADAM, "", "table_wise", "AT_STEP", "no fused adam on cpu"),
+        (SPARSE["sgd"], "grad_scaler {}", "table_wise", "AT_STEP", "unscale"),
+        (SPARSE["sgd"], "gradient_accumulation_steps: 2", "table_wise", "AT_STEP", "accumulate"),
+    ],
+)
+def test_the_plan_says_how_and_why(sparse, rest, placement, update, reason):
+    _, optimizer = built(config_text(sparse, rest), placement)
+    assert set(updates_of(optimizer).values()) == {update}
+    assert reason in str(optimizer.plan)
+
+
+@pytest.mark.parametrize(("name", "placement"), [("adam", "table_wise"), ("sgd", "data_parallel")])
+def test_in_backward_is_refused_where_it_cannot_run(name, placement):
+    with pytest.raises(tzopt.ConfigError, match="IN_BACKWARD` cannot train table `user`"):
+        built(config_text(f"{SPARSE[name]} update: IN_BACKWARD"), placement)
+
+
+class TestMisuse:
+    config = tzopt.loads(config_text(SPARSE["adagrad"]))
+
+    @pytest.fixture
+    def model(self):
+        return Recommender(device=torch.device("meta"))
+
+    def test_missing_attach(self, model):
+        with pytest.raises(tzopt.ConfigError, match="sharded without `attach`"):
+            tzopt.build(self.config, shard(model, "data_parallel"))
+
+    def test_late_attach(self, model):
+        with pytest.raises(tzopt.ConfigError, match="too late"):
+            tzopt.attach(self.config, shard(model, "data_parallel"), device=CPU)
+
+    def test_repeated_attach(self, model):
+        tzopt.attach(self.config, model, device=CPU)
+        with pytest.raises(tzopt.ConfigError, match="already have an optimizer"):
+            tzopt.attach(self.config, model, device=CPU)
+
+    def test_build_before_sharding(self, model):
+        with pytest.raises(tzopt.ConfigError, match="meta device"):
+            tzopt.build(self.config, model)
+
+    @pytest.mark.parametrize("wrapped_first", [False, True])
+    def test_attached_but_only_wrapped_in_ddp(self, wrapped_first):
+        model = Recommender(device=CPU)
+        tzopt.attach(self.config, model, device=CPU)
+        if wrapped_first:
+            with pytest.raises(tzopt.ConfigError, match="attached but not sharded"):
+                tzopt.build(self.config, nn.parallel.DistributedDataParallel(model))
+            return
+        optimizer, before = tzopt.build(self.config, model), weights_of(model)
+        train(nn.parallel.DistributedDataParallel(model), optimizer, BATCHES)
+        assert not any(torch.equal(weights_of(model)[name], before[name]) for name in before)
+
+    def test_another_device(self, model):
+        tzopt.attach(self.config, model, device="cuda")
+        with pytest.raises(tzopt.ConfigError, match=r"promised cuda, but .* is on cpu"):
+            tzopt.build(self.config, shard(model, "table_wise"))
+
+    @pytest.mark.parametrize(
+        "other",
+        [
+            SPARSE["sgd"],
+            "adagrad_optimizer { lr: 0.1 eps: 0.1 }",
+            SPARSE["adagrad"] + 'table_optimizers { table: "item" lr: 0.5 }',
+        ],
+    )
+    def test_another_config(self, model, other):
+        tzopt.attach(self.config, model, device=CPU)
+        with pytest.raises(tzopt.ConfigError, match="sharded for another config"):
+            tzopt.build(tzopt.loads(config_text(other)), shard(model, "table_wise"))
+
+    def test_a_copy_between_attach_and_sharding(self, model):
+        from torchrec.distributed import DistributedModelParallel, planner
+
+        tzopt.attach(self.config, model, device=CPU)
+        model, only = copy.deepcopy(model), planner.ParameterConstraints(["table_wise"])
+        plan = planner.EmbeddingShardingPlanner(
+            planner.Topology(1, "cpu"), constraints=dict.fromkeys(DIMS, only)
+        ).collective_plan(model)
+        with pytest.raises(tzopt.ConfigError, match="do not copy the model"):
+            tzopt.build(self.config, DistributedModelParallel(model, device=CPU, plan=plan))
+
+    def test_tables_with_no_block(self):
+        with pytest.raises(tzopt.ConfigError, match="nothing trains the tables `user`"):
+            tzopt.build(tzopt.loads("dense_optimizer { sgd_optimizer { lr: 1 } }"), Recommender())
+
+    def test_a_block_with_no_table(self):
+        with pytest.warns(tzopt.ConfigWarning, match="no table to train"):
+            tzopt.build(self.config, nn.Embedding(3, 4))
+
+    def test_a_misspelt_table(self):
+        text = config_text(SPARSE["sgd"] + 'table_optimizers { table: "itme" lr: 0.5 }')
+        with pytest.warns(tzopt.ConfigWarning, match="matches no table.*`item`"):
+            tzopt.build(tzopt.loads(text), Recommender())
+
+    def test_a_second_build_retires_the_first(self):
+        model, first = built(config_text(ADAM), "table_wise")
+        train(model, tzopt.build(tzopt.loads(config_text(ADAM)), model), BATCHES)
+        assert_same(weights_of(model), expected(ADAM, BATCHES))
+        with pytest.raises(RuntimeError, match="taken over"):
+            first.step()
+
+    def test_managed_collisions_are_refused_at_step(self, model):
+        from torchrec.modules import mc_embedding_modules, mc_modules
+
+        tables = {
+            name: mc_modules.MCHManagedCollisionModule(12, CPU, mc_modules.LFU_EvictionPolicy(), 1)
+            for name in DIMS
+        }
+        configs = model.tables.embedding_bag_configs()
+        model.tables = mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(
+            model.tables, mc_modules.ManagedCollisionCollection(tables, configs)
+        )
+        with pytest.raises(tzopt.ConfigError, match=r"table `user`.*managed collisions"):
+            tzopt.attach(tzopt.loads(config_text(ADAM)), model, device=CPU)
