@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tzopt.config.read import check as check
     from tzopt.config.read import load as load
     from tzopt.config.read import loads as loads
+    from tzopt.config.show import show as show
     from tzopt.hosts.lightning import LightningCallback as LightningCallback
     from tzopt.hosts.trainer import TrainerCallback as TrainerCallback
     from tzopt.lr_scheduler import BaseLR as BaseLR
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "config.diagnostics": ("ConfigError", "ConfigWarning", "Diagnostic"),
     "config.read": ("check", "load", "loads"),
+    "config.show": ("show",),
     "lr_scheduler": ("BaseLR",),
     "optimizer_builder": ("create_dense_optimizer", "create_scheduler", "create_sparse_optimizer"),
     "plan.plan": ("Plan",),
