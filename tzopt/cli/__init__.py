@@ -5,20 +5,29 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import tzopt
-from tzopt.config.diagnostics import ConfigError
+from tzopt.config.diagnostics import ConfigError, ConfigWarning, printable
 
 _COMMANDS = {
     "check": "report every mistake in config files",
+    "explain": "say what each rule, and each parameter of a model, will get",
+    "plot": "draw every rule's learning rate over the run",
+    "show": "print a config as it will be used, with its defaults",
+    "list": "list the optimizers and schedules, or the fields of one",
+    "doctor": "check that torch, TorchRec and FBGEMM fit together",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 when all is well, 1 for a bad config, 2 for wrong use."""
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    arguments = sys.argv[1:] if argv is None else [*argv]  # here, `list` may be the subcommand
     parser = argparse.ArgumentParser(
         prog="tzopt", description="A config compiler for PyTorch and TorchRec optimizers."
     )
@@ -37,10 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status: int = options.run(options)
+        with _plain_warnings():
+            status: int = options.run(options)
         sys.stdout.flush()
     except ConfigError as error:
-        print(error if error.diagnostics else f"error: {error}", file=sys.stderr)
+        print(error if error.diagnostics else f"error: {printable(str(error))}", file=sys.stderr)
         return 1
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain once more at exit.
@@ -48,4 +58,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
+    except OSError as error:  # such as a full disk under `tzopt show > record.config`
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     return status
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Print a config's warnings as diagnostics: Python's format would point into tzopt."""
+    show_as_python = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if not issubclass(category, ConfigWarning):
+            show_as_python(message, category, *place)
+        elif re.match(r".*:\d+:\d+: warning\[", str(message)):
+            print(message, end="\n\n", file=sys.stderr)
+        else:
+            print(f"warning: {printable(str(message))}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", ConfigWarning)
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield

@@ -6,9 +6,14 @@ import argparse
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from types import ModuleType
 
+import tzopt
 from tzopt.config.diagnostics import ConfigError, printable
+from tzopt.config.read import load
+from tzopt.protos.train_pb2 import TrainConfig
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -33,12 +38,62 @@ def add_imports(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_run_length(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--steps", type=_count, metavar="N", help="the run's calls to step(); replaces `num_steps`"
+    )
+    parser.add_argument(
+        "--epochs", type=_count, metavar="N", help="the run's epochs; replaces `num_epochs`"
+    )
+
+
+def _count(text: str) -> int:
+    try:
+        number = float(text)
+    except ValueError:
+        number = 0.0
+    if number < 1 or not number.is_integer():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count, such as 5000 or 1e6")
+    return int(number)
+
+
+def load_run(path: str, options: argparse.Namespace) -> TrainConfig:
+    """A config under `--import`, `--set`, `--steps` and `--epochs`."""
+    for name in options.imports:
+        import_user_module(name)
+    lengths = {"num_steps": options.steps, "num_epochs": options.epochs}
+    return load(path, [*options.overrides, *(f"{k}={n}" for k, n in lengths.items() if n)])
+
+
 def import_user_module(name: str) -> ModuleType:
     """Import a module that the command line names, from the current folder too."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    try:
+    with users_code(f"cannot import `{name}`"):
         return importlib.import_module(name)
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise ConfigError(printable(f"cannot import `{name}`: {cause}")) from error
+
+
+@contextmanager
+def users_code(failure: str, remedy: str = "") -> Iterator[None]:
+    """Run code that may do anything: it prints to stderr, and fails with one line."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except ConfigError:
+        raise
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(":. ")
+        message = f"{failure}: {cause}{_users_line(error)}" + (f". {remedy}" if remedy else "")
+        raise ConfigError(printable(message)) from error
+
+
+def _users_line(error: BaseException) -> str:
+    """The last line in the traceback that is in no library."""
+    import traceback
+
+    libraries = [os.path.dirname(module.__file__ or "") + os.sep for module in (tzopt, os)]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = frame.filename
+        if not path.startswith(("<", *libraries)) and f"-packages{os.sep}" not in path:
+            return f" (at {os.path.basename(path)}:{frame.lineno})"
+    return ""

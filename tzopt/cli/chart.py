@@ -1,0 +1,90 @@
+"""Which lines share axes, and the points to draw: the same in a terminal and in a picture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tzopt.cli.course import Course, Samples, Unit
+from tzopt.config.diagnostics import warn
+
+_VISIBLE_SHARE = 1 / 30  # of an axis; what takes less gets one of its own
+_LARGEST_RATE = 1e30  # near the end of the floats, an axis's own arithmetic overflows
+
+
+class Line(NamedTuple):
+    label: str
+    course: Course
+    style: int
+    """Its number among all lines, so that it looks the same in each view."""
+
+    def points(self, stop: int) -> tuple[list[int], list[float]]:
+        """A rate holds until the next step, so a jump is upright."""
+        samples = _drawable(self.course.samples_until(stop))
+        steps, rates = [], []
+        for step, rate in samples.items():
+            holds = step + 1 in samples or step + 1 == min(stop, self.course.length)
+            steps += [step, step + 1] if holds else [step]
+            rates += [rate, rate] if holds else [rate]
+        return steps, rates
+
+    @property
+    def height(self) -> float:
+        return max(_drawable(self.course.samples).values(), default=0)
+
+
+class Panel(NamedTuple):
+    """Lines that share a unit and a scale."""
+
+    unit: Unit
+    lines: list[Line]
+
+    def stops(self) -> list[int]:
+        """How far each view reaches: the whole run, then close-ups of its start."""
+        stops = [max(line.course.length for line in self.lines)]
+        turns = {line.course.first_turn for line in self.lines}
+        for turn in sorted(filter(None, turns), reverse=True):
+            if turn < stops[-1] * _VISIBLE_SHARE:
+                stops.append(2 * turn)
+        return stops
+
+    def axis_label(self, stop: int) -> str:
+        return f"{self.unit}s" if stop == self.stops()[0] else f"the first {stop:,} {self.unit}s"
+
+
+def lay_out(lines: list[Line]) -> list[Panel]:
+    for line in lines:
+        if lost := line.course.samples.keys() - _drawable(line.course.samples).keys():
+            rate, place = line.course.samples[min(lost)], f"{line.course.unit} {min(lost):,}"
+            warn(f"the rate of `{line.label}` is {rate:g} at {place}, too far out to draw")
+    return [
+        Panel(unit, sorted(group, key=lambda line: line.style))
+        for unit in sorted({line.course.unit for line in lines}, reverse=True)
+        for group in _of_like_height([line for line in lines if line.course.unit == unit])
+    ]
+
+
+def abbreviate(step: float) -> str:
+    """A tick's label.
+
+    >>> abbreviate(2_500_000)
+    '2.5M'
+    """
+    for size, letter in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if step >= size:
+            return f"{step / size:.4g}{letter}"
+    return f"{step:g}"
+
+
+def _drawable(samples: Samples) -> Samples:
+    return {step: rate for step, rate in samples.items() if abs(rate) < _LARGEST_RATE}
+
+
+def _of_like_height(lines: list[Line]) -> Iterator[list[Line]]:
+    group: list[Line] = []
+    for line in sorted(lines, key=lambda line: -line.height):
+        if group and 0 < line.height < group[0].height * _VISIBLE_SHARE:
+            yield group
+            group = []
+        group.append(line)
+    yield group

@@ -1,0 +1,89 @@
+"""List the optimizers and schedules, plugins too.
+
+With a name, print its fields, their defaults and ranges, and a config to paste.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from tzopt import registry
+from tzopt.cli.options import add_imports, import_user_module
+from tzopt.cli.terminal import print_heading, print_table
+from tzopt.config import reference
+from tzopt.config.diagnostics import ConfigError, listing, nearest, quote
+from tzopt.config.reference import Choice
+
+EXAMPLE = "tzopt list cosine_annealing"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME", help="an optimizer or a schedule")
+    add_imports(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    for module in options.imports:
+        import_user_module(module)
+    if options.name is None:
+        _print_all()
+        return 0
+    for index, choice in enumerate(_find(options.name)):
+        print(end="\n" if index else "")
+        _print_one(choice)
+    return 0
+
+
+def _print_all() -> None:
+    for heading, group in reference.choices().items():
+        print_heading(heading)
+        print_table((choice.name, reference.comment(choice.field.full_name)) for choice in group)
+        print()
+    plugins = reference.plugins()
+    print_heading("Types for custom_optimizer and custom_learning_rate")
+    rows = {
+        "torch.optim": [p.name for p in plugins if _is_torchs(p)],
+        "plugin optimizers": [
+            p.name for p in plugins if p.kind == "optimizer" and not _is_torchs(p)
+        ],
+        "plugin schedules": [p.name for p in plugins if p.kind == "schedule"],
+    }
+    print_table((origin, ", ".join(names) or "none") for origin, names in rows.items())
+    print("\n`tzopt list NAME` gives the fields of one, and a config to paste.")
+
+
+def _is_torchs(choice: Choice) -> bool:
+    return choice.kind == "optimizer" and choice.plugin in registry.TORCH_OPTIMIZERS
+
+
+def _find(name: str) -> list[Choice]:
+    """By the short name, the field's or the message's, in any letter case."""
+    wanted = name.lower()
+    built_in = [choice for group in reference.choices().values() for choice in group]
+    found = [
+        choice
+        for choice in built_in
+        if wanted in (choice.name, choice.field.name, choice.field.message_type.name.lower())
+    ]
+    plugins = [plugin for plugin in reference.plugins() if not (found and _is_torchs(plugin))]
+    if found := found + [plugin for plugin in plugins if plugin.name.lower() == wanted]:
+        return found
+    names = list(dict.fromkeys(choice.name for choice in built_in + plugins))
+    near = [known for known in names if wanted in known.lower()] or nearest(name, names, 3, 0.6)
+    advice = f"the nearest are {listing(near, 4)}" if near else "`tzopt list` gives them all"
+    raise ConfigError(f"no optimizer or schedule is called {quote(name)}: {advice}")
+
+
+def _print_one(choice: Choice) -> None:
+    message = choice.field.message_type
+    place = f"in {choice.block}" if choice.kind == "optimizer" else "in either block"
+    of_type = f' of type "{choice.plugin}"' if choice.plugin else ""
+    print_heading(f"{choice.field.name}{of_type}, {place} or one of its rules")
+    print(reference.comment(message.full_name), end="\n\n")
+    print_table(map(reference.describe, message.fields), reference.FieldFacts._fields)
+    for field in message.fields:
+        if inner := field.message_type:
+            print(f"\nEach of `{field.name}` may name a schedule, and has:")
+            own = [reference.describe(f) for f in inner.fields if not f.containing_oneof]
+            print_table(own, reference.FieldFacts._fields)
+    print(f"\n{choice.example()}", end="")
