@@ -127,6 +127,14 @@ def test_a_configs_text_stays_text(capsys):
     assert "\x1b" not in capsys.readouterr().out
 
 
+def test_an_ascii_pipe_gets_an_ascii_chart(monkeypatch):
+    with open("out.txt", "w", encoding="ascii") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert main(["plot", write(COSINE), "--steps", "100"]) == 0
+    chart = Path("out.txt").read_text()
+    assert "+----" in chart and "***" in chart and "\\u" not in chart
+
+
 def test_a_png_is_written():
     assert main(["plot", write(COSINE), "--steps", "100", "-o", "out.PNG"]) == 0
     assert Path("out.PNG").read_bytes().startswith(b"\x89PNG")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+import warnings
 from typing import Any
 
 import matplotlib
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from tzopt.cli.chart import Panel, abbreviate
+from tzopt.config.diagnostics import warn
 
 STYLE: dict[Any, Any] = {
     "axes.edgecolor": "#999999",
@@ -50,7 +52,12 @@ def save_chart(panels: list[Panel], path: str) -> None:
                 ncols=columns,
                 frameon=False,
             )
-        figure.savefig(path)
+        with warnings.catch_warnings(record=True) as complaints:
+            warnings.simplefilter("always", UserWarning)
+            figure.savefig(path)
+    # Such as a name whose letters the font lacks.
+    for complaint in dict.fromkeys(str(c.message) for c in complaints if c.category is UserWarning):
+        warn(f"matplotlib: {complaint}")
 
 
 def draw_view(axes: Axes, panel: Panel, stop: int) -> None:

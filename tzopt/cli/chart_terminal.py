@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import shutil
+import sys
 
 import plotext
 
@@ -14,13 +15,14 @@ _COLOURS = ("blue+", "orange+", "green+", "red+", "magenta+", "cyan+")
 _SYMBOLS = "*o+x#@%=~"
 _HEIGHT, _CLOSE_UP_HEIGHT = 18, 11
 _WIDTHS = (40, 120)
+_ASCII_FRAME = str.maketrans("─│┌┐└┘┤┬", "-|++++++")
 
 
 def print_chart(panels: list[Panel]) -> None:
     for index, panel in enumerate(panels):
         print(end="\n" if index else "")
         # Dots are finer than letters, but only colour tells two dotted lines apart.
-        dotted = len(panel.lines) <= (len(_COLOURS) if has_colour() else 1)
+        dotted = _has_unicode() and len(panel.lines) <= (len(_COLOURS) if has_colour() else 1)
         for view, stop in enumerate(panel.stops()):
             _print_view(panel, stop, _CLOSE_UP_HEIGHT if view else _HEIGHT, dotted)
         for place, line in enumerate(panel.lines):
@@ -49,7 +51,11 @@ def _print_view(panel: Panel, stop: int, height: int, dotted: bool) -> None:
     figure.ruler("y").lim(0, top or 1).ticks(rate_ticks, [f"{tick:7.3g}" for tick in rate_ticks])
     figure.label(panel.axis_label(stop), "x")
     for row in figure.build().string(not has_colour()).splitlines():
-        print(row.rstrip())
+        print((row if _has_unicode() else row.translate(_ASCII_FRAME)).rstrip())
+
+
+def _has_unicode() -> bool:
+    return (sys.stdout.encoding or "utf-8").lower().startswith("utf")
 
 
 def _ticks(end: float, most: int) -> list[float]:

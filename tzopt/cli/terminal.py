@@ -35,15 +35,20 @@ def print_table(
     table = Table(box=None, show_header=bool(header), pad_edge=False)
     for title in header or [""] * len(cells[0]):
         table.add_column(title, justify="right" if title in numbers else "left", overflow="fold")
+    # Let the prose wrap rather than the names, unless those would crowd it out.
+    table.columns[0].no_wrap = max(row[0].cell_len for row in cells) <= _width() // 3
     for row in cells:
         table.add_row(*row)
     _print(Padding(table, (0, 0, 0, 2), expand=False))
 
 
+def _width() -> int:
+    """A pipe has no edge, so that `grep` finds each name whole and on one line."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else _ENDLESS
+
+
 def _print(renderable: RenderableType) -> None:
-    # A pipe has no edge, so that `grep` finds each name whole and on one line.
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _ENDLESS
-    console = Console(width=width, height=25, color_system="standard" if has_colour() else None)
+    console = Console(width=_width(), height=25, color_system="standard" if has_colour() else None)
     with console.capture() as captured:
         console.print(renderable)
     for line in captured.get().splitlines():
