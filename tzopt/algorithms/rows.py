@@ -1,9 +1,11 @@
 """Updates of the rows that a batch looked up, by FBGEMM's formulas, in torch on any device.
 
-Each function gets the gathered rows `w`, their summed gradient `g` and their state, and changes
-`w` and the state in place; it may use `g` as scratch. Its keyword arguments are the fields of its
-message, and `step` counts from 1. One that serves two optimizers tells them apart by the state's
-shape: a single column holds a mean over the row.
+Each function gets the gathered rows `w`, their summed gradient `g` and their state, all contiguous
+and of one dtype, and changes `w` and the state in place; it may use `g` as scratch. Its keyword
+arguments are the fields of its message, and `step` counts from 1. One that serves two optimizers
+tells them apart by the state's shape: a single column holds a mean over the row.
+
+On a CPU, Adagrad and Adam call torch's fused kernels, which compute the same in one pass.
 """
 
 from __future__ import annotations
@@ -21,6 +23,12 @@ def sgd(w: Tensor, g: Tensor, *, lr: float, **_: Any) -> None:
 
 
 def adagrad(w: Tensor, g: Tensor, total: Tensor, *, lr: float, eps: float, **_: Any) -> None:
+    if w.is_cpu:
+        torch._fused_adagrad_(
+            [w], [g], [total], [w.new_ones(())],
+            lr=lr, lr_decay=0.0, eps=_at_least_tiny(eps, w), weight_decay=0.0, maximize=False,
+        )  # fmt: skip
+        return
     total.addcmul_(g, g)
     w.addcdiv_(g, _root(total, eps), value=-lr)
 
@@ -52,9 +60,20 @@ def adam(
     *,
     lr: float,
     weight_decay: float,
-    **rest: Any,
+    step: Step,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    **_: Any,
 ) -> None:
-    denominator = _advance_moments(g, mean, square, **rest)
+    if w.is_cpu and square.shape == g.shape and isinstance(step, int):
+        torch._fused_adamw_(
+            [w], [g], [mean], [square], [], [torch.scalar_tensor(step, dtype=torch.float32)],
+            lr=lr, beta1=beta1, beta2=beta2, eps=_at_least_tiny(eps, w), weight_decay=weight_decay,
+            amsgrad=False, maximize=False,
+        )  # fmt: skip
+        return
+    denominator = _advance_moments(g, mean, square, step=step, beta1=beta1, beta2=beta2, eps=eps)
     if weight_decay:
         w.mul_(1 - lr * weight_decay)
     w.addcdiv_(mean, denominator, value=-lr)

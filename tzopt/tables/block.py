@@ -31,6 +31,8 @@ def sum_by_row(
 ) -> RowGradient:
     """Row `ids[i]` gets `weights[i] * source[picks[i]]`, without that ever being materialised."""
     source = source.to(torch.promote_types(source.dtype, torch.float32)).contiguous()
+    if ids.is_cpu and len(ids) and int(ids.max()) < 2**31:
+        ids = ids.int()  # which a radix sort takes in half the passes
     ids, order = ids.sort(stable=True)
     ids, counts = ids.unique_consecutive(return_counts=True)
     values = functional.embedding_bag(
@@ -40,7 +42,15 @@ def sum_by_row(
         mode="sum",
         per_sample_weights=None if weights is None else weights.to(source).index_select(0, order),
     )
-    return RowGradient(ids, values)
+    return RowGradient(ids.long(), values)
+
+
+def _in_words(rows: Tensor) -> Tensor:
+    """The same bytes as 16-byte elements, if they divide so: a CPU scatters element by element."""
+    size = rows.element_size()
+    lengths = rows.data_ptr(), rows.storage_offset() * size, rows.shape[1] * size
+    divides = rows.is_contiguous() and not any(length % 16 for length in lengths)
+    return rows.view(torch.complex128) if divides else rows
 
 
 class Member(NamedTuple):
@@ -87,13 +97,14 @@ class Block:
         self.pending = []
         targets = [self.weight, *self.state.values()]
         size = _CPU_CHUNK // self.weight.shape[1] if self.weight.is_cpu else len(gradient.ids)
-        for ids, values in zip(*(part.split(max(size, 1)) for part in gradient), strict=True):
+        words = [_in_words(target) if target.is_cpu else target for target in targets]
+        parts = gradient.ids, gradient.values.to(self._dtype).contiguous()
+        for ids, values in zip(*(part.split(max(size, 1)) for part in parts), strict=True):
             weight, *state = (target.index_select(0, ids) for target in targets)
-            weight = weight.to(self._dtype)
-            step = self._step_of(ids, steps)
-            self._formula(weight, values, *state, lr=lr, step=step, **self._settings)
-            for target, changed in zip(targets, (weight, *state), strict=True):
-                target.index_copy_(0, ids, changed.to(target.dtype))
+            wide, step = weight.to(self._dtype), self._step_of(ids, steps)
+            self._formula(wide, values, *state, lr=lr, step=step, **self._settings)
+            for target, changed in zip(words, (wide.to(weight.dtype), *state), strict=True):
+                target.index_copy_(0, ids, changed.view(target.dtype))
 
     def _step_of(self, ids: Tensor, steps: dict[Table, int]) -> formulas.Step:
         counts = [steps[member.table] for member in self.members]
