@@ -58,6 +58,22 @@ def test_shape_strides_and_blocks_do_not_matter(shape, strided, monkeypatch):
     assert_close(param.flatten(), flat)
 
 
+@pytest.mark.parametrize("betas", [(0, 0), (0, 0.999), (0.9, 0), (1e-4, 0.9), (0.99, 0.9999)])
+@pytest.mark.parametrize("strided", [False, True])
+def test_extreme_betas_follow_the_formula(betas, strided):
+    start = noise((40, 2)).double()[:, 0]
+    param = Parameter(noise((40, 2)).double()[:, 0] if strided else start.clone())
+    train(adabelief([param], betas=betas))
+    (beta1, beta2), w, m, s = betas, start, 0, 0
+    for t in 1, 2, 3:
+        g = noise(40, t).bfloat16().double()
+        m = beta1 * m + (1 - beta1) * g
+        s = beta2 * s + (1 - beta2) * (g - m) ** 2 + SETTINGS["eps_root"]
+        u = m / (1 - beta1**t) / ((s / (1 - beta2**t)).sqrt() + SETTINGS["eps"])
+        w = w - SETTINGS["lr"] * (u + SETTINGS["weight_decay"] * w)
+    assert_close(param.detach(), w, rtol=1e-10, atol=1e-10)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_rounds_only_the_weights_once_an_update(dtype):
     half = Parameter(noise((6, 5)).to(dtype))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +15,15 @@ from tzopt.algorithms.parameterwise import (
     ParameterwiseOptimizer,
     State,
     Workspace,
+    cast,
     local,
     widened,
     zeros_like,
 )
+
+_INFINITE_STEP = torch.tensor(math.inf, dtype=torch.float32, device="cpu")
+# The kernel is given 1 - gain, in which a smaller gain would lose its digits.
+_LEAST_FUSED_GAIN = 1e-6
 
 
 class AdaBelief(ParameterwiseOptimizer):
@@ -73,30 +79,70 @@ class AdaBelief(ParameterwiseOptimizer):
         group: Group,
         workspace: Workspace,
     ) -> None:
-        lr = float(group["lr"])
         beta1, beta2 = group["betas"]
         # Both bias corrections are folded into scalars, which saves two passes over the data.
         root_correction = math.sqrt(1 - beta2**step)
-        step_size = lr * root_correction / (1 - beta1**step)
-        eps = group["eps"] * root_correction
-        eps_root = moments["exp_avg_var"].new_full((), group["eps_root"])
-        # Beside the root of eps_root, the usual eps is lost to rounding: no pass need add it.
-        eps_counts = eps > math.sqrt(group["eps_root"]) * torch.finfo(eps_root.dtype).eps / 4
-
+        scalars = _Scalars(
+            beta1=beta1,
+            beta2=beta2,
+            gain=(1 - beta2) * beta1**2,
+            eps=group["eps"] * root_correction,
+            eps_root=group["eps_root"],
+            lr=float(group["lr"]),
+            correction=root_correction / (1 - beta1**step),
+            weight_decay=group["weight_decay"],
+        )
         tensors = local(param), grad, moments["exp_avg"], moments["exp_avg_var"]
+        fuses = grad.is_cpu and scalars.gain > _LEAST_FUSED_GAIN
+        fuses = fuses and all(tensor.is_contiguous() for tensor in tensors)
+        update = _by_fused_kernels if fuses else _by_plain_operations
         for scratch, weights, gradient, mean, variance in Blocks(grad, workspace).of(*tensors):
-            # Against the old mean. Against the new one, as the formula has it, it is beta1 of this.
-            surprise = torch.sub(gradient, mean, out=scratch)
-            mean.add_(surprise, alpha=1 - beta1)
-            torch.add(eps_root, variance, alpha=beta2, out=variance)
-            variance.addcmul_(surprise, surprise, value=(1 - beta2) * beta1**2)
-            if lr == 0:
-                continue
-
-            spread = torch.sqrt(variance, out=scratch)
-            if eps_counts:
-                spread.add_(eps)
             with widened(weights) as wide:
-                if group["weight_decay"]:
-                    wide.add_(wide, alpha=-lr * group["weight_decay"])
-                wide.addcdiv_(mean, spread, value=-step_size)
+                update(scratch, wide, cast(gradient, wide.dtype), mean, variance, scalars)
+
+
+class _Scalars(NamedTuple):
+    beta1: float
+    beta2: float
+    gain: float
+    """What s takes of (g - m)**2 for the old m, which spares a pass: the new m is nearer to g."""
+    eps: float
+    eps_root: float
+    lr: float
+    correction: float
+    weight_decay: float
+
+
+def _by_plain_operations(
+    scratch: Tensor, w: Tensor, g: Tensor, m: Tensor, s: Tensor, k: _Scalars
+) -> None:
+    surprise = torch.sub(g, m, out=scratch)
+    m.add_(surprise, alpha=1 - k.beta1)
+    torch.add(s.new_full((), k.eps_root), s, alpha=k.beta2, out=s)
+    s.addcmul_(surprise, surprise, value=k.gain)
+    if k.lr == 0:
+        return
+    if k.weight_decay:
+        w.add_(w, alpha=-k.lr * k.weight_decay)
+    w.addcdiv_(m, torch.sqrt(s, out=scratch).add_(k.eps), value=-k.lr * k.correction)
+
+
+def _by_fused_kernels(
+    scratch: Tensor, w: Tensor, g: Tensor, m: Tensor, s: Tensor, k: _Scalars
+) -> None:
+    """The same in three passes, for contiguous tensors on a CPU."""
+    # SGD on m, with a weight decay of -1, moves m towards g and leaves g - m as its momentum.
+    torch._fused_sgd_(
+        [m], [g], [scratch],
+        lr=k.beta1 - 1, weight_decay=-1.0, momentum=1.0, is_first_step=True,
+        dampening=0.0, nesterov=False, maximize=False,
+    )  # fmt: skip
+    # Adam will multiply s by 1 - gain, so that is divided out first.
+    kept = 1 - k.gain
+    torch.add(s.new_full((), k.eps_root / kept), s, alpha=k.beta2 / kept, out=s)
+    # With a beta1 next to 1 it leaves m alone, and at an infinite step it corrects no bias.
+    torch._fused_adamw_(
+        [w if k.lr else w.clone()], [scratch], [m], [s], [], [_INFINITE_STEP],
+        lr=k.lr * k.correction, weight_decay=k.weight_decay / k.correction,
+        beta1=math.nextafter(1, 0), beta2=kept, eps=k.eps, amsgrad=False, maximize=False,
+    )  # fmt: skip

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -14,7 +15,9 @@ from tzopt.algorithms.parameterwise import (
     ParameterwiseOptimizer,
     State,
     Workspace,
+    cast,
     local,
+    norm_over_shards,
     sum_over_shards,
     widened,
     working_dtype,
@@ -129,11 +132,10 @@ class Adafactor(ParameterwiseOptimizer):
         group: Group,
         workspace: Workspace,
     ) -> None:
-        # The update is grad * column_scale * row_scale, and is never stored. Clipping and the
-        # rate go into row_scale: one number a row instead of one a weight.
-        grad = grad.to(working_dtype(param))
-        # Cutting costs one more multiplication below, which only large tensors earn back.
-        blocks = Blocks(grad, workspace, leave_whole=4)
+        # The update is grad * column_scale * row_scale, and is never stored. Clipping and
+        # `scale_parameter` go into row_scale: one number a row instead of one a weight.
+        grad = cast(grad, working_dtype(param))
+        blocks = Blocks(grad, workspace)
         beta2, eps = 1 - step ** group["decay_rate"], group["eps1"]
         if param.ndim >= 2:
             column_scale, row_scale = _advance_factored(param, grad, blocks, moments, beta2, eps)
@@ -141,6 +143,7 @@ class Adafactor(ParameterwiseOptimizer):
             column_scale, row_scale = _advance_elementwise(grad, moments, beta2, eps)
 
         lr, beta1 = _rate(group, step), group["beta1"]
+        decay = lr * group["weight_decay"]
         if lr == 0:
             if beta1 is not None:
                 moments["exp_avg"].mul_(beta1)
@@ -150,14 +153,15 @@ class Adafactor(ParameterwiseOptimizer):
             _row_norms(torch.mul(gradient, by_column, out=scratch))
             for scratch, gradient, by_column in blocks.of(grad, column_scale)
         ]
-        excess = _rms(param, _join(norms) * row_scale) / group["clip_threshold"]
+        # Norms stay tensors, because reading one back as a float would stall an accelerator.
+        root_count = math.sqrt(param.numel())
+        excess = norm_over_shards(_join(norms).mul_(row_scale), param)
+        row_scale.div_(excess.div_(group["clip_threshold"] * root_count).clamp_(min=1))
 
         with widened(local(param)) as wide:
-            # A tensor, because reading an rms back as a float would stall an accelerator.
-            rate = wide.new_full((), lr)
             if group["scale_parameter"]:
-                rate *= _rms(param, _row_norms(wide)).clamp_(min=group["eps2"])
-            row_scale = (row_scale * (rate / excess.clamp_(min=1))).expand_as(grad)
+                size = norm_over_shards(_row_norms(wide), param).div_(root_count)
+                row_scale.mul_(size.clamp_(min=group["eps2"]))
 
             tensors = [wide, grad, column_scale, row_scale]
             if beta1 is not None:
@@ -165,12 +169,15 @@ class Adafactor(ParameterwiseOptimizer):
             for scratch, weights, gradient, by_column, by_row, *momentum in blocks.of(*tensors):
                 if not blocks.whole:  # Otherwise this product is still there from the norms.
                     torch.mul(gradient, by_column, out=scratch)
-                if group["weight_decay"]:
-                    weights.addcmul_(weights, rate, value=-group["weight_decay"])
+                if decay and group["scale_parameter"]:
+                    weights.addcmul_(weights, size, value=-decay)
+                elif decay:
+                    weights.add_(weights, alpha=-decay)
                 if beta1 is None:
-                    weights.addcmul_(scratch, by_row, value=-1)
+                    weights.addcmul_(scratch, by_row, value=-lr)
                 else:
-                    weights.sub_(momentum[0].mul_(beta1).addcmul_(scratch, by_row, value=1 - beta1))
+                    momentum[0].mul_(beta1).addcmul_(scratch, by_row, value=lr * (1 - beta1))
+                    weights.sub_(momentum[0])
 
 
 def _rate(group: Group, step: int) -> float:
@@ -188,20 +195,22 @@ def _advance_factored(
     row_sums, column_sums = [], []
     for scratch, gradient in blocks.of(grad):
         squares = torch.mul(gradient, gradient, out=scratch)
-        row_sums.append(squares.sum(-1, keepdim=True))
-        column_sums.append(squares.sum(-2, keepdim=True))
+        row_sums.append(squares.sum(-1))
+        column_sums.append(squares.sum(-2))
+    if grad.ndim == 2:  # Its blocks are runs of rows, so each has a part of every column.
+        column_sums = [reduce(Tensor.add_, column_sums)]
 
     rows, columns = moments["exp_avg_sq_row"], moments["exp_avg_sq_col"]
+    floor = grad.new_full((), eps)
     for average, sums, axis in (rows, row_sums, -1), (columns, column_sums, -2):
-        total = sum_over_shards(_join(sums).sum(axis), param, axis=axis)
-        count = param.shape[axis]
-        average.mul_(beta2).add_(total.add_(count * eps), alpha=(1 - beta2) / count)
+        total = sum_over_shards(_join(sums), param, axis=axis)
+        average.lerp_(torch.add(floor, total, alpha=1 / param.shape[axis]), 1 - beta2)
 
     # Rows and columns have the same mean, and under FSDP each rank holds all the columns.
-    mean = sum_over_shards(columns.sum(-1, keepdim=True), param, axis=-1) / param.shape[-1]
+    mean = sum_over_shards(columns.sum(-1, keepdim=True), param, axis=-1).div_(param.shape[-1])
     # Roots come first: an idle row's eps divided by a large mean would underflow.
-    row_scale = rows.rsqrt().mul_(mean.sqrt())
-    return columns.rsqrt().unsqueeze(-2).expand_as(grad), row_scale.unsqueeze(-1)
+    row_scale = rows.rsqrt().mul_(mean.sqrt_())
+    return columns.rsqrt().unsqueeze(-2), row_scale.unsqueeze(-1)
 
 
 def _advance_elementwise(
@@ -220,8 +229,3 @@ def _join(parts: list[Tensor]) -> Tensor:
 def _row_norms(tensor: Tensor) -> Tensor:
     norms: Tensor = torch.linalg.vector_norm(tensor, dim=-1, keepdim=True)
     return norms
-
-
-def _rms(param: Tensor, row_norms: Tensor) -> Tensor:
-    """Return the root mean square of a tensor laid out as `param`, from this rank's row norms."""
-    return (sum_over_shards(row_norms.square().sum(), param) / param.numel()).sqrt()

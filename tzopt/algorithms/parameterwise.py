@@ -76,10 +76,11 @@ class ParameterwiseOptimizer(torch.optim.Optimizer):
             state = self.state[param]
             if not state:
                 state.update(self.initial_state(param, group))
-            state["step"] += 1
+            step = int(state["step"]) + 1
+            state["step"].fill_(step)
             if param.numel() > 0:
                 moments = {name: local(value) for name, value in state.items() if name != "step"}
-                self._update(param, grad, moments, int(state["step"]), group, workspace)
+                self._update(param, grad, moments, step, group, workspace)
 
     def _checked_gradient(self, param: Tensor, grad: Tensor) -> Tensor:
         name, shape = type(self).__name__, tuple(param.shape)
@@ -131,25 +132,29 @@ class ParameterwiseOptimizer(torch.optim.Optimizer):
 class Blocks:
     """A cut along the first axis, so that several passes over a block read main memory once.
 
-    A tensor of up to `leave_whole` blocks is not cut. Nor is one on an accelerator, where the
-    extra kernel launches would cost more than the cache saves.
+    A tensor on an accelerator is not cut: the extra launches would cost more than the cache saves.
     """
 
-    def __init__(self, like: Tensor, workspace: Workspace, *, leave_whole: int = 1) -> None:
+    def __init__(self, like: Tensor, workspace: Workspace) -> None:
         size = _BLOCK_ELEMENTS_PER_THREAD * torch.get_num_threads()
-        self.whole = not like.is_cpu or like.numel() <= leave_whole * size
+        self.whole = not like.is_cpu or like.numel() <= size
         block = like if self.whole else like[: max(1, size // like[0].numel())]
-        kind, needed = (like.device, working_dtype(like)), block.numel()
-        if kind not in workspace or workspace[kind].numel() < needed:
-            workspace[kind] = like.new_empty(needed, dtype=working_dtype(like))
-        self._scratch = workspace[kind][:needed].view(block.shape)
+        kind = like.device, working_dtype(like)
+        if kind not in workspace:
+            workspace[kind] = like.new_empty(0, dtype=working_dtype(like))
+        # `resize_` keeps the memory unless it must grow.
+        self._shape, self._scratch = like.shape, workspace[kind].resize_(block.shape)
 
     def of(self, *tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
-        """Return, block by block, scratch space (always the same) and a view of each tensor."""
+        """Return, block by block, scratch space (always the same) and a view of each tensor.
+
+        A tensor need only broadcast to the shape that was cut.
+        """
         if self.whole:
             return [(self._scratch, *tensors)]
-        cuts = zip(*(tensor.split(len(self._scratch)) for tensor in tensors), strict=True)
-        return ((self._scratch[: len(views[0])], *views) for views in cuts)
+        scratch, rows = self._scratch, self._scratch.shape[0]
+        *full, last = zip(*(t.expand(self._shape).split(rows) for t in tensors), strict=True)
+        return [*((scratch, *views) for views in full), (scratch[: len(last[0])], *last)]
 
 
 def working_dtype(param: Tensor) -> torch.dtype:
@@ -157,10 +162,15 @@ def working_dtype(param: Tensor) -> torch.dtype:
     return torch.promote_types(param.dtype, torch.float32)
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `tensor.to(dtype)`, without the cost of that call where it would do nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 @contextmanager
 def widened(weights: Tensor) -> Iterator[Tensor]:
     """Lend `weights` in the working dtype, so that half precision rounds once per update."""
-    wide = weights.to(working_dtype(weights))
+    wide = cast(weights, working_dtype(weights))
     yield wide
     if wide is not weights:
         weights.copy_(wide)
@@ -203,6 +213,12 @@ def sum_over_shards(partial: Tensor, param: Tensor, *, axis: int | None = None) 
             if sharded is not None and (axis is None or sharded == axis % param.ndim):
                 torch.distributed.all_reduce(partial, group=param.device_mesh.get_group(mesh_axis))
     return partial
+
+
+def norm_over_shards(shard: Tensor, param: Tensor) -> Tensor:
+    """Return the 2-norm of a tensor that is sharded as `param`, from this rank's part of it."""
+    norm: Tensor = torch.linalg.vector_norm(shard)
+    return sum_over_shards(norm.square_(), param).sqrt_() if _is_dtensor(param) else norm
 
 
 def _sharded_axes(param: DTensor) -> list[int | None]:
