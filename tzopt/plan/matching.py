@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from tzopt.config.diagnostics import ConfigError, listing, nearest, quote
 from tzopt.plan.rules import Rule
 
-_LITERAL_START = re.compile(r"(?:(?:\w|\\\.)(?![*?{]))*")
+# The plain text that a pattern starts with, perhaps after `.*`.
+_LITERAL_START = re.compile(r"(?P<anywhere>\.[*+])?(?P<text>(?:(?:\w|\\\.)(?![*?{]))*)")
 
 
 class Names:
@@ -20,8 +21,13 @@ class Names:
         self._sorted = sorted(set(names))
 
     def matching(self, pattern: str) -> list[str]:
-        literal = None if "|" in pattern else _LITERAL_START.match(pattern)
-        candidates = self._starting(literal[0].replace("\\", "") if literal else "")
+        candidates = self._sorted
+        if "|" not in pattern and (start := _LITERAL_START.match(pattern)):
+            text = start["text"].replace("\\", "")
+            if start["anywhere"]:
+                candidates = [name for name in candidates if text in name]
+            else:
+                candidates = self._starting(text)
         return list(filter(re.compile(pattern).fullmatch, candidates))
 
     def selected_by(self, rule: Rule) -> list[str]:
