@@ -51,7 +51,7 @@ def start_weights():
 
 
 def make_batches(count, size=8):
-    """Each sample has a target and, for each feature, a bag of (id, weight). Some bags are empty."""
+    """A sample has a target and, for each feature, a bag of (id, weight). Some are empty."""
     rng = random.Random(2)
 
     def bag():

@@ -21,6 +21,7 @@ from torch import nn
 from tzopt.runtime.optimizer import Optimizer
 from tzopt.runtime.restore import describe, mismatches, refuse_mismatches
 from tzopt.runtime.state import CheckpointError, read_manifest
+from tzopt.tables import internals
 
 logger = logging.getLogger("tzopt")
 
@@ -42,7 +43,7 @@ def save_checkpoint(
     folder = Path(path).resolve()
     staging = folder.with_name(f"{folder.name}.partial")
     state = {
-        "model": model.state_dict(),
+        "model": _unwrappings(model)[-1].state_dict(),
         "optimizer": _ours(optimizer).state_dict(),
         "extra": (dict(extra or {}),),  # a tuple is stored whole, so loading needs no template
     }
@@ -73,31 +74,46 @@ def load_checkpoint(
     with _quiet():
         dcp.load(head, checkpoint_id=folder)
     fresh = mismatches(format, read_manifest(head["optimizer"]))
+    # Bare `dcp.save` keeps a wrapper's prefix.
+    model = max(
+        _unwrappings(model), key=lambda m: sum(f"model.{k}" in stored for k in m.state_dict())
+    )
     weights = model.state_dict()
     unloadable = _weight_mismatches(weights, stored)
     if not reset_mismatched:
-        refuse_mismatches(fresh | {f"model.{name}": why for name, why in unloadable.items()})
+        refuse_mismatches(unloadable | fresh)
     elif unloadable:
         logger.warning("resuming without the saved weights of:\n%s", describe(unloadable))
 
     for name in unloadable:
         weights.pop(name, None)
     state = format.save(for_loading=True)
-    state["state"] = {
-        name: {
-            key: value
-            for key, value in entry.items()
-            if f"optimizer.state.{name}.{key}" in stored or isinstance(value, dict | list)
-        }
-        for name, entry in state["state"].items()
+    entries = {
+        name: {key: value for key, value in entry.items() if _is_stored(name, key, value, stored)}
+        for name, entry in state.pop("state", {}).items()
         if name not in fresh
     }
+    if entries := {name: entry for name, entry in entries.items() if entry}:
+        state["state"] = entries
     with _quiet():
         dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
     model.load_state_dict(weights, strict=False)
     optimizer.load_state_dict(state, reset_mismatched)
     extra: dict[str, Any] = head["extra"][0] if "extra" in head else {}
     return extra
+
+
+def _unwrappings(model: nn.Module) -> list[nn.Module]:
+    """The model, and what is inside each of DDP and `torch.compile`, which prefix its names."""
+    inner = internals.wrapped_child(model)
+    if inner is None or internals.is_a(model, "DistributedModelParallel"):
+        return [model]
+    return [model, *_unwrappings(getattr(model, inner))]
+
+
+def _is_stored(name: str, key: str, value: Any, stored: dict[str, Any]) -> bool:
+    """Not so an average that is new to the config. Containers are stored piece by piece."""
+    return f"optimizer.state.{name}.{key}" in stored or isinstance(value, dict | list)
 
 
 def _ours(optimizer: Any) -> Optimizer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -210,10 +211,12 @@ def _tensors(entry: Entry) -> list[Tensor]:
     return [value for value in entry.values() if isinstance(value, Tensor)]
 
 
-def _sketch_state(rule: Rule, shape: catalog.Shape, dtype: torch.dtype) -> Entry | None:
+def _sketch_state(
+    rule: Rule, shape: catalog.Shape, dtype: torch.dtype, may_allocate: bool = True
+) -> Entry | None:
     """The layout of a plugin's state, from one step on a scratch parameter; None if it fails."""
     cls, kwargs = _class_and_kwargs(rule)
-    for device in ("meta", "cpu"):
+    for device in ("meta", "cpu") if may_allocate else ("meta",):
         scratch = nn.Parameter(torch.ones(shape, dtype=dtype, device=device))
         scratch.grad = torch.ones_like(scratch)
         try:
@@ -232,5 +235,6 @@ def _sketch_state(rule: Rule, shape: catalog.Shape, dtype: torch.dtype) -> Entry
 def measure_custom_state(rule: Rule, shape: catalog.Shape, dtype: torch.dtype) -> int | None:
     if _is_given_group(rule):  # whose options need not be arguments of the class
         return None
-    sketch = _sketch_state(rule, shape, dtype)
+    # A plan may be for a model that fits in no memory.
+    sketch = _sketch_state(rule, shape, dtype, may_allocate=math.prod(shape) <= 2**24)
     return None if sketch is None else sum(tensor.nbytes for tensor in _tensors(sketch))

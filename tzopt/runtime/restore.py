@@ -122,7 +122,7 @@ def _dense_writes(
                 writes.append(partial(engine.reset, parameter, group))
                 continue
             current = engine.local.state[parameter]
-            for key in entry.keys() | current.keys() if not (engine.is_custom and entry) else ():
+            for key in () if engine.is_custom and entry else entry.keys() | current.keys():
                 if not _fits(entry.get(key), current.get(key)):
                     misfits.append(f"{name}.{key}")
             writes.append(partial(_adopt, engine, parameter, group, entry))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -98,7 +99,7 @@ class Format:
         stepper = self.stepper
         is_split = (
             stepper.config.dense_optimizer.enable_state_sharding
-            or any(table.pieces for table in stepper.tables)
+            or any(table.pieces for table in stepper.survey.tables)
             or any(map(is_distributed, stepper.dense.values()))
         )
         size = dist.get_world_size() if is_split else 1
@@ -122,10 +123,11 @@ class Format:
         stepper = self.stepper
         if not for_loading:
             self._warn_of_losses()
-        entries = {self.names[p]: dict(entry) for p, entry in live_state(stepper).items()}
+        entries = {self.names[p]: dict(entry) for p, entry in live_state(stepper).items() if entry}
         for engine in stepper.engines:
             for parameter, _ in engine.owned() if engine.starts_lazily else ():
-                entries[self.names[parameter]]["started"] = parameter not in engine.unstarted
+                started = torch.tensor(parameter not in engine.unstarted)
+                entries.setdefault(self.names[parameter], {})["started"] = started
         for parameter, average in stepper.ema.averages.items() if stepper.ema else ():
             entries.setdefault(self.names[parameter], {})["ema"] = average
         groups = []
@@ -136,6 +138,10 @@ class Format:
         groups[0]["manifest"] = json.dumps(self.manifest())
         # A distributed checkpoint stores a tuple whole, so it loads whatever the groups are now.
         saved: Any = OrderedDict(state=entries, param_groups=tuple(groups))
+        # On a rank that lacks a shard, torch's loader trips over any mapping with no tensor in it.
+        saved["format"] = torch.tensor(VERSION)
+        if self.share and not entries:
+            del saved["state"]
         if self.share:
             saved.share = self.share  # `torch.save` keeps an attribute; a distributed one does not
         result: dict[str, Any] = saved
@@ -165,7 +171,7 @@ def options_of(group: Group) -> dict[str, Any]:
 def read_manifest(saved: Mapping[str, Any]) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads(saved["param_groups"][0]["manifest"])
-        version = int(manifest["format"])
+        version = max(int(manifest["format"]), int(saved.get("format", 0)))
     except (LookupError, TypeError, ValueError):
         raise CheckpointError(
             "this is not the state of an optimizer from `tzopt.build`: it has no manifest. "
