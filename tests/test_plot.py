@@ -158,7 +158,7 @@ def test_a_missing_matplotlib_is_reported(capsys, monkeypatch):
     monkeypatch.delitem(sys.modules, "tzopt.cli.chart_image", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert main(["plot", write(""), "-o", "out.png"]) == 1
-    assert "pip install 'tzopt[plot]'" in capsys.readouterr().err
+    assert "pip install matplotlib" in capsys.readouterr().err
 
 
 def test_a_plugins_schedule_is_drawn_and_its_failure_reported(capsys):

@@ -150,5 +150,5 @@ def through_pipeline(pipeline, text):
 def test_torchrecs_own_pipelines(two_ranks, name, pipeline):
     text = config_text(SPARSE[name] + "constant_learning_rate { warmup_size: 4 }")
     lr = 0.1 if name == "adagrad" else 0.05
-    rates = dict.fromkeys(MIXED, [lr * t / 4 for t in range(4)])
+    rates = dict.fromkeys(MIXED, tuple(lr * t / 4 for t in range(4)))
     check(two_ranks(through_pipeline, pipeline, text), SPARSE[name], None, rates=rates)

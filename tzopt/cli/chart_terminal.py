@@ -9,7 +9,7 @@ import sys
 import plotext
 
 from tzopt.cli.chart import Line, Panel, abbreviate
-from tzopt.cli.terminal import has_colour
+from tzopt.cli.options import has_colour
 
 _COLOURS = ("blue+", "orange+", "green+", "red+", "magenta+", "cyan+")
 _SYMBOLS = "*o+x#@%=~"

@@ -9,10 +9,9 @@ from __future__ import annotations
 import argparse
 import os
 import re
-import sys
 from collections.abc import Iterator
 
-from tzopt.cli.options import add_imports, add_overrides, import_user_module
+from tzopt.cli.options import add_imports, add_overrides, has_colour, import_user_module
 from tzopt.config.diagnostics import ERRORS, WARNINGS, Diagnostic, printable
 from tzopt.config.read import ExtraCheck, read_file
 from tzopt.config.source import MAX_BYTES, decode
@@ -101,7 +100,7 @@ def _deep_check(imports: list[str]) -> ExtraCheck:
 
 
 def _print_text(found: list[Diagnostic], files: int) -> None:
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    coloured = has_colour()
     for diagnostic in found:
         text, label = str(diagnostic), f"{diagnostic.severity}[{diagnostic.code}]"
         if coloured:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tzopt.cli.terminal import print_heading, print_table
+from tzopt.config.values import spell
 from tzopt.plan.plan import format_bytes
-from tzopt.plan.schedule import spell
 
 if TYPE_CHECKING:
     from tzopt.cli.explain import Facts

@@ -65,6 +65,10 @@ def load_run(path: str, options: argparse.Namespace) -> TrainConfig:
     return load(path, [*options.overrides, *(f"{k}={n}" for k, n in lengths.items() if n)])
 
 
+def has_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.getenv("TERM") != "dumb"
+
+
 def import_user_module(name: str) -> ModuleType:
     """Import a module that the command line names, from the current folder too."""
     if os.getcwd() not in sys.path:

@@ -117,7 +117,7 @@ def _write_image(output: str, lines: list[Line]) -> None:
         from tzopt.cli.chart_image import save_chart
     except ImportError as error:
         raise ConfigError(
-            f"a picture needs matplotlib ({error}): run `pip install 'tzopt[plot]'`, or leave out "
+            f"a picture needs matplotlib ({error}): run `pip install matplotlib`, or leave out "
             "`-o` to draw in the terminal"
         ) from error
     save_chart(lay_out(lines), output)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import sys
 from collections.abc import Collection, Iterable, Sequence
@@ -12,13 +11,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from tzopt.cli.options import has_colour
 from tzopt.config.diagnostics import printable
 
 _ENDLESS = 1_000_000
-
-
-def has_colour() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.getenv("TERM") != "dumb"
 
 
 def print_heading(text: str) -> None:

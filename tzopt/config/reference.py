@@ -11,8 +11,7 @@ from google.protobuf import descriptor_pb2
 from tzopt import registry
 from tzopt.config import schema
 from tzopt.config.show import to_text, with_defaults
-from tzopt.config.values import kind_of, range_of
-from tzopt.plan.schedule import spell
+from tzopt.config.values import kind_of, range_of, spell
 
 _EXAMPLE_STEPS = 1000
 

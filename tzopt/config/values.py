@@ -36,6 +36,15 @@ def convert(field: Field, scalar: Scalar, report: Report) -> Any:
     return value
 
 
+def spell(value: object) -> str:
+    """A setting as a config would have it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(spell, value))}]"
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
 def kind_of(field: Field) -> str:
     if field.message_type:
         return "a block"
@@ -126,7 +135,8 @@ def _hold_to_limits(field: Field, value: float, scalar: Scalar, report: Report) 
         help = f"it is rarely above {limits.usual_max:g}"
         if exponent := re.fullmatch(r"([\d.]+)[eE]\+?(\d+)f?", scalar.text):
             help = f"did you mean {quote(f'{exponent[1]}e-{exponent[2]}')}?"
-        report.add("unlikely-value", scalar.span, f"{subject}, which is unusually large", help)
+        message = f"`{field.name}` is {value:g}, which is unusually large"
+        report.add("unlikely-value", scalar.span, message, help)
 
 
 def _string(field: Field, scalar: Scalar, report: Report) -> str:

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 
 from tzopt.config.diagnostics import listing, printable
+from tzopt.config.values import spell
 from tzopt.plan.catalog import Shape
 from tzopt.plan.rules import Rule
-from tzopt.plan.schedule import spell
 from tzopt.plan.updates import Update
 
 

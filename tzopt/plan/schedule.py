@@ -14,6 +14,7 @@ from tzopt.config import schema
 from tzopt.config.checks.custom import advise_on_type
 from tzopt.config.diagnostics import ConfigError, quote
 from tzopt.config.literals import parse_params
+from tzopt.config.values import spell
 
 Curve = Callable[[int], float]
 
@@ -86,15 +87,6 @@ class Schedule:
         by_epoch = ", by epoch" if self.by_epoch and shown and not words else ""
         words.append(f"{name} ({', '.join(shown)}){by_epoch}" if shown else name)
         return ", then ".join(words)
-
-
-def spell(value: object) -> str:
-    """A setting as a config would have it."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, tuple):
-        return f"[{', '.join(map(spell, value))}]"
-    return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
 def fit_schedule(

@@ -145,10 +145,10 @@ def _check_hidden_rules(rules: list[Node], report: Report) -> None:
         own = _as_patterns(rule, field)
         hiders = [next((r for r, p in earlier if patterns.covers(p, mine)), None) for mine in own]
         if all(hiders) and hiders[0]:
-            message = (
-                f"the rule on line {hiders[0].span.line} takes all that this `{field}` selects"
+            message = f"an earlier rule takes all that `{field}` {quote(rule[field])} selects"
+            help = (
+                f"the first match wins, so put the narrower one before line {hiders[0].span.line}"
             )
-            help = "the first matching rule wins, so put the narrower one first"
             report.add("hidden-rule", rule.at(field), message, help)
         earlier += [(rule, pattern) for pattern in _as_patterns(rule, field, as_earlier=True)]
         del earlier[_MOST_RULES_COMPARED:]
