@@ -1,0 +1,72 @@
+PYTHON ?= python3
+VENV ?= .venv
+CONFIGS ?= configs/
+RANKS ?= 1
+CONFORMANCE ?= ../shared/conformance/run.py
+
+# torch and FBGEMM are compiled against each other, so these three move together.
+TORCH ?= 2.13.0
+FBGEMM ?= 1.8.0
+TORCHREC ?= 1.8.0
+# cuda, cpu, or none where TorchRec has no wheels.
+TABLES ?= $(shell [ "$$(uname -s)" != Linux ] && echo none || { nvidia-smi >/dev/null 2>&1 && echo cuda || echo cpu; })
+
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: help setup check demo test lint conformance bench generated
+
+help:  ## List these targets
+	@sed -n 's/^\([a-z]*\):.*## /  make \1\t/p' Makefile | expand -t 20
+
+setup: $(VENV)/.full  ## Install all that the tests, examples and plots need
+
+check: $(VENV)/.light  ## Check CONFIGS (configs/ by default); installs no torch
+	@$(BIN)/python -m tzopt check $(CONFIGS)
+
+demo: $(VENV)/.full  ## Check a config and train a recommender from it, on RANKS ranks
+	@$(BIN)/python -m tzopt check configs/demo.config
+	@OMP_NUM_THREADS=1 $(BIN)/python $(if $(filter-out 1,$(RANKS)),$(TORCHRUN)) examples/demo.py
+
+TORCHRUN = -m torch.distributed.run --nproc-per-node $(RANKS) \
+	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
+
+test: $(VENV)/.full  ## Run the tests
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/.full  ## Check style, types, layers, the schema and generated files
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+	PATH="$(abspath $(BIN)):$$PATH" scripts/check_breaking.sh
+	scripts/gen_protos.sh --check
+	$(BIN)/python scripts/gen_docs.py --check
+
+generated: $(VENV)/.full  ## Regenerate code and the reference after a change to protos/
+	scripts/gen_protos.sh
+	$(BIN)/python scripts/gen_docs.py
+
+conformance: $(VENV)/.full  ## Run the conformance suite at CONFORMANCE
+	$(BIN)/python $(CONFORMANCE)
+
+bench: $(VENV)/.full  ## Measure speed and memory beside the peers
+	$(PIP) optax
+	$(BIN)/python -m benchmarks
+
+$(VENV)/.light:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'protobuf>=4.25'
+	@touch $@
+
+$(VENV)/.full: pyproject.toml | $(VENV)/.light
+	@echo "Installing into $(VENV), with TorchRec for: $(TABLES). The first time takes a few minutes."
+	$(PIP) torch==$(TORCH) -e '.[dev$(EXTRA_$(TABLES))]' $(PINS_$(TABLES))
+	$(if $(filter cpu,$(TABLES)),$(PIP) --no-deps torchrec==$(TORCHREC))
+	@touch $@
+
+EXTRA_cpu := ,cpu
+PINS_cpu := fbgemm-gpu-cpu==$(FBGEMM)
+EXTRA_cuda := ,cuda
+PINS_cuda := fbgemm-gpu==$(FBGEMM) torchrec==$(TORCHREC)

@@ -1,0 +1,91 @@
+"""The recipes in configs/ and the programs in examples/, run as a user runs them."""
+
+import os
+import re
+import subprocess
+import sys
+from collections import OrderedDict
+from pathlib import Path
+
+import pytest
+import resume
+import torch
+from torch import nn
+
+import tzopt
+
+ROOT = Path(__file__).parents[1]
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+TORCHRUN = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
+TORCHRUN += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+
+
+class Everything(nn.Module):
+    """Has each name that a recipe's rules select."""
+
+    def __init__(self, sparse):
+        super().__init__()
+        self.user, self.item = (nn.Embedding(8, 4, sparse=sparse) for _ in range(2))
+        names = ("encoder", "physics", "decoder", "head")
+        self.layers = OrderedDict((name, nn.Linear(4, 4)) for name in names)
+        for name, layer in self.layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, ids):
+        return nn.Sequential(self.layers)(self.user(ids) + self.item(ids)).square().mean()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.config")), ids=lambda path: path.stem)
+def test_a_recipe_is_clean_and_trains(one_rank, path):
+    assert tzopt.check(path) == []
+    assert path.read_text().startswith("# proto-file: tzopt/protos/train.proto\n# proto-message: ")
+    config = tzopt.load(path)
+    model, ids = Everything(config.HasField("sparse_optimizer")), torch.arange(8)
+    optimizer = tzopt.build(config, model, 100 if path.stem == "demo" else None)
+    before, losses = {n: p.clone() for n, p in model.named_parameters()}, []
+    for _ in range(100):
+        optimizer.zero_grad()
+        (loss := model(ids)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    still = [name for name, p in model.named_parameters() if torch.equal(p, before[name])]
+    assert still == (["decoder.weight", "decoder.bias"] if path.stem == "multi_adam" else [])
+    # That one's comment says that it can diverge.
+    assert (min(losses[1:]) if path.stem == "t5_high_rate" else losses[-1]) < losses[0]
+
+
+def output_of(*arguments):
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=ONE_THREAD, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def rmse(output):
+    return float(re.search(r"held-out RMSE (\S+) \(mean alone 1\.3\d\d\)\n$", output)[1])
+
+
+def test_the_demo_on_two_ranks():
+    assert rmse(output_of(*TORCHRUN.split(), "examples/demo.py")) <= 1.22
+
+
+def test_the_demo_without_torchrec_says_so():
+    code = "import runpy, sys; sys.modules['torchrec'] = None; sys.path.insert(0, 'examples')\n"
+    output = output_of("-c", code + "runpy.run_path('examples/demo.py', run_name='__main__')")
+    assert "plain tables" in output and rmse(output) <= 1.22
+
+
+def test_twhin_on_two_ranks():
+    output = output_of(*TORCHRUN.split(), "examples/twhin.py")
+    assert float(re.search(r"false one (\S+)%", output)[1]) > 85
+
+
+def test_a_killed_run_ends_with_the_same_weights(tmp_path, capsys):
+    command = [sys.executable, "examples/resume.py", tmp_path / "killed"]
+    with subprocess.Popen(command, cwd=ROOT, env=ONE_THREAD, stdout=subprocess.PIPE) as process:
+        next(line for line in process.stdout if line.startswith(b"step 50:"))
+        process.kill()
+    resumed = resume.main(tmp_path / "killed")
+    assert 50 <= int(re.match(r"resumed at step (\d+)", capsys.readouterr().out)[1]) < 400
+    assert resumed == resume.main(tmp_path / "whole")
