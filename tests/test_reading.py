@@ -202,6 +202,12 @@ dense_optimizer {
     assert [(d.line, d.code) for d in read_text(text)[1]] == [(2, "syntax"), (5, "unknown-field")]
 
 
+def test_a_long_header_of_the_wrong_comments():
+    with pytest.raises(tzopt.ConfigError, match="too many mistakes") as caught:
+        tzopt.loads("// licence\n" * 500 + CLEAN)
+    assert str(caught.value).count("// licence") < 5
+
+
 def test_prose_is_not_echoed():
     diagnostics = read_text("It was the best of times, it was the worst of times. " * 5000)[1]
     assert diagnostics[-1].code == "too-many"

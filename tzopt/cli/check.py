@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 
 from tzopt.cli.options import add_imports, add_overrides, has_colour, import_user_module
-from tzopt.config.diagnostics import ERRORS, WARNINGS, Diagnostic, printable
+from tzopt.config.diagnostics import ERRORS, WARNINGS, Diagnostic, printable, render
 from tzopt.config.read import ExtraCheck, read_file
 from tzopt.config.source import MAX_BYTES, decode
 
@@ -101,11 +101,11 @@ def _deep_check(imports: list[str]) -> ExtraCheck:
 
 def _print_text(found: list[Diagnostic], files: int) -> None:
     coloured = has_colour()
-    for diagnostic in found:
-        text, label = str(diagnostic), f"{diagnostic.severity}[{diagnostic.code}]"
+    for diagnostic, text in zip(found, render(found), strict=True):
+        label = f"{diagnostic.severity}[{diagnostic.code}]"
         if coloured:
             text = text.replace(label, f"{_COLOURS[diagnostic.severity]}{label}\x1b[0m", 1)
-        print(text, end="\n\n")
+        print(text)
     errors = sum(d.severity == "error" for d in found)
     tally = f"{_count(errors, 'error')}, {_count(len(found) - errors, 'warning')}"
     print(f"Checked {_count(files, 'file')}: {tally}.")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 from tzopt.config.source import Span
@@ -42,7 +43,8 @@ WARNINGS = (
     "changed-meaning",
 )
 
-_MAX_DIAGNOSTICS = 200
+_MAX_DIAGNOSTICS = 100
+_MAX_ALIKE = 3
 _EXCERPT_WIDTH = 100
 
 
@@ -59,14 +61,25 @@ class Diagnostic(NamedTuple):
     excerpt: str = ""
     """The source line, and under it the carets."""
 
-    def __str__(self) -> str:
+    def _headline(self) -> str:
         place = f"{printable(self.path)}:{self.line}:{self.column}"
-        lines = [f"{place}: {self.severity}[{self.code}]: {self.message}"]
+        return f"{place}: {self.severity}[{self.code}]: {self.message}"
+
+    def __str__(self) -> str:
+        lines = [self._headline()]
         gutter = " " * len(str(self.line))
         if self.excerpt:
             source, carets = self.excerpt.split("\n")
             lines += [f" {self.line} | {source}", f" {gutter} | {carets}"]
         return "\n".join([*lines, f" {gutter} = help: {self.help}"])
+
+
+def render(diagnostics: Iterable[Diagnostic]) -> Iterator[str]:
+    """Each as text, but in one line once its file has had the same remedy a few times."""
+    given = Counter[tuple[str, str]]()
+    for diagnostic in diagnostics:
+        given[key := (diagnostic.path, diagnostic.help)] += 1
+        yield f"{diagnostic}\n" if given[key] <= _MAX_ALIKE else diagnostic._headline()
 
 
 class ConfigError(ValueError):

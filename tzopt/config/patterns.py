@@ -9,9 +9,12 @@ from functools import lru_cache
 
 _PLAIN_PIECE = re.compile(r"\.\*|\\\.|[\w./-](?![*+?{])")
 _ANYTHING = "\0"
+_MAX_LENGTH = 100_000
 
 
 def regex_problem(pattern: str) -> str | None:
+    if len(pattern) > _MAX_LENGTH:
+        return f"it is longer than {_MAX_LENGTH:,} characters"
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -43,7 +46,8 @@ def _branches(pattern: str) -> list[str]:
     pattern = pattern.removeprefix("^").removesuffix("$")
     if re.fullmatch(r"\([^()?]*\)", pattern):
         pattern = pattern[1:-1]
-    if "|" in pattern and re.search(r"[(\[\\]", pattern.replace("\\.", "")):
+    is_nested = "|" in pattern and re.search(r"[(\[\\]", pattern.replace("\\.", ""))
+    if is_nested or pattern.count("|") > 10:
         return ["("]  # too hard to split; stands for a branch that could match anything
     return pattern.split("|")
 

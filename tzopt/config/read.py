@@ -22,6 +22,7 @@ from tzopt.config.diagnostics import (
     Report,
     nearest,
     quote,
+    render,
     warn,
 )
 from tzopt.config.names import snake_case
@@ -132,7 +133,7 @@ def as_text(message: Message, indent: int = 0) -> str:
 
 def _accept(config: _M, diagnostics: list[Diagnostic], remember: bool = True) -> _M:
     if any(d.severity == "error" for d in diagnostics):
-        raise ConfigError("\n\n".join(map(str, diagnostics)), diagnostics)
+        raise ConfigError("\n".join(render(diagnostics)).rstrip(), diagnostics)
     for diagnostic in diagnostics:
         warn(str(diagnostic))
         if remember:

@@ -54,13 +54,17 @@ class _Walker:
 
     def __init__(self, source: Source, text: str, report: Report) -> None:
         self.source, self.text, self.report = source, text, report
-        self.position = self.values = 0
+        self.position = self.tokens = 0
 
     def next_token(self) -> Span:
         match = _TOKEN.search(self.text, self.position)
         assert match
         self.position = match.end()
-        return self.source.span(*match.span())
+        self.tokens += 1
+        span = self.source.span(*match.span())
+        if self.tokens > 2 * MAX_VALUES:  # a name and a value
+            self.report.abandon("too-large", span, *TOO_MANY_VALUES)
+        return span
 
     def block(self, span: Span, wanted: Container[str] | None = None) -> Block:
         entries = []
@@ -80,9 +84,6 @@ class _Walker:
         return Block(entries, span)
 
     def value(self, first: Span, key: Span) -> Scalar | Block:
-        self.values += 1
-        if self.values > MAX_VALUES:
-            self.report.abandon("too-large", first, *TOO_MANY_VALUES)
         if first.text == "{":
             return self.block(key)
         if first.text == "[":

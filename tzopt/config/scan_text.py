@@ -30,6 +30,7 @@ _NEXT_BRACE = re.compile(
 )
 _CLOSERS = {"{": "}", "<": ">"}
 _MAX_SURPRISES = 5
+_MAX_MISTAKES = 50
 
 
 def scan_text(source: Source, report: Report, wanted: Container[str] | None) -> Block:
@@ -54,6 +55,7 @@ def scan_value(source: Source, start: int, name: str, report: Report) -> Entry:
     """The one value that makes up the rest of `source`."""
     scanner = _Scanner(source, None, start)
     try:
+        scanner.advance()
         entry = scanner.value(name, source.span(0, start - 1), depth=1)
         if scanner.kind != "end":
             scanner.surprise("the end of the value")
@@ -80,7 +82,7 @@ class _Scanner:
         self.mistakes: list[tuple[Span, str, str]] = []
         self.unclosed = self.surprises = self.values = 0
         self.kind, self.token, self.start, self.end = "", "", start, start
-        self.advance()
+        self.previous_end = start
 
     @property
     def span(self) -> Span:
@@ -106,7 +108,7 @@ class _Scanner:
 
     def mistake(self, span: Span, message: str, help: str) -> None:
         self.mistakes.append((span, message, help))
-        if len(self.mistakes) > MAX_DEPTH:
+        if len(self.mistakes) > _MAX_MISTAKES:
             raise _GiveUp("too-many", span, "too many mistakes to go on", "mend those above first")
 
     def surprise(self, expected: str, help: str = "write `name: value` or `name { ... }`") -> None:
@@ -123,10 +125,12 @@ class _Scanner:
         line_end = self.source.text.find("\n", self.start)
         self.advance()
         while self.kind != "end" and self.token not in "{}" and not 0 <= line_end < self.start:
+            self.count_value()
             self.advance()
 
     def file(self) -> Block:
         entries: list[Entry] = []
+        self.advance()
         while self.kind != "end":
             self.entry(entries, depth=0)
         return Block(entries, self.source.span())
@@ -175,9 +179,7 @@ class _Scanner:
         return Entry(name, span, values, listed=True)
 
     def item(self, name: str, span: Span, depth: int, listed: bool) -> Scalar | Block:
-        self.values += 1
-        if self.values > MAX_VALUES:
-            raise _GiveUp("too-large", span, *TOO_MANY_VALUES)
+        self.count_value()
         if self.token in _CLOSERS:
             if depth == 0 and self.wanted is not None and name not in self.wanted:
                 return self.skipped_block(name, span)
@@ -200,6 +202,11 @@ class _Scanner:
             self.surprise(f"a value for {quote(name)}")
             self.skip_line()
         return broken
+
+    def count_value(self) -> None:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise _GiveUp("too-large", self.span, *TOO_MANY_VALUES)
 
     def is_next_name(self) -> bool:
         following = self.source.text[self.end : self.end + 20].lstrip(" ")
@@ -226,6 +233,7 @@ class _Scanner:
         start, pieces = self.start, []
         while self.kind == "string":  # neighbouring strings are one, as in C
             pieces.append(self.token[1:-1])
+            self.count_value()
             self.advance()
         span = self.source.span(start, self.previous_end)
         try:
