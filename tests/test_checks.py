@@ -55,6 +55,10 @@ MISTAKES = [
     ("bad-value", schedule("constant", "warmup_size: ^0.1"), "`warmup_ratio: 0.1`"),
     ("bad-value", sparse(f"{ADAM} update: ^at_step"), "write `AT_STEP`"),
     ("bad-value", rules('module: ^"enc.*" lr: 1'), "`regex_pattern`"),
+    ("bad-value", rules("regex_pattern: ^head.* lr: 1"), "not `head.*`"),
+    ("bad-value", dense("adam_optimizer { lr: ^1/3 }"), "nothing in a config is evaluated"),
+    ("unknown-field", sparse(f"{ADAM} ^part_optimizers {{}}"), "`table_optimizers`"),
+    ("unknown-field", schedule("constant", "^lr: 1"), "belongs in the optimizer"),
     ("out-of-range", dense("adam_optimizer { lr: 1 beta1: ^1 }"), "at least 0 and below 1"),
     ("out-of-range", dense("adam_optimizer { lr: ^inf }"), "finite"),
     ("out-of-range", dense(f"{ADAM} ema {{ decay: ^nan }}"), "finite"),
@@ -199,7 +203,7 @@ def test_every_mistake_is_reported_in_one_pass():
 def test_load_warns_with_the_place_and_build_does_not_say_it_again():
     import torch
 
-    with pytest.warns(tzopt.ConfigWarning, match="<string>:1:.*1e4") as caught:
+    with pytest.warns(tzopt.ConfigWarning, match="<string>:1:.*`lr` is 10000") as caught:
         config = tzopt.loads(dense("adam_optimizer { lr: 1e4 }"))
         tzopt.build(config, torch.nn.Linear(1, 1))
     assert [w.filename for w in caught if w.category is tzopt.ConfigWarning] == [__file__]

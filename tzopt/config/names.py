@@ -52,9 +52,13 @@ _SYNONYMS = {
     "regex": ("regex_pattern",),
     "pattern": ("regex_pattern",),
     "freeze": ("frozen",),
+    "part_optimizers": ("table_optimizers",),
+    "table_optimizers": ("part_optimizers",),
+    "module": ("table",),
 }
 _ADVICE = {
     "betas": "write `beta1` and `beta2`, each on its own",
+    "gradient_clipping": "it is for sparse optimizers; `grad_clipping { }` clips dense gradients",
     "num_training_steps": "set `num_steps` for the run, or the decay's length without the warmup",
 }
 _CHOICES = {
@@ -112,6 +116,8 @@ def guess(descriptor: schema.Descriptor, name: str) -> Guess:
         return Guess(help, is_ours=False)
     if name in schema.ROOT.fields_by_name["dense_optimizer"].message_type.fields_by_name:
         return Guess("it belongs beside this block, not in it; check the braces")
+    if name == "lr":
+        return Guess("it belongs in the optimizer, and the schedule starts from it")
     return Guess(f"its fields are {listing(names, len(names))}")
 
 

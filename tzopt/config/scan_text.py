@@ -28,6 +28,7 @@ _NEXT_BRACE = re.compile(
     r"""[^{}<>"'#]*(?:(?:"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?|#[^\n]*)"""
     r"""[^{}<>"'#]*)*(.?)"""
 )
+_GLUED = re.compile(r"(?!//)[*/\\|^$?%][^\s{}]*")
 _CLOSERS = {"{": "}", "<": ">"}
 _MAX_SURPRISES = 5
 _MAX_MISTAKES = 50
@@ -214,7 +215,9 @@ class _Scanner:
 
     def word(self, name: str, listed: bool) -> Scalar:
         text, start = self.source.text, self.start
-        scalar = Scalar("word", self.token, self.span)
+        if glued := _GLUED.match(text, self.end):  # such as a pattern with no quotes, or `1/3`
+            self.end = glued.end()
+        scalar = Scalar("word", self.span.text, self.span)
         if text.startswith(",", self.end) and self.token[-1].isdigit():
             # In a list `[1,2]` is two numbers, but no number is written as `000` or `05`.
             pattern = r"(?:,0\d[\w.+-]*)+" if listed else r"(?:,\d[\w.+-]*)+"
