@@ -140,7 +140,7 @@ class Adafactor(ParameterwiseOptimizer):
         if param.ndim >= 2:
             column_scale, row_scale = _advance_factored(param, grad, blocks, moments, beta2, eps)
         else:
-            column_scale, row_scale = _advance_elementwise(grad, moments, beta2, eps)
+            column_scale, row_scale = _advance_elementwise(grad, blocks, moments, beta2, eps)
 
         lr, beta1 = _rate(group, step), group["beta1"]
         decay = lr * group["weight_decay"]
@@ -155,8 +155,9 @@ class Adafactor(ParameterwiseOptimizer):
         ]
         # Norms stay tensors, because reading one back as a float would stall an accelerator.
         root_count = math.sqrt(param.numel())
-        excess = norm_over_shards(_join(norms).mul_(row_scale), param)
-        row_scale.div_(excess.div_(group["clip_threshold"] * root_count).clamp_(min=1))
+        norm = norm_over_shards(_join(norms).mul_(row_scale), param)
+        limit = blocks.constant(group["clip_threshold"] * root_count)
+        row_scale.div_(norm.div_(limit).clamp_(min=1))
 
         with widened(local(param)) as wide:
             if group["scale_parameter"]:
@@ -201,24 +202,24 @@ def _advance_factored(
         column_sums = [reduce(Tensor.add_, column_sums)]
 
     rows, columns = moments["exp_avg_sq_row"], moments["exp_avg_sq_col"]
-    floor = grad.new_full((), eps)
+    floor, width = blocks.constant(eps), blocks.constant(param.shape[-1])
     for average, sums, axis in (rows, row_sums, -1), (columns, column_sums, -2):
         total = sum_over_shards(_join(sums), param, axis=axis)
         average.lerp_(torch.add(floor, total, alpha=1 / param.shape[axis]), 1 - beta2)
 
     # Rows and columns have the same mean, and under FSDP each rank holds all the columns.
-    mean = sum_over_shards(columns.sum(-1, keepdim=True), param, axis=-1).div_(param.shape[-1])
+    mean = sum_over_shards(columns.sum(-1, keepdim=True), param, axis=-1).div_(width)
     # Roots come first: an idle row's eps divided by a large mean would underflow.
-    row_scale = rows.rsqrt().mul_(mean.sqrt_())
+    row_scale = rows.rsqrt().div_(mean.rsqrt_())
     return columns.rsqrt().unsqueeze(-2), row_scale.unsqueeze(-1)
 
 
 def _advance_elementwise(
-    grad: Tensor, moments: State, beta2: float, eps: float
+    grad: Tensor, blocks: Blocks, moments: State, beta2: float, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Fold `grad` into each weight's average, and return the scales of a matrix of one row."""
-    average, squares = moments["exp_avg_sq"], grad.square()
-    average.mul_(beta2).add_(squares.add_(eps), alpha=1 - beta2)
+    average, squares = moments["exp_avg_sq"], torch.addcmul(blocks.constant(eps), grad, grad)
+    average.mul_(blocks.constant(beta2)).add_(squares, alpha=1 - beta2)
     return torch.rsqrt(average, out=squares), grad.new_ones(())
 
 

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
-# One step's scratch memory. Every parameter reuses it, so it is still in cache.
-Workspace = dict[tuple[torch.device, torch.dtype], Tensor]
+# One step's constants, by value, and its scratch memory, which reuse keeps in cache.
+Workspace = dict[tuple[torch.device, torch.dtype, float | None], Tensor]
 
 # Large enough to hide the cost of a call, small enough that several blocks stay in cache.
 _BLOCK_ELEMENTS_PER_THREAD = 1 << 18
@@ -139,11 +139,19 @@ class Blocks:
         size = _BLOCK_ELEMENTS_PER_THREAD * torch.get_num_threads()
         self.whole = not like.is_cpu or like.numel() <= size
         block = like if self.whole else like[: max(1, size // like[0].numel())]
-        kind = like.device, working_dtype(like)
+        kind = like.device, working_dtype(like), None
         if kind not in workspace:
             workspace[kind] = like.new_empty(0, dtype=working_dtype(like))
         # `resize_` keeps the memory unless it must grow.
         self._shape, self._scratch = like.shape, workspace[kind].resize_(block.shape)
+        self._workspace = workspace
+
+    def constant(self, value: float) -> Tensor:
+        """Return `value` as a tensor. Converting a float costs more than a small operation."""
+        key = self._scratch.device, self._scratch.dtype, value
+        if key not in self._workspace:
+            self._workspace[key] = self._scratch.new_tensor(value)
+        return self._workspace[key]
 
     def of(self, *tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
         """Return, block by block, scratch space (always the same) and a view of each tensor.
