@@ -22,7 +22,8 @@ def machine() -> str:
     installed = {found.name.lower(): found.version for found in metadata.distributions()}
     versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
     cpu = f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
-    return f"{cpu}; Python {platform.python_version()}, {versions}"
+    load = f"load {os.getloadavg()[0]:.1f}"  # beside other work, threads wait for one another
+    return f"{cpu}, {load}; Python {platform.python_version()}, {versions}"
 
 
 def line(figure: Figure, threads: int) -> str:
