@@ -104,6 +104,12 @@ MISTAKES = [
     ("unlikely-value", dense("adam_optimizer { lr: ^1e3 }"), "`1e-3`"),
     ("unlikely-value", schedule("exponential_decay", "decay_size: 1 decay_factor: ^2"), "above 1"),
     ("no-effect", schedule("constant", "warmup_learning_rate: ^0.01"), "without a warmup"),
+    ("no-effect", dense(f"{ADAM} ema {{ decay: ^1 }}"), "never moves"),
+    (
+        "no-effect",
+        dense('custom_optimizer { type: "Rprop" lr: 1 } ^linear_decay_learning_rate {}'),
+        "only at the first update",
+    ),
     ("no-effect", dense(f"{ADAM} ^no_decay {{}}"), "`weight_decay` is 0"),
     ("no-effect", dense(f"{ADAM} strict_matching: ^t"), "without rules"),
     ("no-effect", dense(f'{ADAM} ^part_optimizers {{ module: "a" }}'), "changes nothing"),

@@ -155,7 +155,7 @@ class Scored(nn.Module):
         return {"loss": loss_of(self.net, rows)}
 
 
-def under_trainer(folder, config, batches, epochs=1, resume=None, **arguments):
+def under_trainer(folder, config, batches, epochs=1, resume=None, data=None, **arguments):
     model = Scored()
     optimizer = tzopt.build(config, model)
     arguments = transformers.TrainingArguments(
@@ -170,7 +170,7 @@ def under_trainer(folder, config, batches, epochs=1, resume=None, **arguments):
     transformers.Trainer(
         model,
         arguments,
-        train_dataset=[{"rows": row} for row in torch.cat(batches)],
+        train_dataset=data or [{"rows": row} for row in torch.cat(batches)],
         optimizers=(optimizer, optimizer.scheduler),
         callbacks=[tzopt.TrainerCallback()],
     ).train(resume)
@@ -233,6 +233,16 @@ class TestFrameworks:
     def test_a_run_of_another_length_is_reported(self, host, tmp_path):
         with pytest.warns(tzopt.ConfigWarning, match="num_steps=6"):
             host(tmp_path, config(ADAM + "linear_decay_learning_rate {}", "num_steps: 99"), BATCHES)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"rows": row} for row in torch.cat(BATCHES[:2]))
+
+
+def test_trainer_ends_epochs_of_unknown_length(tmp_path):
+    actual = under_trainer(tmp_path, config(BY_EPOCH), BATCHES, data=Stream(), max_steps=6)
+    assert_same(actual, by_hand(adam, BATCHES[:2] * 3, EPOCH_RATES))
 
 
 @pytest.mark.parametrize("inside", [WARMUP, BY_EPOCH])

@@ -243,6 +243,11 @@ class TestOverrides:
         dense = tzopt.loads(text, ["dense_optimizer.sgd_optimizer.lr=0.5"]).dense_optimizer
         assert (dense.WhichOneof("optimizer"), dense.sgd_optimizer.lr) == ("sgd_optimizer", 0.5)
 
+    def test_null_removes_and_makes_nothing_on_its_way(self):
+        paths = ["num_steps", "dense_optimizer.part_optimizers[0]", "dense_optimizer.ema.decay"]
+        config = tzopt.loads(CLEAN, [f"{path}=null" for path in paths])
+        assert config == tzopt.loads("dense_optimizer { adam_optimizer { lr: 0.001 } }")
+
     def test_a_list_is_replaced_whole(self):
         path = "dense_optimizer.piecewise_constant_learning_rate"
         changes = [f"{path}.boundaries=[1]", f"{path}.boundaries=[5, 9]", f"{path}.factors=[1, 2]"]
@@ -260,7 +265,7 @@ class TestOverrides:
             ("num_steps.x=1", "has no fields"),
             ("num_steps[0]=1", "not a list"),
             ("num_steps=", "not an override"),
-            ("lr=0.1", "belongs inside"),
+            ("dense_optimizer.lr=0.1", "belongs inside `adam_optimizer`"),
             ("mixed_precision=BF16", "has no field"),
         ],
     )

@@ -199,7 +199,14 @@ def test_the_config_wins_and_each_change_is_logged(tmp_path, caplog):
         resumed = run(dense_text(edited), None, 2, END, tmp_path / "a", "dcp")
     assert_same(resumed, dense.by_hand(dense.adam, BATCHES, [0.1, 0.1, 0.005, 0.0075, 0.01]))
     assert "`dense` lr: 0.1 -> 0.01" in caplog.text and "schedule: none -> warm up" in caplog.text
-    assert "betas" not in caplog.text
+    assert "next rate: 0.1 -> 0.005" in caplog.text and "betas" not in caplog.text
+
+
+def test_an_edited_lr_that_the_schedule_is_past_is_reported():
+    schedule = "manual_step_learning_rate { schedule_sizes: 1 learning_rates: 0.2 }"
+    dense.train(*(first := pair(ADAM + schedule)), BATCHES)
+    with pytest.warns(tzopt.ConfigWarning, match=r"a rate of its own here, 0\.2"):
+        pair("adam_optimizer { lr: 0.001 }" + schedule)[1].load_state_dict(first[1].state_dict())
 
 
 def test_the_users_own_scheduler_resumes_unless_the_config_changes_the_rate():
@@ -214,13 +221,110 @@ def test_the_users_own_scheduler_resumes_unless_the_config_changes_the_rate():
 
     first, same, edited = with_scheduler(0.1), with_scheduler(0.1), with_scheduler(0.001)
     advance(*first, BATCHES[:2])
-    for part, *twins in zip(first, same, edited, strict=True):
-        for twin in twins:
-            twin.load_state_dict(part.state_dict())
+    for part, twin in zip(first, same, strict=True):
+        twin.load_state_dict(part.state_dict())
+    with pytest.warns(tzopt.ConfigWarning, match="would bring the old rate back"):
+        edited[1].load_state_dict(first[1].state_dict())
     advance(*same, BATCHES[2:])
     wanted = dense.by_hand(dense.adam, BATCHES, [0.1 * 0.5**t for t in range(END)])
     assert_same(dense.weights_of(same[0]), wanted)
     assert edited[1].learning_rates() == {"dense": 0.001}
+
+
+@tzopt.register_optimizer("Lagged")
+class Lagged(torch.optim.Optimizer):
+    """Its state is a list that grows."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        closure and torch.enable_grad()(closure)()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                past = self.state[parameter].setdefault("past", [])
+                past.append(parameter.grad.clone())
+                parameter -= group["lr"] * sum(past)
+
+
+class TestStateThatGrows:
+    @staticmethod
+    def make(text, **options):
+        model = dense.make_model()
+        groups = [{"params": model.parameters(), **options}]
+        return model, tzopt.build(tzopt.loads(dense_text(text)), model, params=groups)
+
+    @staticmethod
+    def train(model, optimizer):
+        def closure():
+            optimizer.zero_grad()
+            (loss := dense.loss_of(model, BATCHES[0])).backward()
+            return loss
+
+        for _ in range(3):
+            optimizer.step(closure)
+        return dense.weights_of(model)
+
+    @pytest.mark.parametrize(
+        ("text", "options"),
+        [
+            ('custom_optimizer { type: "RMSprop" lr: 0.01 }', {"momentum": 0.9}),
+            ('custom_optimizer { type: "LBFGS" lr: 0.1 params: "max_iter=2" }', {}),
+            ('custom_optimizer { type: "Lagged" lr: 0.01 }', {}),
+        ],
+    )
+    def test_a_plugin_resumes_exactly(self, tmp_path, text, options):
+        first, second = self.make(text, **options), self.make(text, **options)
+        self.train(*first)
+        tzopt.save_checkpoint(tmp_path, *first)
+        tzopt.load_checkpoint(tmp_path, *second)
+        assert_same(self.train(*second), self.train(*first), 0)
+
+    def test_a_momentum_that_a_scheduler_turns_on(self, tmp_path):
+        first, second = (self.make("sgd_optimizer { lr: 0.1 momentum: 0 }") for _ in range(2))
+        first[1].param_groups[0]["momentum"] = 0.9
+        self.train(*first)
+        tzopt.save_checkpoint(tmp_path, *first)
+        with pytest.raises(tzopt.CheckpointError, match=r"momentum_buffer.*load_checkpoint"):
+            dcp.load({"optimizer": second[1]}, checkpoint_id=tmp_path)
+        tzopt.load_checkpoint(tmp_path, *second)
+        assert_same(self.train(*second), self.train(*first), 0)
+
+    def test_params_that_need_other_state_are_refused_beforehand(self, tmp_path):
+        text = 'custom_optimizer { type: "Adam" lr: 0.1 }'
+        first, second = self.make(text), self.make(text, amsgrad=True)
+        self.train(*first)
+        tzopt.save_checkpoint(tmp_path, *first)
+        with pytest.raises(tzopt.CheckpointError, match="max_exp_avg_sq"):
+            tzopt.load_checkpoint(tmp_path, *second)
+        assert_same(dense.weights_of(second[0]), dense.weights_of(dense.make_model()), 0)
+
+
+@pytest.mark.parametrize("keeps_state", [True, False])
+def test_a_second_build_on_fused_tables_starts_afresh_or_loads_the_first(one_rank, keeps_state):
+    def rebuilt(update):
+        config = tzopt.loads(recommender.config_text(f"{SPARSE['adagrad']} update: {update}"))
+        model, batches = recommender.make_model(config, "table_wise"), recommender.make_batches(2)
+        recommender.train(model, old := tzopt.build(config, model), batches)
+        new = tzopt.build(config, model)
+        if keeps_state:
+            new.load_state_dict(old.state_dict())
+        recommender.train(model, new, batches)
+        return recommender.weights_of(model)
+
+    assert_same(rebuilt("IN_BACKWARD"), rebuilt("AT_STEP"))
+
+
+def updates_after_torchs_helper():
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2, bias=False))
+    _, optimizer = pair(ADAM + "enable_state_sharding: true", model=model)
+    helpers.get_optimizer_state_dict(model, optimizer)
+    return optimizer.updates
+
+
+def test_a_rank_that_holds_no_state_takes_no_dummy_step(two_ranks):
+    assert two_ranks(updates_after_torchs_helper) == [0, 0]
 
 
 def wider():

@@ -128,6 +128,16 @@ def test_parameters_with_no_owner_are_named():
         build(f'part_optimizers {{ module: ["encoder", "norm"] {SGD} }}')
 
 
+def test_a_misspelt_rule_is_named_beside_the_parameters_that_it_left_unowned():
+    with pytest.raises(tzopt.ConfigError, match=r"(?s)nothing trains.*`decodr`.*are `decoder`"):
+        build(f'part_optimizers {{ module: ["encoder", "norm", "decodr"] {SGD} }}')
+
+
+def test_a_decay_that_no_decay_cancels_is_reported():
+    with pytest.warns(tzopt.ConfigWarning, match="`dense/norm` does nothing"):
+        build(SGD + 'no_decay {} part_optimizers { module: "norm" weight_decay: 0.5 }')
+
+
 def transformer(name):
     configs = {
         "t5": (transformers.T5ForConditionalGeneration, transformers.T5Config),
@@ -217,6 +227,9 @@ class TestOwnGroups:
             build(SGD, model, params=model.encoder.parameters())
         with pytest.warns(tzopt.ConfigWarning, match="`SGD` ignores `betas`"):
             build(SGD, model, params=self.groups(model))
+        listed = "piecewise_constant_learning_rate { boundaries: 1 learning_rates: [1, 2] }"
+        with pytest.raises(tzopt.ConfigError, match="group 0 of `params` would be ignored"):
+            build("adam_optimizer {}" + listed, model, params=self.groups(model))
 
 
 class TestPlan:

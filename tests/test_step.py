@@ -324,3 +324,51 @@ def test_state_follows_a_model_that_a_host_moves():
         parameter.grad = torch.zeros_like(parameter)
     optimizer.step()
     assert all(entry["exp_avg"].is_meta for entry in optimizer.state.values())
+
+
+@pytest.mark.parametrize(
+    "convert", [lambda m: m.double(), lambda m: m.to(memory_format=torch.channels_last)]
+)
+def test_state_follows_a_model_that_is_converted_after_the_build(convert):
+    def two_updates(make_optimizer):
+        torch.manual_seed(0)
+        model = nn.Conv2d(3, 2, 2)
+        optimizer = make_optimizer(model)
+        convert(model)
+        for batch in torch.randn(2, 3, 4, 4, dtype=model.weight.dtype):
+            optimizer.zero_grad()
+            model(batch).square().sum().backward()
+            optimizer.step()
+        return model.weight, optimizer.state[model.weight]["exp_avg"]
+
+    config = tzopt.loads(f"dense_optimizer {{ {ADAM} }}")
+    assert_same(two_updates(lambda model: tzopt.build(config, model)), two_updates(adam))
+
+
+def test_a_norm_too_large_for_a_half_still_clips():
+    model = nn.Linear(250_000, 1, bias=False, dtype=torch.float16)
+    model.weight.data.zero_()
+    model.weight.grad = torch.full_like(model.weight, 300)
+    text = "dense_optimizer { sgd_optimizer { lr: 1 } }"
+    clip = 'grad_clipping { clipping_type: "norm" max_gradient: 500 }'
+    tzopt.build(tzopt.loads(text + clip), model).step()
+    assert_same(model.weight, torch.full_like(model.weight, -1), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"), [("", "rate of `dense` is 0"), ("by_epoch: true", "still in epoch 0")]
+)
+def test_a_run_that_outlasts_its_schedule_is_reported(fields, words):
+    run = "num_steps: 4 num_epochs: 2"
+    model, optimizer = built(f"{ADAM} linear_decay_learning_rate {{ {fields} }}", run)
+    train(model, optimizer, BATCHES)
+    with pytest.warns(tzopt.ConfigWarning, match=words):
+        train(model, optimizer, BATCHES[:1])
+
+
+def test_a_layer_replaced_in_the_middle_of_a_run_is_reported():
+    model, optimizer = built(ADAM)
+    train(model, optimizer, BATCHES)
+    model.decoder = nn.Linear(5, 1)
+    with pytest.warns(tzopt.ConfigWarning, match=r"`decoder\.weight`.*nothing trains them"):
+        train(model, optimizer, BATCHES * 25)

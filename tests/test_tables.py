@@ -349,6 +349,26 @@ class TestMisuse:
         train(nn.parallel.DistributedDataParallel(model), optimizer, BATCHES)
         assert not any(torch.equal(weights_of(model)[name], before[name]) for name in before)
 
+    def test_freezing_between_attach_and_sharding(self, model):
+        tzopt.attach(self.config, model, device=CPU)
+        model.tables.embedding_bags["item"].requires_grad_(False)
+        with pytest.raises(tzopt.ConfigError, match="`item` was changed after `attach`"):
+            tzopt.build(self.config, shard(model, "table_wise"))
+
+    def test_thawing_after_the_build(self):
+        model = Recommender()
+        model.item.requires_grad_(False)
+        optimizer = tzopt.build(self.config, model)
+        model.item.requires_grad_(True)
+        with pytest.warns(tzopt.ConfigWarning, match="`item` had `requires_grad=False`"):
+            train(model, optimizer, BATCHES)
+
+    def test_a_second_build_drops_the_clipping_of_the_first(self):
+        clipped = "sgd_optimizer { lr: 0.1 gradient_clipping: true max_gradient: 0.01 }"
+        model, _ = built(config_text(clipped), "plain")
+        train(model, tzopt.build(tzopt.loads(config_text(SPARSE["sgd"])), model), BATCHES)
+        assert_same(weights_of(model), expected(SPARSE["sgd"], BATCHES))
+
     def test_another_device(self, model):
         tzopt.attach(self.config, model, device="cuda")
         with pytest.raises(tzopt.ConfigError, match=r"promised cuda, but .* is on cpu"):

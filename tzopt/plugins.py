@@ -49,7 +49,8 @@ def construct(cls: Any, params: Any, kwargs: dict[str, Any]) -> Any:
     try:
         return cls(params, **kwargs)
     except (TypeError, ValueError, RuntimeError, AssertionError) as error:
-        raise ConfigError(f"`{cls.__name__}` refuses its settings: {error}") from error
+        advice = ". A rule can give those another optimizer" * ("parameter with" in str(error))
+        raise ConfigError(f"`{cls.__name__}` refuses its settings: {error}{advice}") from error
 
 
 def check_plugins(node: Node, report: Report) -> None:

@@ -6,6 +6,7 @@ With a name, print its fields, their defaults and ranges, and a config to paste.
 from __future__ import annotations
 
 import argparse
+import re
 
 from tzopt import registry
 from tzopt.cli.options import add_imports, import_user_module
@@ -68,8 +69,11 @@ def _find(name: str) -> list[Choice]:
     plugins = [plugin for plugin in reference.plugins() if not (found and _is_torchs(plugin))]
     if found := found + [plugin for plugin in plugins if plugin.name.lower() == wanted]:
         return found
-    names = list(dict.fromkeys(choice.name for choice in built_in + plugins))
-    near = [known for known in names if wanted in known.lower()] or nearest(name, names, 3, 0.6)
+    # Of names that differ only in case, `nearest` keeps the last.
+    names = list(dict.fromkeys(choice.name for choice in plugins + built_in))
+    stem = re.sub(r"_(optimi[sz]er|learning_rate|lr)$", "", wanted)
+    near = sorted((known for known in names if stem in known.lower()), key=str.swapcase)
+    near = near or nearest(stem, names, 3, 0.6)
     advice = f"the nearest are {listing(near, 4)}" if near else "`tzopt list` gives them all"
     raise ConfigError(f"no optimizer or schedule is called {quote(name)}: {advice}")
 

@@ -52,8 +52,8 @@ def _count(text: str) -> int:
         number = float(text)
     except ValueError:
         number = 0.0
-    if number < 1 or not number.is_integer():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count, such as 5000 or 1e6")
+    if not (1 <= number < 2**32 and number.is_integer()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count below 2^32, such as 5000 or 1e6")
     return int(number)
 
 

@@ -46,7 +46,7 @@ def bind(name: str, block: Block, message: Any, report: Report) -> Node:
     for entry in block.entries:
         field = schema.field_named(message.DESCRIPTOR, entry.name, json=entry.json)
         if field is None:
-            _report_unknown(node, entry, report)
+            _report_unknown(node, entry, block, report)
             continue
         slot = field.containing_oneof.name if field.containing_oneof else field.name
         first = first_given.setdefault(slot, entry)
@@ -112,14 +112,14 @@ def _report_duplicate(first: Entry, second: Entry, report: Report) -> None:
     report.add("duplicate", second.span, message, help)
 
 
-def _report_unknown(node: Node, entry: Entry, report: Report) -> None:
+def _report_unknown(node: Node, entry: Entry, block: Block, report: Report) -> None:
     descriptor = node.message.DESCRIPTOR
     name = names.snake_case(entry.name) if entry.json and entry.name[:1].islower() else entry.name
     # No trainer ever sees an override, so one that is not ours could only be lost.
     may_be_trainers = descriptor is schema.ROOT and not entry.span.source.is_override
     if may_be_trainers and names.belongs_to_trainer(name):
         return
-    guess = names.guess(descriptor, name)
+    guess = names.guess(descriptor, name, (other.name for other in block.entries[:100]))
     if may_be_trainers and not guess.is_ours:
         message = f"tzopt does not read {quote(entry.name)}"
         report.add("unknown-setting", entry.span, message, guess.help)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tzopt.config import schema
@@ -89,8 +90,8 @@ def belongs_to_trainer(name: str) -> bool:
     return name in _TRAINER_FIELDS or name.startswith("save_checkpoints_")
 
 
-def guess(descriptor: schema.Descriptor, name: str) -> Guess:
-    """Advice on a name that `descriptor` has no field for."""
+def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Guess:
+    """Advice on a name that `descriptor` has no field for, and that stands `beside` others."""
     names = [field.name for field in descriptor.fields]
     for known in names:
         if known.lower() == name.lower():
@@ -102,6 +103,10 @@ def guess(descriptor: schema.Descriptor, name: str) -> Guess:
             return Guess(f"here it is called `{known}`", known)
     if choice := _guess_choice(descriptor, name):
         return choice
+    for neighbour in beside:
+        field = schema.field_named(descriptor, neighbour)
+        if field and field.message_type and schema.field_named(field.message_type, name):
+            return Guess(f"it belongs inside `{neighbour}`")
     home = next((path for path, d in schema.messages() if schema.field_named(d, name)), None)
     is_root = descriptor is schema.ROOT
     if home is None and (near := nearest(name, names, cutoff=0.8 if is_root else 0.7)):

@@ -35,8 +35,12 @@ def apply_override(root: Block, source: Source, report: Report) -> None:
         if problem := _problem(field, step[2], len(values), is_last):
             report.add("bad-override", source.span(*step.span()), *problem)
             return
-        listed = False
-        if is_last:
+        listed, removes = False, source.text[match.end() :].strip() == "null"
+        if removes and index == len(values):
+            return  # it is not there, and the blocks on its way are not to be made
+        if is_last and removes:
+            del values[slice(None) if step[2] is None else index]
+        elif is_last:
             given = _given(source, match.end(), field, report)
             if step[2] is None:
                 values, listed = given.values, given.listed
@@ -92,10 +96,9 @@ def _values(
 def _replace(block: Block, descriptor: schema.Descriptor, field: schema.Field, new: Entry) -> None:
     rivals = list(field.containing_oneof.fields) if field.containing_oneof else [field]
     block.entries[:] = [
-        *(
-            entry
-            for entry in block.entries
-            if schema.field_named(descriptor, entry.name, json=entry.json) not in rivals
-        ),
-        new,
+        entry
+        for entry in block.entries
+        if schema.field_named(descriptor, entry.name, json=entry.json) not in rivals
     ]
+    if new.values:
+        block.entries.append(new)

@@ -53,6 +53,11 @@ def check_host(
             "each micro-batch on its own" if window > 1 else "by a norm that counts frozen weights"
         )
         warn(f"the host clips {how}: set `{clipping.name}=0`, and use the config's `grad_clipping`")
+    if config.dense_optimizer.enable_state_sharding and optimizer._format.share:
+        warn(
+            "the host saves only rank 0's share of the sharded state, from which nothing can "
+            "resume: save with `tzopt.save_checkpoint`, or remove `enable_state_sharding`"
+        )
     if steps and config.num_steps and steps != config.num_steps:
         longer = type(config)()
         longer.CopyFrom(config)

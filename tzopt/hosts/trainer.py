@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import transformers
@@ -23,4 +24,8 @@ class TrainerCallback(transformers.TrainerCallback):
         (optimizer,) = ours_among([parts["optimizer"]])
         optimizer._reach_epoch(int(state.epoch or 0))
 
-    on_epoch_end = on_epoch_begin
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        # Over a data set of unknown length, the host's count is still a fraction here.
+        (optimizer,) = ours_among([parts["optimizer"]])
+        round_to = math.floor if control.should_training_stop else math.ceil
+        optimizer._reach_epoch(round_to(state.epoch or 0))

@@ -47,7 +47,10 @@ def plan_without_model(config: TrainConfig) -> Plan:
     length = run_length(config)
     rules = rules_of(config.sparse_optimizer, "sparse", *length)
     rules += rules_of(config.dense_optimizer, "dense", *length)
-    return Plan(tuple(rules), (), *length, tuple(_step_notes(config)))
+    notes = _step_notes(config)
+    if any(rule.needs_epochs for rule in rules):
+        notes.append("`by_epoch` schedules move only when the loop calls end_epoch()")
+    return Plan(tuple(rules), (), *length, tuple(notes))
 
 
 def make_plan(config: TrainConfig, model: Model, warnings: list[str]) -> Plan:
@@ -58,6 +61,11 @@ def make_plan(config: TrainConfig, model: Model, warnings: list[str]) -> Plan:
     notes = list(outline.notes)
     tables = plan_tables(config, sparse, model.tables, warnings, notes)
     dense, parameters = _plan_dense(config, dense, model, warnings)
+    if len(dense) > 1:
+        ties = [parameter for parameter in parameters if len(parameter.aliases) > 1]
+        notes += [
+            f"{listing(a.aliases)} are one tied weight, under `{a.rule.name}`" for a in ties[:8]
+        ]
     if any(table.rule is _UNTRAINABLE for table in tables):
         sparse.append(_UNTRAINABLE)
     return replace(
@@ -92,7 +100,7 @@ def plan_tables(
         return assignments
     aliases, strict = [table.names for table in trainable], config.sparse_optimizer.strict_matching
     owners = match(rules, aliases, strict, warnings, (n for t in untrainable for n in t.names))
-    _refuse_orphans("sparse_optimizer", "tables", aliases, owners)
+    _refuse_orphans("sparse_optimizer", "tables", aliases, owners, warnings)
     for table, (rule, why) in zip(trainable, owners, strict=True):
         assert rule
         assignment = Assignment(table.parameter, table.names, table.shape, rule, why)
@@ -119,7 +127,7 @@ def _plan_dense(
         owners = match(rules, aliases, block.strict_matching, warnings, model.untrainable)
     else:
         rules, owners = _own_groups(config, rules[-1], model.groups, aliases)
-    _refuse_orphans("dense_optimizer", "parameters", aliases, owners)
+    _refuse_orphans("dense_optimizer", "parameters", aliases, owners, warnings)
 
     owned = defaultdict(list)
     for parameter, (rule, _) in zip(parameters, owners, strict=True):
@@ -136,7 +144,19 @@ def _plan_dense(
         assignments.append(
             Assignment(name, parameter.names, parameter.shape, rule, why, size, no_decay)
         )
+    warnings += _cancelled_decays(final, assignments)
     return list(final.values()), assignments
+
+
+def _cancelled_decays(rules: dict[str, Rule], assignments: list[Assignment]) -> list[str]:
+    usual = rules["dense"].settings.get("weight_decay") if "dense" in rules else None
+    decaying = {assignment.rule.name for assignment in assignments if not assignment.no_decay}
+    exempt = {a.rule.name: None for a in assignments if a.rule.name not in decaying}
+    return [
+        f"the `weight_decay` of rule `{name}` does nothing: `no_decay` exempts all that it owns"
+        for name in exempt
+        if rules[name].settings.get("weight_decay") not in (None, 0, usual)
+    ]
 
 
 def _own_groups(
@@ -152,8 +172,11 @@ def _own_groups(
     owners: dict[str, tuple[Rule, str]] = {}
     for index, group in enumerate(groups):
         options = dict(group.options)
-        if "lr" in options and rule.settings.get("relative_step"):
-            raise ConfigError(f"`relative_step` would ignore the `lr` of group {index} of `params`")
+        if options.get("lr") and rule.schedule and not rule.schedule.uses_lr:
+            raise ConfigError(
+                f"the `lr` of group {index} of `params` would be ignored, since the schedule, "
+                f"{rule.schedule}, has rates of its own: remove one of them"
+            )
         own = replace(rule, name=f"dense/group{index}", lr=float(options.pop("lr", rule.lr)))
         rules.append(own._with(**options))
         owners |= dict.fromkeys(group.names, (rules[-1], f"it is in group {index} of `params`"))
@@ -166,12 +189,13 @@ def _own_groups(
 
 
 def _refuse_orphans(
-    block: str, noun: str, aliases: Sequence[tuple[str, ...]], owners: _Owners
+    block: str, noun: str, aliases: Sequence[tuple[str, ...]], owners: _Owners, warnings: list[str]
 ) -> None:
     if orphans := [names[0] for names, (rule, _) in zip(aliases, owners, strict=True) if not rule]:
         raise ConfigError(
-            f"nothing trains the {noun} {listing(orphans)}: add a `{block}` that names an "
-            "optimizer, or set `requires_grad=False` on them"
+            f"nothing trains the {noun} {listing(orphans)}: select them with a rule, name an "
+            f"optimizer in `{block}`, or set `requires_grad=False` on them"
+            + "".join(f"\n  {warning}" for warning in warnings)  # a misspelt rule is a likely cause
         )
 
 

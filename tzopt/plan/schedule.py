@@ -58,6 +58,14 @@ class Schedule:
         since_hold = t - self.warmup_size - self.hold_size
         return lr if since_hold < 0 else decay(since_hold)
 
+    @property
+    def uses_lr(self) -> bool:
+        """False where it has rates of its own throughout."""
+        if self.phases:
+            return any(phase.lr is None and phase.schedule.uses_lr for phase in self.phases)
+        is_listed = self.kind == "piecewise_constant" and dict(self.arguments)["learning_rates"]
+        return not (is_listed or self.kind == "relative_step")
+
     def landmarks(self) -> list[int]:
         """Steps at which the curve may turn or jump: where to look for its peak, or to plot it."""
         if self.phases:

@@ -53,7 +53,9 @@ def attach(config: TrainConfig, model: nn.Module, device: torch.device | str) ->
     for table in survey.tables:
         if table.collection is not None:
             fused.tag_for_sharding(table, assignments[table.facts.parameter])
-            promises[table.collection][table.name] = Promise(device_type, table.facts.trainable)
+            weight = table.parameter if table.parameter.is_meta else None
+            promise = Promise(device_type, table.facts.trainable, weight)
+            promises[table.collection][table.name] = promise
     for collection, promised in promises.items():
         internals.leave_promises(collection, promised)
 
@@ -109,7 +111,7 @@ def _plan(
     def measure(rule: Rule, facts: ParameterFacts) -> int | None:
         key = (rule.name, facts.shape, dtypes[facts.names])
         if key not in sizes:
-            sizes[key] = measure_custom_state(rule, *key[1:])
+            sizes[key] = measure_custom_state(config, rule, *key[1:])
         return sizes[key]
 
     untrainable = [name for names in survey.untrainable.values() for name in names]
@@ -141,6 +143,11 @@ def _check_ready(config: TrainConfig, survey: Survey) -> None:
             raise ConfigError(
                 f"`attach` was promised {table.promise.device}, but table `{table.name}` is on "
                 f"{table.facts.device}: give it the device that sharding gets"
+            )
+        if not table.modules and table.promise and table.promise.is_outdated:
+            raise ConfigError(
+                f"`requires_grad` of table `{table.name}` was changed after `attach`, too late for "
+                "its kernel: change it before, or use a rule with `frozen: true`"
             )
         if table.modules and internals.is_tagged(table.parameter):
             _release_unsharded(table)

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
@@ -65,7 +66,8 @@ def load_checkpoint(
     unless `reset_mismatched` leaves those weights as they are and starts their state afresh.
     """
     folder, format = Path(path), _ours(optimizer)._format
-    stored = _read_metadata(folder)
+    metadata = _read_metadata(folder)
+    stored = metadata.state_dict_metadata
     head: dict[str, Any] = {"optimizer": {"param_groups": ()}}
     if "optimizer.param_groups" not in stored:
         raise CheckpointError(f'{folder} has no optimizer from `tzopt.build` under "optimizer"')
@@ -79,7 +81,8 @@ def load_checkpoint(
         _unwrappings(model), key=lambda m: sum(f"model.{k}" in stored for k in m.state_dict())
     )
     weights = model.state_dict()
-    unloadable = _weight_mismatches(weights, stored)
+    with _quiet():
+        unloadable = _weight_mismatches(weights, stored)
     if not reset_mismatched:
         refuse_mismatches(unloadable | fresh)
     elif unloadable:
@@ -88,13 +91,9 @@ def load_checkpoint(
     for name in unloadable:
         weights.pop(name, None)
     state = format.save(for_loading=True)
-    entries = {
-        name: {key: value for key, value in entry.items() if _is_stored(name, key, value, stored)}
-        for name, entry in state.pop("state", {}).items()
-        if name not in fresh
-    }
-    if entries := {name: entry for name, entry in entries.items() if entry}:
-        state["state"] = entries
+    live = {name: entry for name, entry in state.pop("state", {}).items() if name not in fresh}
+    if template := _template(metadata, live):
+        state["state"] = template
     with _quiet():
         dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
     model.load_state_dict(weights, strict=False)
@@ -111,9 +110,38 @@ def _unwrappings(model: nn.Module) -> list[nn.Module]:
     return [model, *_unwrappings(getattr(model, inner))]
 
 
-def _is_stored(name: str, key: str, value: Any, stored: dict[str, Any]) -> bool:
-    """Not so an average that is new to the config. Containers are stored piece by piece."""
-    return f"optimizer.state.{name}.{key}" in stored or isinstance(value, dict | list)
+def _template(metadata: Any, live: dict[str, Any]) -> dict[str, Any]:
+    """Room for all that is stored of these parameters. It is the live state wherever that fits."""
+    template: dict[str, Any] = {}
+    for key, path in metadata.planner_data.items():
+        item = metadata.state_dict_metadata.get(key)
+        if item is None or tuple(path[:2]) != ("optimizer", "state") or path[2] not in live:
+            continue
+        entry, name = live[path[2]], path[3]
+        if name == "ema" and name not in entry:
+            continue
+        if name != "ema" and entry.keys() == {"ema"}:  # the rest is another rank's
+            continue
+        room = entry.get(name) if len(path) == 4 else None
+        if not hasattr(item, "size"):
+            room = None
+        elif not (isinstance(room, torch.Tensor) and room.size() == item.size):
+            room = torch.empty(item.size, dtype=item.properties.dtype)
+        _put(template, path[2:], room)
+    return template
+
+
+def _put(tree: Any, path: tuple[str | int, ...], value: Any) -> None:
+    """A number in the path is a place in a list."""
+    step, *rest = path
+    if isinstance(step, int):
+        tree += [None] * (step + 1 - len(tree))
+    if not rest:
+        tree[step] = value
+        return
+    if (tree[step] if isinstance(step, int) else tree.get(step)) is None:
+        tree[step] = [] if isinstance(rest[0], int) else {}
+    _put(tree[step], tuple(rest), value)
 
 
 def _ours(optimizer: Any) -> Optimizer:
@@ -123,7 +151,7 @@ def _ours(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def _read_metadata(folder: Path) -> dict[str, Any]:
+def _read_metadata(folder: Path) -> Any:
     if not (folder / _METADATA).is_file():
         raise CheckpointError(f"there is no checkpoint in {folder}")
     try:
@@ -134,7 +162,7 @@ def _read_metadata(folder: Path) -> dict[str, Any]:
     for item in metadata.storage_data.values():
         if sizes.get(item.relative_path, -1) < item.offset + item.length:
             raise CheckpointError(f"{folder / item.relative_path} is missing or cut short")
-    return dict(metadata.state_dict_metadata)
+    return metadata
 
 
 def _weight_mismatches(weights: Mapping[str, Any], stored: dict[str, Any]) -> dict[str, str]:

@@ -57,8 +57,12 @@ class Gradients:
         return norm
 
     def _norm(self, spread: Spread, order: float) -> Tensor:
-        norm = nn.utils.get_total_norm(self._parts[spread], order)
-        norm = norm.to(self._devices[spread], torch.promote_types(norm.dtype, torch.float32))
+        # The norm of finite halves may overflow a half.
+        tensors = [
+            t if t.element_size() > 2 else torch.linalg.vector_norm(t, order, dtype=torch.float32)
+            for t in self._parts[spread]
+        ]
+        norm = nn.utils.get_total_norm(tensors, order).to(self._devices[spread])
         if not spread:
             return norm
         # Gathered rather than reduced: a maximum over ranks may lose a NaN, and a power overflow.

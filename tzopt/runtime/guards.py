@@ -10,14 +10,22 @@ from tzopt.config.diagnostics import listing, warn
 from tzopt.runtime.stepper import Stepper
 from tzopt.runtime.survey import Survey
 
+_SURVEY_EVERY = 100
 _USE_OURS = "add `grad_scaler { }` to the config and call `optimizer.scale(loss).backward()`"
 
 
 class Guards:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
-        self._is_first_step, self._is_unsynced = True, False
-        self._untrainable = dict(stepper.survey.untrainable)
+        self._steps, self._is_unsynced, self._has_overrun = 0, False, False
+        survey = stepper.survey
+        tables = (table.parameter for table in survey.tables)
+        self._known = {*survey.trainable, *survey.untrainable, *tables}
+        self._untrainable = survey.untrainable | {
+            table.parameter: table.facts.names
+            for table in survey.tables
+            if table.modules and not table.facts.trainable
+        }
         if stepper.window > 1:
             for wrapper in stepper.survey.ddp_wrappers:
                 wrapper.register_forward_pre_hook(self._note_sync)
@@ -30,11 +38,12 @@ class Guards:
         stepper = self._stepper
         if has_outside_scaler:
             self._check_outside_scaler()
-        if self._is_first_step:
+        if self._steps % _SURVEY_EVERY == 0:
             self._check_same_model()
-            self._is_first_step = False
-            if not has_outside_scaler:
-                self._drop_probes()
+        if not self._steps and not has_outside_scaler:
+            self._drop_probes()
+        self._steps += 1
+        self._check_overrun()
         if stepper.loss_scale:
             if not stepper.loss_scale.was_applied:
                 raise RuntimeError(
@@ -70,7 +79,7 @@ class Guards:
                 problem = "is sharded, so the ranks' scalers would disagree after an overflow"
             elif assignment.rule.settings["gradient_clipping"]:
                 problem = "has `gradient_clipping`, which needs the scale in the backward pass"
-            elif table.pieces and not self._is_first_step and not self._has_probes():
+            elif table.pieces and self._steps and not self._has_probes():
                 problem = "has been trained without one so far"
             else:
                 continue
@@ -89,11 +98,27 @@ class Guards:
                 probe.grad = updater.probe = None
 
     def _check_same_model(self) -> None:
-        then, now = self._stepper.survey, Survey(self._stepper.survey.model)
-        known = {*then.trainable, *then.untrainable, *(table.parameter for table in then.tables)}
-        new = [names[0] for parameter, names in now.trainable.items() if parameter not in known]
-        if new := new + [table.name for table in now.tables if table.parameter not in known]:
-            raise RuntimeError(
-                f"{listing(new)} were added or replaced after `tzopt.build`, so nothing would "
-                "train them: build last, after sharding, resizing and loading with `assign=True`"
+        now = Survey(self._stepper.survey.model)
+        found = now.trainable | {table.parameter: table.facts.names for table in now.tables}
+        if new := {p: names[0] for p, names in found.items() if p not in self._known}:
+            message = (
+                f"{listing(new.values())} were added or replaced after `tzopt.build`, so nothing "
+                "trains them: build last, after sharding, resizing and loading with `assign=True`"
             )
+            if not self._steps:
+                raise RuntimeError(message)
+            self._known.update(new)  # a run that is under way is not worth ending for this
+            warn(message)
+
+    def _check_overrun(self) -> None:
+        clock, length = self._stepper.clock, self._stepper.plan.updates
+        if self._has_overrun or length is None or clock.updates < length:
+            return
+        self._has_overrun = True
+        over = f"the run is past the {length} updates that `num_steps` gives it"
+        for name, rate in self._stepper.rates.items():
+            rule = rate.rule
+            if rule.needs_epochs and not clock.epoch:
+                warn(f"{over}, and `{name}` is still in epoch 0: call `optimizer.end_epoch()`")
+            elif rule.schedule and rule.lr and rule.lr_scale and not rate.current():
+                warn(f"{over}, and the rate of `{name}` is 0: raise `num_steps`")

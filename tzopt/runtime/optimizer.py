@@ -13,7 +13,7 @@ from tzopt.plan.plan import Plan
 from tzopt.protos.train_pb2 import TrainConfig
 from tzopt.runtime import state
 from tzopt.runtime.guards import Guards
-from tzopt.runtime.rates import PassiveScheduler
+from tzopt.runtime.rates import PassiveScheduler, options_of
 from tzopt.runtime.restore import restore
 from tzopt.runtime.stepper import Stepper
 from tzopt.runtime.survey import Survey
@@ -33,7 +33,10 @@ class Optimizer(torch.optim.Optimizer):
         self._format = state.Format(stepper)
         # The very dicts of the optimizers inside, so that a write to one takes effect.
         self.param_groups = stepper.groups
-        self.defaults = dict(stepper.engines[0].local.defaults) if stepper.engines else {}
+        first, *others = map(options_of, self.param_groups)
+        self.defaults = {k: v for k, v in first.items() if all(k in other for other in others)}
+        # torch's helpers would take a step on a rank whose state is empty, and on no other.
+        self.state.update((p, {}) for group in self.param_groups for p in group["params"])
         self._publish_state()
         needs_epochs = any(rate.rule.needs_epochs for rate in stepper.rates.values())
         self.scheduler = PassiveScheduler(self, stepper.clock, needs_epochs)
@@ -71,7 +74,7 @@ class Optimizer(torch.optim.Optimizer):
     @torch.compiler.disable  # the rates are Python floats, so each would compile it anew
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take this micro-batch's gradients, and update if the accumulation window is full."""
-        stepper, loss = self._stepper, None
+        stepper, loss, updates = self._stepper, None, self.updates
         was_lazy = any(engine.unstarted for engine in stepper.engines)
         if stepper.closure_engine:
             if closure is None:
@@ -86,7 +89,7 @@ class Optimizer(torch.optim.Optimizer):
             found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
             self._guards.before_step(has_outside_scaler=found_inf is not None)
             stepper.step(1.0 if scale is None else 1 / float(scale), bool(found_inf))
-        if was_lazy or self.updates == 1:
+        if self.updates != updates and (updates == 0 or was_lazy):
             self._publish_state()
         return loss
 

@@ -13,6 +13,12 @@ from tzopt.plan.rules import Rule
 
 Group = dict[str, Any]
 
+NOT_OPTIONS = ("params", "param_names", "name", "manifest")
+
+
+def options_of(group: Group) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in NOT_OPTIONS}
+
 
 @dataclass
 class Clock:

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tzopt.config.diagnostics import listing
-from tzopt.runtime.dense import Engine, Entry, place
-from tzopt.runtime.rates import Group
-from tzopt.runtime.state import CheckpointError, Format, options_of, read_manifest
+from tzopt.config.diagnostics import listing, warn
+from tzopt.runtime.engine import Engine
+from tzopt.runtime.plugin_state import Entry
+from tzopt.runtime.rates import Group, options_of
+from tzopt.runtime.state import CheckpointError, Format, keys_of, read_manifest
 from tzopt.runtime.survey import is_distributed
 from tzopt.tables.state import prepare_load
 
@@ -94,6 +95,8 @@ def restore(format: Format, saved: Mapping[str, Any], reset_mismatched: bool) ->
     with torch.no_grad():
         for write in writes:
             write()
+    for updater in stepper.updaters:
+        updater.has_stale_state = False
     stepper.drop_window()
     stepper.clock.updates, stepper.clock.epoch = manifest["updates"], manifest["epoch"]
     changes = _changes("", manifest["run_settings"], format.run_settings)
@@ -102,7 +105,6 @@ def restore(format: Format, saved: Mapping[str, Any], reset_mismatched: bool) ->
         is_edited = any(change.startswith("grad_scaler.init_scale") for change in changes)
         stepper.loss_scale.scale = stepper.config.grad_scaler.init_scale if is_edited else scale
     changes += _restore_groups(format, saved["param_groups"], manifest["group_settings"])
-    stepper.follow_clock()
     if not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0:
         for change in dict.fromkeys(changes):
             logger.warning("resuming with the config's %s", change)
@@ -115,17 +117,22 @@ def _dense_writes(
 ) -> list[_Write]:
     writes: list[_Write] = []
     for engine in format.stepper.engines:
-        for parameter, group in engine.owned():
+        for parameter in engine.owned():
             name = format.names[parameter]
             entry = {k: v for k, v in entries.get(name, {}).items() if k != "ema"}
             if name in fresh or not entry.pop("started", True):
-                writes.append(partial(engine.reset, parameter, group))
+                writes.append(partial(engine.reset, parameter))
                 continue
-            current = engine.local.state[parameter]
-            for key in () if engine.is_custom and entry else entry.keys() | current.keys():
-                if not _fits(entry.get(key), current.get(key)):
-                    misfits.append(f"{name}.{key}")
-            writes.append(partial(_adopt, engine, parameter, group, entry))
+            if (keys := entry.pop("keys", None)) not in (None, keys_of(entry)):
+                raise CheckpointError(
+                    f"`{name}` was saved with the state `{keys}`, but only `{keys_of(entry)}` was "
+                    "read: use `tzopt.load_checkpoint`, which reads state that has grown"
+                )
+            current = engine.local.state[parameter] if keys is None else {}
+            misfits += [f"{name}.{k}" for k in current if not _fits(entry.get(k), current[k])]
+            if keys is None and engine.is_custom and not entry:
+                misfits.append(name)
+            writes.append(partial(_adopt, engine, parameter, entry))
     return writes
 
 
@@ -139,28 +146,33 @@ def _alike(saved: Any, current: Any) -> bool:
     return is_distributed(current) and saved.to_local().shape == current.to_local().shape
 
 
-def _adopt(engine: Engine, parameter: nn.Parameter, group: Group, entry: Entry) -> None:
-    current, adopted = engine.local.state[parameter], {}
+def _adopt(engine: Engine, parameter: nn.Parameter, entry: Entry) -> None:
+    current = engine.local.state[parameter]
+    adopted = {}
     for key, value in entry.items():
-        if _fits(value, current.get(key)):
-            _copy(current[key], value)
-            value = current[key]
+        like = current.get(key, parameter)
+        if _fits(value, like):
+            value = value if value is like else _laid_out(value, like).clone()
         else:  # a plugin's, which may have any form
             value = copy.deepcopy(value)
-        adopted[key] = place(key, value, parameter, group)
+        adopted[key] = value
     engine.local.state[parameter] = adopted
     engine.unstarted.discard(parameter)
+    engine.conform(parameter)
 
 
-def _copy(target: Any, source: Tensor) -> None:
-    if is_distributed(target) and not is_distributed(source):
-        from torch.distributed.tensor import distribute_tensor
+def _laid_out(source: Tensor, like: Any) -> Tensor:
+    """A whole tensor, cut as FSDP has cut `like`."""
+    if is_distributed(source) or not is_distributed(like):
+        return source
+    from torch.distributed.tensor import distribute_tensor
 
-        source = distribute_tensor(
-            source, target.device_mesh, target.placements, src_data_rank=None
-        )
+    return distribute_tensor(source, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
     if target is not source:
-        target.copy_(source)
+        target.copy_(_laid_out(source, target))
 
 
 def _ema_writes(
@@ -208,9 +220,9 @@ def _table_writes(
 
 
 def _restore_groups(format: Format, groups: Any, settings: list[dict[str, str]]) -> list[str]:
-    """Bring back what a scheduler of the user's wrote, unless the config has changed it since."""
+    """Set the rates, and what a user's scheduler wrote where the config is as it was."""
     origin = {name: index for index, group in enumerate(groups) for name in group["param_names"]}
-    changes = []
+    changes, continued = [], []
     for group, built, new in zip(
         format.stepper.groups, format.as_built, format.group_settings, strict=True
     ):
@@ -221,13 +233,28 @@ def _restore_groups(format: Format, groups: Any, settings: list[dict[str, str]])
         if not sources:
             continue
         old = settings[sources[0]]
+        continued.append((group, groups[sources[0]], old["lr"] != new["lr"]))
         for key, value in options_of(groups[sources[0]]).items():
             causes = ("lr", "lr_scale", "schedule") if key in ("lr", "initial_lr") else (key,)
             if all(old.get(cause) == new.get(cause) for cause in causes):
                 group[key] = copy.deepcopy(value)
             elif key in built:
                 group[key] = built[key]
+    format.stepper.follow_clock()
+    for group, saved, lr_was_edited in continued:
+        if group["lr"] != saved["lr"]:
+            changes.append(f"`{group['name']}` next rate: {saved['lr']:g} -> {group['lr']:g}")
+        if lr_was_edited:
+            _check_edit_holds(group, saved)
     return changes
+
+
+def _check_edit_holds(group: Group, saved: Group) -> None:
+    edit = f"the config has a new `lr` for `{group['name']}`"
+    if "initial_lr" in saved:
+        warn(f"{edit}, but your scheduler's saved `base_lrs` would bring the old rate back")
+    elif group["lr"] == saved["lr"] != 0:
+        warn(f"{edit}, but its schedule has a rate of its own here, {group['lr']:g}: edit that")
 
 
 def _changes(prefix: str, old: dict[str, str], new: dict[str, str]) -> list[str]:

@@ -16,14 +16,13 @@ from tzopt.config import schema
 from tzopt.config.diagnostics import warn
 from tzopt.plan import catalog
 from tzopt.plan.rules import Rule
-from tzopt.runtime.dense import Entry
-from tzopt.runtime.rates import Group
+from tzopt.runtime.plugin_state import Entry
+from tzopt.runtime.rates import options_of
 from tzopt.runtime.stepper import Stepper
 from tzopt.runtime.survey import is_distributed
 from tzopt.tables.state import export_state
 
 VERSION = 1
-NOT_OPTIONS = ("params", "param_names", "name", "manifest")
 
 
 class CheckpointError(ValueError):
@@ -33,7 +32,7 @@ class CheckpointError(ValueError):
 def live_state(stepper: Stepper) -> dict[Tensor, Entry]:
     """The state on this rank, as `optimizer.state` shows it."""
     state: dict[Tensor, Entry] = {
-        p: engine.local.state[p] for engine in stepper.engines for p, _ in engine.owned()
+        p: engine.local.state[p] for engine in stepper.engines for p in engine.owned()
     }
     state.update((t.parameter, entry) for t, entry in export_state(stepper.updaters).items())
     return state
@@ -53,10 +52,17 @@ class Format:
     def parameters(self) -> dict[str, dict[str, Any]]:
         """For each name, what decides whether saved state fits it."""
         shards = {table.facts.parameter: table.facts.column_shards for table in self.stepper.tables}
+        plugins = {
+            self.names[parameter]: sorted(engine.sketch(parameter))
+            for engine in self.stepper.engines
+            for group in (engine.groups if engine.is_custom else ())
+            for parameter in group["params"]
+        }
         described = {}
         for name in self.names.values():
             assignment = self.stepper.assignments[name]
-            rule, state = assignment.rule, _state_names(assignment.rule, assignment.shape)
+            rule = assignment.rule
+            state = plugins[name] if rule.custom_type else _state_names(rule, assignment.shape)
             described[name] = {
                 "optimizer": f"{rule.side} {rule.custom_type or rule.optimizer}",
                 "shape": list(assignment.shape),
@@ -123,11 +129,14 @@ class Format:
         stepper = self.stepper
         if not for_loading:
             self._warn_of_losses()
+        for updater in stepper.updaters:
+            updater.settle()
         entries = {self.names[p]: dict(entry) for p, entry in live_state(stepper).items() if entry}
         for engine in stepper.engines:
-            for parameter, _ in engine.owned() if engine.starts_lazily else ():
-                started = torch.tensor(parameter not in engine.unstarted)
-                entries.setdefault(self.names[parameter], {})["started"] = started
+            for parameter in engine.owned() if engine.starts_lazily else ():
+                entry = entries.setdefault(self.names[parameter], {})
+                entry["keys"] = keys_of(entry)
+                entry["started"] = torch.tensor(parameter not in engine.unstarted)
         for parameter, average in stepper.ema.averages.items() if stepper.ema else ():
             entries.setdefault(self.names[parameter], {})["ema"] = average
         groups = []
@@ -140,7 +149,7 @@ class Format:
         saved: Any = OrderedDict(state=entries, param_groups=tuple(groups))
         # On a rank that lacks a shard, torch's loader trips over any mapping with no tensor in it.
         saved["format"] = torch.tensor(VERSION)
-        if self.share and not entries:
+        if not entries and self.share and any(table.pieces for table in stepper.survey.tables):
             del saved["state"]
         if self.share:
             saved.share = self.share  # `torch.save` keeps an attribute; a distributed one does not
@@ -164,8 +173,9 @@ class Format:
                 warn(f"`{name}` keeps state that belongs to no parameter, and that is not saved")
 
 
-def options_of(group: Group) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in NOT_OPTIONS}
+def keys_of(entry: Entry) -> str:
+    """Saved beside state that may grow, since a distributed load asks only for what exists."""
+    return " ".join(sorted(map(str, entry)))
 
 
 def read_manifest(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,6 +198,4 @@ def _state_names(rule: Rule, shape: catalog.Shape) -> list[str]:
     assert rule.optimizer
     if rule.side == "sparse":
         return sorted(catalog.SPARSE[rule.optimizer].state)
-    if rule.custom_type:
-        return []
     return sorted(catalog.DENSE[rule.optimizer].state(rule.settings, shape))

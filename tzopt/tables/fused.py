@@ -6,6 +6,8 @@ import enum
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from tzopt.config.diagnostics import ConfigError, listing, warn
 from tzopt.plan import catalog
 from tzopt.plan.plan import Assignment
@@ -76,12 +78,19 @@ class FusedKernel(Updater):
     def __init__(self, rule: Rule, kernel: Kernel, rate: Callable[[], float]) -> None:
         super().__init__(rule, kernel.tables)
         self._kernel, self._rate = kernel, rate
-        # The kernel takes its rate at the lookup, so that is the one moment that is never late.
-        self._own(kernel.module, kernel.module.register_forward_pre_hook(self.push_rate))
+        self.has_stale_state = self._take_over(kernel.module)
+        self._own(kernel.module, kernel.module.register_forward_pre_hook(self._before_lookup))
         self.push_rate()
-        self.reset(kernel.tables)
+        if not self.has_stale_state:
+            self.reset(kernel.tables)
 
-    def push_rate(self, *_: Any) -> None:
+    def _before_lookup(self, *_: Any) -> None:
+        """The kernel takes its rate at the lookup, so that is the one moment that is never late."""
+        if torch.is_grad_enabled():
+            self.settle()
+        self.push_rate()
+
+    def push_rate(self) -> None:
         self._kernel.module.set_learning_rate(self._rate())
 
     def shards(self) -> Iterator[Shard]:

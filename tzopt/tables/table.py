@@ -18,6 +18,12 @@ class Promise(NamedTuple):
 
     device: str
     trainable: bool
+    weight: nn.Parameter | None
+    """The unsharded one, unless holding on to it would cost memory."""
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.weight is not None and self.weight.requires_grad != self.trainable
 
 
 class Piece(NamedTuple):

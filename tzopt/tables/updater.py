@@ -23,17 +23,32 @@ class Updater:
         self.rule, self.tables = rule, list(dict.fromkeys(tables))
         self.entry = catalog.SPARSE[rule.optimizer or "sgd"]
         self.is_superseded = False
+        self.has_stale_state = False
+        """Whether its state is still that of an earlier build, which a load may yet read."""
         self._hooks: list[RemovableHandle] = []
+        for module in (module for table in tables for module in table.modules):
+            self._take_over(module)
 
-    def _own(self, module: Any, hook: RemovableHandle) -> None:
-        """Keep a hook on `module`, and remove those of an earlier build."""
-        earlier = getattr(module, "_tzopt_updater", self)
+    def _take_over(self, module: Any) -> bool:
+        """Remove the hooks of an earlier build from `module`. Returns whether there was one."""
+        earlier = vars(module).pop("_tzopt_updater", self)
         if earlier is not self:
             earlier.is_superseded = True
-            for old in earlier._hooks:
-                old.remove()
+            for hook in earlier._hooks:
+                hook.remove()
+        return earlier is not self
+
+    def _own(self, module: Any, hook: RemovableHandle) -> None:
+        """Keep a hook on `module`, until a later build takes over."""
+        self._take_over(module)
         module._tzopt_updater = self
         self._hooks.append(hook)
+
+    def settle(self) -> None:
+        """Call before the state is used or saved."""
+        if self.has_stale_state:
+            self.has_stale_state = False
+            self.reset(self.tables)
 
     def zero_grad(self) -> None:
         """Forget what backward passes have left since the last `gather`."""

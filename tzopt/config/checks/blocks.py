@@ -32,6 +32,9 @@ def check_block(block: Node, run: Run, report: Report) -> None:
             _check_training(rule, block, run, report)
     _check_hidden_rules(rules[:_MOST_RULES_COMPARED], report)
     _check_decay_is_used(block, rules, report)
+    if (ema := block.child("ema")) and ema["decay"] == 1:
+        message = "with `decay: 1` the average never moves from the first update's weights"
+        report.add("no-effect", ema.at("decay"), message, "use such as 0.999")
     if block["strict_matching"] and block.lacks("part_optimizers", "table_optimizers"):
         message = "`strict_matching` does nothing without rules"
         report.add("no-effect", block.at("strict_matching"), message, "remove it")
@@ -54,6 +57,9 @@ def _check_training(owner: Node, block: Node, run: Run, report: Report) -> None:
     if optimizer["relative_step"]:
         _check_relative_step(rated_by, schedule, scheduled_by is owner, report)
         return
+    if optimizer["type"] == "Rprop" and schedule and not is_flat(schedule):
+        message = f"Rprop reads its rate only at the first update, so `{schedule.name}` is lost"
+        report.add("no-effect", schedule.span, message, "remove the schedule")
     if schedule:
         lr = None if "lr" in rated_by.damaged else rated_by["lr"]
         check_schedule(schedule, lr, run, report)
