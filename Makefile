@@ -52,7 +52,7 @@ conformance: $(VENV)/.full  ## Run the conformance suite at CONFORMANCE
 	$(BIN)/python $(CONFORMANCE)
 
 bench: $(VENV)/.full  ## Measure speed and memory beside the peers
-	$(PIP) optax
+	$(PIP) -e '.[bench]'
 	$(BIN)/python -m benchmarks
 
 $(VENV)/.light:

@@ -158,7 +158,7 @@ def test_a_scheduler_resumes_from_plain_values():
     assert rates_of(second, 1) == pytest.approx([0.05])
 
 
-class SawLR(tzopt.BaseLR):
+class RampLR(tzopt.BaseLR):
     def __init__(self, optimizer, period, by_epoch=False):
         self.period = period
         super().__init__(optimizer, by_epoch)
@@ -168,14 +168,14 @@ class SawLR(tzopt.BaseLR):
 
 
 def test_a_plugin_is_driven_by_the_clock_even_inside_a_phase():
-    saw = 'custom_learning_rate { type: "SawLR" params: "period=2" }'
+    saw = 'custom_learning_rate { type: "RampLR" params: "period=2" }'
     assert_rates(text(saw), [0.1, 0.2, 0.1, 0.2])
     joined = f"joined_learning_rate {{ phases {{ size: 1 }} phases {{ lr: 1 {saw} }} }}"
     assert_rates(text(joined), [0.1, 1, 2, 1])
 
 
 def test_a_plugin_with_wrong_params_or_a_taken_name_is_refused():
-    config = tzopt.loads(text('custom_learning_rate { type: "SawLR" params: "peroid=2" }'))
+    config = tzopt.loads(text('custom_learning_rate { type: "RampLR" params: "peroid=2" }'))
     with pytest.raises(tzopt.ConfigError, match="peroid"):
         tzopt.build(config, torch.nn.Linear(1, 1))
     with pytest.raises(ValueError, match="taken"):

@@ -147,6 +147,17 @@ def test_requires_grad_false_freezes_a_sharded_table():
     assert not torch.equal(weights_of(model)["item"], before["item"])
 
 
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_several_backward_passes_in_one_step_are_one_update(placement):
+    model, optimizer = built(config_text(ADAM), placement)
+    for batch in BATCHES:
+        optimizer.zero_grad()
+        for half in (batch[:4], batch[4:]):
+            (model(half) / 2).backward()
+        optimizer.step()
+    assert_same(weights_of(model), expected(ADAM, BATCHES))
+
+
 @pytest.mark.parametrize("placement", ["plain", "unsharded", "table_wise"])
 def test_several_lookups_in_one_step_are_one_update(placement):
     model, optimizer = built(config_text(ADAM), placement)
@@ -158,11 +169,12 @@ def test_several_lookups_in_one_step_are_one_update(placement):
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
-def test_evaluation_and_discarded_backward_passes_change_nothing(placement):
+@pytest.mark.parametrize("zeroed_by", ["optimizer", "model"])
+def test_evaluation_and_discarded_backward_passes_change_nothing(zeroed_by, placement):
     model, optimizer = built(config_text(ADAM), placement)
     for batch, other in zip(BATCHES, reversed(BATCHES), strict=True):
         model(other).backward()
-        optimizer.zero_grad()
+        (model if zeroed_by == "model" else optimizer).zero_grad()
         with torch.no_grad():
             model(other)
         model(batch).backward()

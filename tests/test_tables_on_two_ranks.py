@@ -83,6 +83,19 @@ def test_accumulation_scaling_and_one_global_norm(two_ranks, placement):
     check(results, SPARSE["adagrad"], placement, max_norm=0.5)
 
 
+def trained_in_unseen_ddp(text, placement):
+    config = tzopt.loads(text)
+    model = make_model(config, placement)
+    train(model, tzopt.build(config, model.module), BATCHES)
+    return weights_of(model)
+
+
+@pytest.mark.parametrize("placement", ["plain", "unsharded"])
+def test_a_ddp_that_the_host_adds_and_build_never_sees(two_ranks, placement):
+    text = "adam_optimizer { lr: 0.1 eps: 0.1 gradient_clipping: true max_gradient: 0.05 }"
+    check(two_ranks(trained_in_unseen_ddp, config_text(text), placement), text, placement)
+
+
 def overflow_in_a_table_of_rank_0():
     config = tzopt.loads(config_text(SPARSE["adam"], "grad_scaler { init_scale: 8 }"))
     model = make_model(config, "table_wise")

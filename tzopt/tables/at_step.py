@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from tzopt.plan.rules import Rule
+from tzopt.tables import internals
 from tzopt.tables.block import Block, Member, RowGradient, sum_by_row
 from tzopt.tables.table import Kernel, Shard, Table
 from tzopt.tables.updater import Updater
@@ -80,17 +81,23 @@ class AtStep(Updater):
 
 
 class _LookedUp:
-    """The rows that were looked up. A dense gradient cannot tell: it may be zero for them."""
+    """The rows behind a dense `.grad`, which cannot tell: it may be zero for them."""
 
-    def __init__(self, table: Table, rows: int) -> None:
-        self._table, self._rows = table, rows
+    def __init__(self, table: Table, weight: Tensor, rows: int) -> None:
+        self._table, self._weight, self._rows = table, weight, rows
+        self._in_this_pass: list[Tensor] = []
         self.ids: list[Tensor] = []
 
     def note_in_backward(self, output: Tensor, ids: Tensor) -> None:
-        output.register_hook(lambda _: self.ids.append(ids.flatten()))
+        output.register_hook(lambda _: self._in_this_pass.append(ids.flatten()))
 
-    def on_any_rank(self, device: torch.device) -> Tensor:
-        marks = torch.zeros(self._rows, dtype=torch.uint8, device=device)
+    def end_pass(self, _: Tensor) -> None:
+        """A hook on the weight. If it has no gradient, `model.zero_grad()` dropped the rest."""
+        earlier = [] if self._weight.grad is None else self.ids
+        self.ids, self._in_this_pass = earlier + self._in_this_pass, []
+
+    def on_any_rank(self) -> Tensor:
+        marks = torch.zeros(self._rows, dtype=torch.uint8, device=self._weight.device)
         for ids in self.ids:
             marks[ids] = 1
         if self._table.world_size > 1:
@@ -111,24 +118,37 @@ class ModuleTable(AtStep):
         block = Block(rule, self._weight, [Member(table, (0, 0), rows)])
         super().__init__(rule, [table], [block], inflation)
         modules: list[Any] = table.modules
-        # DDP has already decided what gradient to expect, and a CPU cannot add sparse halves.
-        if table.ranks is None and (table.facts.itemsize >= 4 or not self._weight.is_cpu):
-            for module in modules:
-                module.sparse = True
-        self._looked_up = None if all(m.sparse for m in modules) else _LookedUp(table, rows)
-        if self._looked_up or self._limit is not None:
-            for module in modules:
-                self._own(module, module.register_forward_hook(self._watch, with_kwargs=True))
+        self._is_dense = not all(module.sparse for module in modules)
+        self._looked_up = _LookedUp(table, self._weight, rows)
+        for module in modules if self._is_dense or self._limit is not None else ():
+            self._own(module, module.register_forward_pre_hook(self._before_lookup))
+            self._own(module, module.register_forward_hook(self._after_lookup, with_kwargs=True))
+        if self._is_dense:
+            self._own(modules[0], self._weight.register_hook(self._looked_up.end_pass))
 
-    def _watch(self, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+    def _before_lookup(self, module: Any, _: Any) -> None:
+        table = self.tables[0]
+        table.ranks = table.ranks or internals.ranks_of_active_ddp()
+        if self._is_dense:
+            module.sparse = self._may_be_sparse
+
+    @property
+    def _may_be_sparse(self) -> bool:
+        """DDP expects the gradient that a module declares; a CPU cannot add sparse halves."""
+        is_half_on_cpu = self._weight.element_size() < 4 and self._weight.is_cpu
+        return self.tables[0].ranks is None and not is_half_on_cpu
+
+    def _after_lookup(self, module: Any, args: Any, kwargs: Any, output: Tensor) -> None:
+        if self._is_dense:
+            module.sparse = False
         if output.requires_grad:
             self._clip_gradient_of(output)
-            if self._looked_up:
+            if self._is_dense:
                 self._looked_up.note_in_backward(output, args[0] if args else kwargs["input"])
 
     def _take(self) -> Iterator[tuple[Block, RowGradient]]:
-        gradient = self._weight.grad
-        marks = self._looked_up.on_any_rank(self._weight.device) if self._looked_up else False
+        gradient, needs_marks = self._weight.grad, self._is_dense and not self._may_be_sparse
+        marks = self._looked_up.on_any_rank() if needs_marks else False
         if gradient is None:
             return
         if gradient.is_sparse:
@@ -138,8 +158,7 @@ class ModuleTable(AtStep):
 
     def zero_grad(self) -> None:
         self._weight.grad = None
-        if self._looked_up:
-            self._looked_up.ids.clear()
+        self._looked_up.ids.clear()
 
 
 def kernel_blocks(rule: Rule, kernel: Kernel) -> list[Block]:
@@ -148,13 +167,15 @@ def kernel_blocks(rule: Rule, kernel: Kernel) -> list[Block]:
         kernel.tables, kernel.offsets, kernel.module.split_embedding_weights(), strict=True
     )
     blocks = []
-    for dim, run in groupby(shards, key=lambda shard: shard[2].shape[1]):
+    # Each of a kernel's buffers, on the device or the host, has its tables end to end.
+    for (dim, _), run in groupby(
+        shards, lambda s: (s[2].shape[1], s[2].untyped_storage().data_ptr())
+    ):
         members: list[Member] = []
         for table, offset, weight in run:
             if not members:
                 first = weight
             members.append(Member(table, offset, len(weight)))
-        # A kernel keeps its tables end to end in one buffer.
         merged = first.as_strided((sum(member.rows for member in members), dim), (dim, 1))
         blocks.append(Block(rule, merged, members))
     return blocks
@@ -166,7 +187,9 @@ class DataParallelKernel(AtStep):
     def __init__(self, rule: Rule, kernel: Kernel, inflation: Inflation) -> None:
         super().__init__(rule, kernel.tables, kernel_blocks(rule, kernel), inflation)
         self._module = kernel.module
-        self._looked_up = _LookedUp(self.tables[0], sum(len(b.weight) for b in self.blocks))
+        weights, rows = self._module.weights, sum(len(block.weight) for block in self.blocks)
+        self._looked_up = _LookedUp(self.tables[0], weights, rows)
+        self._own(self._module, weights.register_hook(self._looked_up.end_pass))
         self._own(self._module, self._module.register_forward_hook(self._watch, with_kwargs=True))
 
     def _watch(self, module: Any, _: Any, lookup: dict[str, Any], output: Tensor) -> None:
@@ -177,7 +200,7 @@ class DataParallelKernel(AtStep):
             self._looked_up.note_in_backward(output, lookup["indices"] + first_rows)
 
     def _take(self) -> Iterator[tuple[Block, RowGradient]]:
-        marks = self._looked_up.on_any_rank(self._module.weights.device)
+        marks = self._looked_up.on_any_rank()
         if (gradient := self._module.weights.grad) is None:
             return
         for block, flat, looked_up in zip(

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from tzopt.plan.rules import Rule
+from tzopt.tables import internals
 from tzopt.tables.at_step import AtStep, Inflation, first_bags, kernel_blocks
 from tzopt.tables.block import Block, RowGradient, sum_by_row
 from tzopt.tables.table import Kernel
@@ -153,6 +154,7 @@ class CapturedKernel(AtStep):
         super().__init__(rule, kernel.tables, kernel_blocks(rule, kernel), inflation)
         self._capture = _Capture(kernel.module, self.blocks)
         self._captured: list[tuple[Block, RowGradient]] = []
+        self._parameter, self._mark = self.tables[0].parameter, self.blocks[0].weight.new_zeros(())
         self.probe = torch.zeros((), device=self.blocks[0].weight.device, requires_grad=True)
         self._own(kernel.module, kernel.module.register_forward_hook(self._hook, with_kwargs=True))
 
@@ -164,13 +166,21 @@ class CapturedKernel(AtStep):
         return output
 
     def _keep(self, block: Block, gradient: RowGradient) -> None:
+        self._forget_if_zeroed()
         self._captured.append((block, gradient))
+        internals.mark_gradient(self._parameter, self._mark)
         if (probe := self.probe) is not None:
             # 1, or NaN after an overflow. A scaler's `unscale_` leaves its factor here.
             one = 1 + 0 * gradient.values.sum().float()
             probe.grad = one if probe.grad is None else probe.grad * one
 
+    def _forget_if_zeroed(self) -> None:
+        """`model.zero_grad()` knows nothing of us, but it takes our mark off the table."""
+        if self._parameter.grad is None:
+            self.zero_grad()
+
     def _take(self) -> Iterator[tuple[Block, RowGradient]]:
+        self._forget_if_zeroed()
         if self.probe is not None and self.probe.grad is not None:
             for _, gradient in self._captured:
                 gradient.values.mul_(self.probe.grad)
@@ -178,6 +188,7 @@ class CapturedKernel(AtStep):
 
     def zero_grad(self) -> None:
         self._captured = []
+        self._parameter.grad = None
         if self.probe is not None:
             self.probe.grad = None
 

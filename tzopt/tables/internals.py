@@ -1,4 +1,4 @@
-"""Every private name of TorchRec, FBGEMM and torch's `ShardedTensor` that we rely on.
+"""Every private name of TorchRec, FBGEMM and torch.distributed that we rely on.
 
 `tests/test_internals.py` says which of them an upgrade has moved.
 """
@@ -41,6 +41,12 @@ def wrapped_child(module: nn.Module) -> str | None:
 
 def _is_wrapper(cls: type) -> bool:
     return cls.__name__ in _WRAPPERS and cls.__module__.startswith("torch")
+
+
+def ranks_of_active_ddp() -> ProcessGroup | None:
+    """Inside a forward pass, those of the DDP around it, which a host may have added unseen."""
+    active = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return None if active is None else active.process_group
 
 
 def manages_collisions(module: nn.Module) -> bool:
@@ -111,6 +117,11 @@ def kernels_of(sharded: Any) -> Iterator[tuple[Any, list[str], list[Offset]]]:
                 s.local_metadata.shard_offsets if s.local_metadata else (0, 0) for s in shards
             ]
             yield wrapper.emb_module, [s.name for s in shards], [(r, c) for r, c in offsets]
+
+
+def mark_gradient(shard: nn.Parameter, mark: Tensor) -> None:
+    """A fused shard's parameter keeps any `.grad` that it is given, whatever the shape."""
+    shard.grad = mark
 
 
 def kernel_step(kernel: Any) -> int:
