@@ -48,6 +48,10 @@ def test_the_tags_are_those_of_apply_optimizer_in_backward():
     assert vars(ours).keys() == vars(theirs).keys(), "update `tag` in tzopt/tables/internals.py"
 
 
+def test_the_active_ddp_can_still_be_found():
+    assert internals.ranks_of_active_ddp() is None, "update tzopt/tables/internals.py"
+
+
 def test_batch_keys_still_keep_kernels_apart(one_rank):
     rules = SPARSE["sgd"] + 'table_optimizers { table: "item" lr: 0.1 }'
     kernels = Survey(make_model(tzopt.loads(config_text(rules)), "table_wise")).kernels

@@ -1,6 +1,7 @@
 """Tables on one rank, judged by their weights."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -266,6 +267,17 @@ def test_a_batch_size_for_each_feature():
     wanted["item"][2:5] *= 0.8
     wanted["tag"][6:9] *= 0.8
     assert_same(weights_of(model), wanted)
+
+
+def test_a_copy_of_the_model_leaves_the_optimizer_behind():
+    model, optimizer = built(config_text(ADAM), "unsharded")
+    train(model, optimizer, BATCHES[:2])
+    assert b"Stepper" not in pickle.dumps(model)
+    copy.deepcopy(model)(BATCHES[0]).backward()
+    train(model, optimizer, BATCHES[2:])
+    assert_same(weights_of(model), expected(ADAM, BATCHES))
+    with pytest.raises(RuntimeError, match="is a copy"):
+        train(*copy.deepcopy((model, optimizer)), BATCHES)
 
 
 def test_a_sparse_embedding_tied_to_a_dense_layer_is_one_table():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 Shape = tuple[int, ...]
@@ -48,8 +49,14 @@ def is_row_state(name: str) -> bool:
 
 def _like_weight(*names: str, **if_set: str) -> StateShapes:
     """State of the weight's shape: `names` always, the others where the given setting is on."""
-    return lambda settings, shape: dict.fromkeys(
-        [*names, *(name for name, setting in if_set.items() if settings[setting])], shape
+    return partial(_shaped, names, if_set)
+
+
+def _shaped(
+    names: tuple[str, ...], if_set: dict[str, str], settings: Settings, shape: Shape
+) -> dict[str, Shape]:
+    return dict.fromkeys(
+        [*names, *(n for n, setting in if_set.items() if settings[setting])], shape
     )
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -79,14 +81,27 @@ def build(
     if num_steps is not None and operator.index(num_steps) < 1:
         raise ConfigError(f"`num_steps` is {num_steps}: give the number of calls to `step()`")
     config = recheck(config, [] if num_steps is None else [f"num_steps={int(num_steps)}"])
-    survey = Survey(model)
-    _check_ready(config, survey)
-    groups = None if params is None else _given_groups(params, survey)
-    plan = _plan(config, survey, groups)
-    optimizer = Optimizer(config, plan, survey)
+    with _collector_paused():
+        survey = Survey(model)
+        _check_ready(config, survey)
+        groups = None if params is None else _given_groups(params, survey)
+        plan = _plan(config, survey, groups)
+        optimizer = Optimizer(config, plan, survey)
     if not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0:
         logger.info("%s", plan)
     return optimizer
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A build makes many lasting objects, which would set off futile scans of the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def preview(config: TrainConfig, model: nn.Module, device: str) -> Plan:

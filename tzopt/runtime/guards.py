@@ -9,6 +9,7 @@ import torch
 from tzopt.config.diagnostics import listing, warn
 from tzopt.runtime.stepper import Stepper
 from tzopt.runtime.survey import Survey
+from tzopt.tables.updater import Hook
 
 _SURVEY_EVERY = 100
 _USE_OURS = "add `grad_scaler { }` to the config and call `optimizer.scale(loss).backward()`"
@@ -28,7 +29,7 @@ class Guards:
         }
         if stepper.window > 1:
             for wrapper in stepper.survey.ddp_wrappers:
-                wrapper.register_forward_pre_hook(self._note_sync)
+                wrapper.register_forward_pre_hook(Hook(self._note_sync))
 
     def _note_sync(self, wrapper: Any, _: Any) -> None:
         if torch.is_grad_enabled():
@@ -59,7 +60,10 @@ class Guards:
                 "under `no_sync()` they would never be averaged over the ranks: remove `no_sync()`"
             )
         if any(updater.is_superseded for updater in stepper.updaters):
-            raise RuntimeError("a later `tzopt.build` has taken over the tables: use its optimizer")
+            raise RuntimeError(
+                "a later `tzopt.build` has taken over the tables, or this optimizer is a copy: "
+                "use the newest one that `tzopt.build` returned for this model"
+            )
         if thawed := [p for p in self._untrainable if p.grad is not None and p.requires_grad]:
             warn(
                 f"{listing(self._untrainable.pop(p)[0] for p in thawed)} had `requires_grad=False` "

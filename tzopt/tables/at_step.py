@@ -14,7 +14,7 @@ from tzopt.plan.rules import Rule
 from tzopt.tables import internals
 from tzopt.tables.block import Block, Member, RowGradient, sum_by_row
 from tzopt.tables.table import Kernel, Shard, Table
-from tzopt.tables.updater import Updater
+from tzopt.tables.updater import Hook, Updater
 
 Inflation = Callable[[], float]
 """How many times too large a backward pass's gradient is: by loss scaling and accumulation."""
@@ -121,8 +121,10 @@ class ModuleTable(AtStep):
         self._is_dense = not all(module.sparse for module in modules)
         self._looked_up = _LookedUp(table, self._weight, rows)
         for module in modules if self._is_dense or self._limit is not None else ():
-            self._own(module, module.register_forward_pre_hook(self._before_lookup))
-            self._own(module, module.register_forward_hook(self._after_lookup, with_kwargs=True))
+            self._own(module, module.register_forward_pre_hook(Hook(self._before_lookup)))
+            self._own(
+                module, module.register_forward_hook(Hook(self._after_lookup), with_kwargs=True)
+            )
         if self._is_dense:
             self._own(modules[0], self._weight.register_hook(self._looked_up.end_pass))
 
@@ -190,7 +192,9 @@ class DataParallelKernel(AtStep):
         weights, rows = self._module.weights, sum(len(block.weight) for block in self.blocks)
         self._looked_up = _LookedUp(self.tables[0], weights, rows)
         self._own(self._module, weights.register_hook(self._looked_up.end_pass))
-        self._own(self._module, self._module.register_forward_hook(self._watch, with_kwargs=True))
+        self._own(
+            self._module, self._module.register_forward_hook(Hook(self._watch), with_kwargs=True)
+        )
 
     def _watch(self, module: Any, _: Any, lookup: dict[str, Any], output: Tensor) -> None:
         if output.requires_grad:

@@ -20,7 +20,7 @@ from tzopt.tables import internals
 from tzopt.tables.at_step import AtStep, Inflation, first_bags, kernel_blocks
 from tzopt.tables.block import Block, RowGradient, sum_by_row
 from tzopt.tables.table import Kernel
-from tzopt.tables.updater import Updater
+from tzopt.tables.updater import Hook, Updater
 
 
 class _Divert(torch.autograd.Function):
@@ -156,7 +156,9 @@ class CapturedKernel(AtStep):
         self._captured: list[tuple[Block, RowGradient]] = []
         self._parameter, self._mark = self.tables[0].parameter, self.blocks[0].weight.new_zeros(())
         self.probe = torch.zeros((), device=self.blocks[0].weight.device, requires_grad=True)
-        self._own(kernel.module, kernel.module.register_forward_hook(self._hook, with_kwargs=True))
+        self._own(
+            kernel.module, kernel.module.register_forward_hook(Hook(self._hook), with_kwargs=True)
+        )
 
     @torch.compiler.disable
     def _hook(self, module: Any, _: Any, lookup: dict[str, Any], output: Tensor) -> Tensor:
@@ -199,7 +201,9 @@ class FrozenKernel(Updater):
     def __init__(self, rule: Rule, kernel: Kernel) -> None:
         super().__init__(rule, kernel.tables)
         self._capture = _Capture(kernel.module, kernel_blocks(rule, kernel))
-        self._own(kernel.module, kernel.module.register_forward_hook(self._hook, with_kwargs=True))
+        self._own(
+            kernel.module, kernel.module.register_forward_hook(Hook(self._hook), with_kwargs=True)
+        )
 
     @torch.compiler.disable
     def _hook(self, module: Any, _: Any, lookup: dict[str, Any], output: Tensor) -> Tensor:

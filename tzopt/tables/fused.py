@@ -15,7 +15,7 @@ from tzopt.plan.rules import Rule
 from tzopt.tables import internals
 from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
 from tzopt.tables.table import Kernel, Shard, Table
-from tzopt.tables.updater import Updater
+from tzopt.tables.updater import Hook, Updater
 
 
 def tag_for_sharding(table: Table, assignment: Assignment) -> None:
@@ -79,7 +79,7 @@ class FusedKernel(Updater):
         super().__init__(rule, kernel.tables)
         self._kernel, self._rate = kernel, rate
         self.has_stale_state = self._take_over(kernel.module)
-        self._own(kernel.module, kernel.module.register_forward_pre_hook(self._before_lookup))
+        self._own(kernel.module, kernel.module.register_forward_pre_hook(Hook(self._before_lookup)))
         self.push_rate()
         if not self.has_stale_state:
             self.reset(kernel.tables)

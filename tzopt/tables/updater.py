@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +11,19 @@ from torch.utils.hooks import RemovableHandle
 from tzopt.plan import catalog
 from tzopt.plan.rules import Rule
 from tzopt.tables.table import Shard, Table
+
+
+class Hook:
+    """Ours, on the user's model. A copy does nothing, and does not drag the optimizer along."""
+
+    def __init__(self, function: Callable[..., Any] | None = None) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args) if self._function else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()
 
 
 class Updater:
@@ -31,18 +44,26 @@ class Updater:
 
     def _take_over(self, module: Any) -> bool:
         """Remove the hooks of an earlier build from `module`. Returns whether there was one."""
-        earlier = vars(module).pop("_tzopt_updater", self)
-        if earlier is not self:
-            earlier.is_superseded = True
-            for hook in earlier._hooks:
+        retire = vars(module).pop("_tzopt_retire", None)
+        if retire:
+            retire(self)
+        return retire is not None
+
+    def _retire(self, successor: Updater) -> None:
+        if successor is not self:
+            self.is_superseded = True
+            for hook in self._hooks:
                 hook.remove()
-        return earlier is not self
 
     def _own(self, module: Any, hook: RemovableHandle) -> None:
         """Keep a hook on `module`, until a later build takes over."""
         self._take_over(module)
-        module._tzopt_updater = self
+        module._tzopt_retire = Hook(self._retire)
         self._hooks.append(hook)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no working hooks, so it must not pass for one that has."""
+        return vars(self) | {"_hooks": [], "is_superseded": self.is_superseded or bool(self._hooks)}
 
     def settle(self) -> None:
         """Call before the state is used or saved."""
