@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+import serial_gloo
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -26,7 +27,7 @@ for noisy in ("torchrec.distributed.planner", "torch.fx._symbolic_trace"):
 def process_group() -> Iterator[tuple[int, int]]:
     """This rank and the number of ranks, with or without `torchrun`."""
     alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group("gloo", **alone)
+    dist.init_process_group("gloo" if HAS_TORCHREC else serial_gloo.BACKEND, **alone)
     yield dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
 

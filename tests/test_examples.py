@@ -76,6 +76,22 @@ def test_the_demo_without_torchrec_says_so():
     assert "plain tables" in output and rmse(output) <= 1.22
 
 
+def test_serial_gloo_survives_overlapping_sparse_reductions():
+    """With torch's own "gloo" in its place, this aborts nearly every time."""
+    code = """
+import sys; sys.path.insert(0, "examples")
+import serial_gloo, torch, torch.distributed as dist
+dist.init_process_group(serial_gloo.BACKEND, store=dist.HashStore(), rank=0, world_size=1)
+gradients = [torch.eye(4).to_sparse(1) for _ in range(8)]
+for _ in range(4000):
+    for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+        work.wait()
+dist.destroy_process_group()
+print(sum(gradients[1:], gradients[0]).sum().item())
+"""
+    assert float(output_of("-c", code)) == 8 * 4
+
+
 def test_twhin_on_two_ranks():
     output = output_of(*TORCHRUN.split(), "examples/twhin.py")
     assert float(re.search(r"false one (\S+)%", output)[1]) > 85
