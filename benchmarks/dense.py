@@ -39,7 +39,7 @@ def adamw() -> Iterator[Figure]:
         require_same_change(_t5_small(), model, twin)
     times = race(ours.step, plain.step, rounds=7, warmup=1)
     yield Figure(work, "`AdamW(fused=False)`", "speedup", 5, "s", *times)
-    times = race(ours.step, fused.step, rounds=21)
+    times = race(ours.step, fused.step, rounds=63)
     yield Figure(work, "`AdamW(fused=True)`", "cost", 1.05, "s", *times)
     yield peak_figure(work, "`AdamW(fused=True)`", ours.step, fused.step)
 

@@ -86,6 +86,16 @@ def test_weights_and_state_equal_transformers(recipe, dtype, tolerance):
         assert_close(ours.state[param], state, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("shape", [(6, 5), (7, 5), (1500, 768), (1501, 768), (3, 300_000)])
+def test_two_threads_equal_transformers(shape):
+    ours, theirs = (
+        train(build(fresh([shape], torch.float64)), seeds=[1, 2])
+        for build in (adafactor, reference)
+    )
+    assert_close(ours, theirs, rtol=1e-12, atol=1e-12)
+
+
 def idle_row_and_column(shape, seed):
     # The square of 1e-24 underflows, yet that weight's update is large enough to be clipped.
     grad = noise(shape, seed)

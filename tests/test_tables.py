@@ -202,6 +202,24 @@ def test_half_precision_tables_have_fp32_state(placement):
     assert state["exp_avg_sq"].dtype == torch.float32
 
 
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("dim", [64, 33])
+@pytest.mark.parametrize(
+    ("name", "reference"), [("adam", torch.optim.SparseAdam), ("adagrad", torch.optim.Adagrad)]
+)
+def test_more_rows_than_a_chunk_holds_equal_torch(name, reference, dim):
+    table = nn.Embedding(8000, dim, sparse=True)
+    twin = copy.deepcopy(table)
+    config = tzopt.loads(f"sparse_optimizer {{ {name}_optimizer {{ lr: 0.1 eps: 1e-20 }} }}")
+    ours, theirs = tzopt.build(config, table), reference(twin.parameters(), lr=0.1, eps=1e-20)
+    for ids, gradient in zip(torch.randint(8000, (3, 9000)), torch.rand(3, 9000, dim), strict=True):
+        for model, optimizer in (table, ours), (twin, theirs):
+            optimizer.zero_grad()
+            model(ids).backward(gradient)
+            optimizer.step()
+    torch.testing.assert_close(table.weight, twin.weight)
+
+
 @pytest.mark.parametrize("name", SPARSE)
 def test_zero_rows_and_zero_gradients_give_no_nan(name):
     table = nn.Embedding.from_pretrained(torch.tensor([[0.0, 0], [1, 2]]), False, sparse=True)

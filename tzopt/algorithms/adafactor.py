@@ -197,7 +197,7 @@ def _advance_factored(
     for scratch, gradient in blocks.of(grad):
         squares = torch.mul(gradient, gradient, out=scratch)
         row_sums.append(squares.sum(-1))
-        column_sums.append(squares.sum(-2))
+        column_sums.append(_column_sums(squares))
     if grad.ndim == 2:  # Its blocks are runs of rows, so each has a part of every column.
         column_sums = [reduce(Tensor.add_, column_sums)]
 
@@ -221,6 +221,14 @@ def _advance_elementwise(
     average, squares = moments["exp_avg_sq"], torch.addcmul(blocks.constant(eps), grad, grad)
     average.mul_(blocks.constant(beta2)).add_(squares, alpha=1 - beta2)
     return torch.rsqrt(average, out=squares), grad.new_ones(())
+
+
+def _column_sums(block: Tensor) -> Tensor:
+    """Return `block.sum(-2)`. Each thread sums the rows that it wrote, which are in its cache."""
+    threads = torch.get_num_threads() if block.is_cpu and block.ndim == 2 else 1
+    if threads > 1 and len(block) % threads == 0:
+        block = block.unflatten(0, (threads, -1)).sum(1)
+    return block.sum(-2)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

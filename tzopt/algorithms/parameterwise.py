@@ -136,9 +136,9 @@ class Blocks:
     """
 
     def __init__(self, like: Tensor, workspace: Workspace) -> None:
-        size = _BLOCK_ELEMENTS_PER_THREAD * torch.get_num_threads()
-        self.whole = not like.is_cpu or like.numel() <= size
-        block = like if self.whole else like[: max(1, size // like[0].numel())]
+        threads, share = torch.get_num_threads(), _BLOCK_ELEMENTS_PER_THREAD
+        self.whole = not like.is_cpu or like.numel() <= threads * share
+        block = like if self.whole else like[: threads * (share // like[0].numel()) or 1]
         kind = like.device, working_dtype(like), None
         if kind not in workspace:
             workspace[kind] = like.new_empty(0, dtype=working_dtype(like))

@@ -104,7 +104,8 @@ class Block:
             wide, step = weight.to(self._dtype), self._step_of(ids, steps)
             self._formula(wide, values, *state, lr=lr, step=step, **self._settings)
             for target, changed in zip(words, (wide.to(weight.dtype), *state), strict=True):
-                target.index_copy_(0, ids, changed.view(target.dtype))
+                # Not `index_copy_`, which leaves anything as small as a chunk to one thread.
+                target.index_put_((ids,), changed.view(target.dtype))
 
     def _step_of(self, ids: Tensor, steps: dict[Table, int]) -> formulas.Step:
         counts = [steps[member.table] for member in self.members]
