@@ -39,6 +39,9 @@ def adamw() -> Iterator[Figure]:
         require_same_change(_t5_small(), model, twin)
     times = race(ours.step, plain.step, rounds=7, warmup=1)
     yield Figure(work, "`AdamW(fused=False)`", "speedup", 5, "s", *times)
+    # Where tensors lie in memory is worth 5% by itself, so here both sides step the same ones.
+    fused = torch.optim.AdamW(model, lr=0.001, weight_decay=0.01, fused=True)
+    fused.state.update(ours.state)
     times = race(ours.step, fused.step, rounds=63)
     yield Figure(work, "`AdamW(fused=True)`", "cost", 1.05, "s", *times)
     yield peak_figure(work, "`AdamW(fused=True)`", ours.step, fused.step)

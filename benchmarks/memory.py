@@ -27,7 +27,7 @@ def resident() -> int:
 
 def peak_figure(work: str, peer: str, ours: Work, theirs: Work) -> Figure:
     """Take it after any timing: it leaves the allocator cold."""
-    peaks = zip(*((_peak_extra(ours), _peak_extra(theirs)) for _ in range(3)), strict=True)
+    peaks = zip(*((_peak_extra(ours), _peak_extra(theirs)) for _ in range(7)), strict=True)
     return Figure(f"{work}: peak extra memory", peer, "excess", RESOLUTION, "B", *peaks)
 
 

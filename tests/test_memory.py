@@ -116,6 +116,22 @@ def test_nor_does_it_follow_a_sharded_table():
     assert 0 < peak(100_000) < peak(100) + 10_000
 
 
+@pytest.mark.usefixtures("one_rank")
+def test_long_bags_never_have_a_gradient_for_every_row():
+    torchrec = pytest.importorskip("torchrec")
+    rows, dim, bags = 50_000, 128, 500
+    config = tzopt.loads("sparse_optimizer { adagrad_optimizer { lr: 0.1 } update: AT_STEP }")
+    table = torchrec.EmbeddingBagConfig(rows, dim, "table", feature_names=["id"])
+    model = nn.Sequential(torchrec.EmbeddingBagCollection([table], device=torch.device("meta")))
+    tzopt.attach(config, model, device="cpu")
+    model = recommender.shard(model, "table_wise")
+    lengths = torch.full([bags], rows // bags)
+    batch = torchrec.KeyedJaggedTensor.from_lengths_sync(["id"], torch.randperm(rows), lengths)
+    step = training(tzopt.build(config, model), lambda: model(batch).values().sum())
+    step()  # the first is ready for an outside `GradScaler`, which needs the sums
+    assert max(allocations(step)) < rows * dim * 4 / 5
+
+
 @pytest.mark.parametrize("name", ["adabelief", "adafactor", "adamw"])
 def test_a_dense_step_makes_no_copy_of_a_large_weight(name):
     model = nn.Linear(2048, 2048, bias=False)

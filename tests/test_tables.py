@@ -220,6 +220,39 @@ def test_more_rows_than_a_chunk_holds_equal_torch(name, reference, dim):
     torch.testing.assert_close(table.weight, twin.weight)
 
 
+@pytest.mark.parametrize("lookups_a_step", [1, 2])
+@pytest.mark.parametrize(("pooling", "weighted"), [("sum", False), ("sum", True), ("mean", False)])
+def test_long_bags_equal_torch_though_the_loop_reuses_its_buffers(
+    pooling, weighted, lookups_a_step
+):
+    torchrec = pytest.importorskip("torchrec")
+    rows, dim, bags = 6000, 64, 300
+    config = tzopt.loads("sparse_optimizer { sgd_optimizer { lr: 0.1 } update: AT_STEP }")
+    kind = torchrec.PoolingType[pooling.upper()]
+    table = torchrec.EmbeddingBagConfig(rows, dim, "t", feature_names=["id"], pooling=kind)
+    model = nn.Sequential(torchrec.EmbeddingBagCollection([table], weighted, torch.device("meta")))
+    tzopt.attach(config, model, device=CPU)
+    model = shard(model, "table_wise")
+    (weight,) = (value.local_tensor() for value in model.state_dict().values())
+    twin = nn.EmbeddingBag.from_pretrained(weight.clone(), freeze=False, mode=pooling)
+    optimizers = tzopt.build(config, model), torch.optim.SGD(twin.parameters(), lr=0.1)
+
+    for _ in range(3):
+        for _ in range(lookups_a_step):
+            lengths, gradient = torch.randint(40, (bags,)), torch.randn(bags, dim)
+            ids = torch.randint(rows, (int(lengths.sum()),))
+            shares = torch.rand(len(ids)) if weighted else None
+            batch = torchrec.KeyedJaggedTensor.from_lengths_sync(["id"], ids, lengths, shares)
+            twin(ids, lengths.cumsum(0) - lengths, shares).backward(gradient)
+            model(batch).values().backward(gradient)
+            for buffer in gradient, ids, lengths, *([shares] if weighted else []):
+                buffer.zero_()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(weight, twin.weight.data)
+
+
 @pytest.mark.parametrize("name", SPARSE)
 def test_zero_rows_and_zero_gradients_give_no_nan(name):
     table = nn.Embedding.from_pretrained(torch.tensor([[0.0, 0], [1, 2]]), False, sparse=True)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tzopt.plan.rules import Rule
 from tzopt.tables import internals
-from tzopt.tables.block import Block, Member, RowGradient, sum_by_row
+from tzopt.tables.block import Block, Member
+from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sort_by_row
 from tzopt.tables.table import Kernel, Shard, Table
 from tzopt.tables.updater import Hook, Updater
 
@@ -32,13 +33,14 @@ class AtStep(Updater):
         self._limit = rule.settings["max_gradient"] if rule.settings["gradient_clipping"] else None
         self.reset(tables)
 
-    def _take(self) -> Iterator[tuple[Block, RowGradient]]:
+    def _take(self) -> Iterator[tuple[Block, AnyRowGradient]]:
         """What backward passes have left."""
         raise NotImplementedError
 
     def gather(self, unscale: float) -> None:
         for block, gradient in self._take():
             if unscale != 1:
+                gradient = gradient.summed()
                 gradient.values.mul_(unscale)
             if len(gradient.ids):
                 block.pending.append(gradient)
@@ -154,7 +156,7 @@ class ModuleTable(AtStep):
         if gradient is None:
             return
         if gradient.is_sparse:
-            yield self.blocks[0], sum_by_row(gradient._indices()[0], gradient._values())
+            yield self.blocks[0], sort_by_row(gradient._indices()[0], gradient._values()).summed()
         else:  # a weight that is tied to a dense layer, or penalised, is touched by that too
             yield self.blocks[0], _rows_of(gradient, gradient.any(dim=1) | marks)
 

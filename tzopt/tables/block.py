@@ -8,41 +8,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tzopt.algorithms import rows as formulas
 from tzopt.plan import catalog
 from tzopt.plan.rules import Rule
+from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sort_by_row
 from tzopt.tables.table import Offset, Shard, Table
 
-# On a CPU, this many values of each operand stay in the cache through a whole formula.
-_CPU_CHUNK = 2**16
-
-
-class RowGradient(NamedTuple):
-    """The gradient of some rows, each named once."""
-
-    ids: Tensor
-    values: Tensor
-
-
-def sum_by_row(
-    ids: Tensor, source: Tensor, picks: Tensor | None = None, weights: Tensor | None = None
-) -> RowGradient:
-    """Row `ids[i]` gets `weights[i] * source[picks[i]]`, without that ever being materialised."""
-    source = source.to(torch.promote_types(source.dtype, torch.float32)).contiguous()
-    if ids.is_cpu and len(ids) and int(ids.max()) < 2**31:
-        ids = ids.int()  # which a radix sort takes in half the passes
-    ids, order = ids.sort(stable=True)
-    ids, counts = ids.unique_consecutive(return_counts=True)
-    values = functional.embedding_bag(
-        order if picks is None else picks.index_select(0, order),
-        source,
-        counts.cumsum(0).sub_(counts),
-        mode="sum",
-        per_sample_weights=None if weights is None else weights.to(source).index_select(0, order),
-    )
-    return RowGradient(ids.long(), values)
+# How many values of each operand are updated at once. On a CPU they stay in the cache through a
+# whole formula; elsewhere the limit only bounds the memory of the gathered rows.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**16, 2**25
 
 
 def _in_words(rows: Tensor) -> Tensor:
@@ -66,7 +41,7 @@ class Block:
         name = rule.optimizer or "sgd"  # a frozen block has no state, and is never updated
         self.weight, self.members = weight, members
         self.first_rows = [0, *accumulate(member.rows for member in members)][:-1]
-        self.pending: list[RowGradient] = []
+        self.pending: list[AnyRowGradient] = []
         self._formula, self._settings = getattr(formulas, name), rule.settings
         rows, dim = weight.shape
         self._dtype = torch.promote_types(weight.dtype, torch.float32)
@@ -87,19 +62,24 @@ class Block:
 
     def gradient(self) -> RowGradient | None:
         """All that is pending, summed."""
-        if len(self.pending) > 1:
-            self.pending = [sum_by_row(*map(torch.cat, zip(*self.pending, strict=True)))]
-        return self.pending[0] if self.pending else None
+        if not self.pending:
+            return None
+        total, *others = (gradient.summed() for gradient in self.pending)
+        if others:
+            total = sort_by_row(*map(torch.cat, zip(total, *others, strict=True))).summed()
+        self.pending = [total]
+        return total
 
     def update(self, lr: float, steps: dict[Table, int]) -> None:
-        if (gradient := self.gradient()) is None:
+        gradient = self.pending[0] if len(self.pending) == 1 else self.gradient()
+        if gradient is None:
             return
         self.pending = []
         targets = [self.weight, *self.state.values()]
-        size = _CPU_CHUNK // self.weight.shape[1] if self.weight.is_cpu else len(gradient.ids)
+        chunk = _CPU_CHUNK if self.weight.is_cpu else _ACCELERATOR_CHUNK
         words = [_in_words(target) if target.is_cpu else target for target in targets]
-        parts = gradient.ids, gradient.values.to(self._dtype).contiguous()
-        for ids, values in zip(*(part.split(max(size, 1)) for part in parts), strict=True):
+        for ids, summed in gradient.chunks(max(1, chunk // self.weight.shape[1])):
+            values = summed.to(self._dtype).contiguous()
             weight, *state = (target.index_select(0, ids) for target in targets)
             wide, step = weight.to(self._dtype), self._step_of(ids, steps)
             self._formula(wide, values, *state, lr=lr, step=step, **self._settings)

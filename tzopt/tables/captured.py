@@ -18,7 +18,8 @@ from torch import Tensor
 from tzopt.plan.rules import Rule
 from tzopt.tables import internals
 from tzopt.tables.at_step import AtStep, Inflation, first_bags, kernel_blocks
-from tzopt.tables.block import Block, RowGradient, sum_by_row
+from tzopt.tables.block import Block
+from tzopt.tables.row_gradient import AnyRowGradient, RowTerms, sort_by_row
 from tzopt.tables.table import Kernel
 from tzopt.tables.updater import Hook, Updater
 
@@ -76,7 +77,7 @@ class _Capture:
         self,
         lookup: dict[str, Any],
         output: Tensor,
-        keep: Callable[[Block, RowGradient], None] | None,
+        keep: Callable[[Block, RowTerms], None] | None,
     ) -> Tensor:
         if lookup.get("vbe_output") is not None:
             raise NotImplementedError(
@@ -91,7 +92,7 @@ class _Capture:
     def _receive(
         self,
         lookup: dict[str, Any],
-        keep: Callable[[Block, RowGradient], None] | None,
+        keep: Callable[[Block, RowTerms], None] | None,
         gradient: Tensor,
     ) -> Tensor | None:
         weights = lookup.get("per_sample_weights")
@@ -108,7 +109,7 @@ class _Capture:
             if weights is not None:
                 shares = weights[where] if shares is None else shares * weights[where]
             if keep:
-                keep(block, sum_by_row(ids, gradients, picks, shares))
+                keep(block, sort_by_row(ids, gradients, picks, shares))
         return result
 
     def _hits(self, index: int, lookup: dict[str, Any], gradient: Tensor) -> _Hits:
@@ -153,7 +154,7 @@ class CapturedKernel(AtStep):
     def __init__(self, rule: Rule, kernel: Kernel, inflation: Inflation) -> None:
         super().__init__(rule, kernel.tables, kernel_blocks(rule, kernel), inflation)
         self._capture = _Capture(kernel.module, self.blocks)
-        self._captured: list[tuple[Block, RowGradient]] = []
+        self._captured: list[tuple[Block, AnyRowGradient]] = []
         self._parameter, self._mark = self.tables[0].parameter, self.blocks[0].weight.new_zeros(())
         self.probe = torch.zeros((), device=self.blocks[0].weight.device, requires_grad=True)
         self._own(
@@ -167,26 +168,29 @@ class CapturedKernel(AtStep):
             self._clip_gradient_of(output)
         return output
 
-    def _keep(self, block: Block, gradient: RowGradient) -> None:
+    def _keep(self, block: Block, terms: RowTerms) -> None:
         self._forget_if_zeroed()
-        self._captured.append((block, gradient))
         internals.mark_gradient(self._parameter, self._mark)
-        if (probe := self.probe) is not None:
-            # 1, or NaN after an overflow. A scaler's `unscale_` leaves its factor here.
-            one = 1 + 0 * gradient.values.sum().float()
-            probe.grad = one if probe.grad is None else probe.grad * one
+        if (probe := self.probe) is None:
+            self._captured.append((block, terms.to_keep()))
+            return
+        self._captured.append((block, gradient := terms.summed()))
+        # 1, or NaN after an overflow. A scaler's `unscale_` leaves its factor here.
+        one = 1 + 0 * gradient.values.sum().float()
+        probe.grad = one if probe.grad is None else probe.grad * one
 
     def _forget_if_zeroed(self) -> None:
         """`model.zero_grad()` knows nothing of us, but it takes our mark off the table."""
         if self._parameter.grad is None:
             self.zero_grad()
 
-    def _take(self) -> Iterator[tuple[Block, RowGradient]]:
+    def _take(self) -> Iterator[tuple[Block, AnyRowGradient]]:
         self._forget_if_zeroed()
-        if self.probe is not None and self.probe.grad is not None:
-            for _, gradient in self._captured:
+        for block, gradient in self._captured:
+            if self.probe is not None and self.probe.grad is not None:
+                gradient = gradient.summed()
                 gradient.values.mul_(self.probe.grad)
-        return iter(self._captured)
+            yield block, gradient
 
     def zero_grad(self) -> None:
         self._captured = []
