@@ -170,17 +170,81 @@ def test_several_lookups_in_one_step_are_one_update(placement):
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
-@pytest.mark.parametrize("zeroed_by", ["optimizer", "model"])
+@pytest.mark.parametrize("zeroed_by", ["optimizer", "model", "model, in place"])
 def test_evaluation_and_discarded_backward_passes_change_nothing(zeroed_by, placement):
     model, optimizer = built(config_text(ADAM), placement)
     for batch, other in zip(BATCHES, reversed(BATCHES), strict=True):
         model(other).backward()
-        (model if zeroed_by == "model" else optimizer).zero_grad()
+        (optimizer if zeroed_by == "optimizer" else model).zero_grad("in place" not in zeroed_by)
         with torch.no_grad():
             model(other)
-        model(batch).backward()
+        model(batch[:2]).backward()
         optimizer.step()
-    assert_same(weights_of(model), expected(ADAM, BATCHES))
+    assert_same(weights_of(model), expected(ADAM, [batch[:2] for batch in BATCHES]))
+
+
+@pytest.mark.parametrize("placement", ["unsharded", "table_wise", "column_wise"])
+@pytest.mark.parametrize("name", DIMS)
+def test_dropping_one_tables_gradient_holds_only_that_table(name, placement):
+    model, optimizer = built(config_text(ADAM), placement)
+    for batch in BATCHES:
+        optimizer.zero_grad()
+        model(batch).backward()
+        getattr(model, "module", model).tables.embedding_bags[name].weight.grad = None
+        optimizer.step()
+    assert_same(weights_of(model), expected(dict.fromkeys(DIMS, ADAM) | {name: None}, BATCHES))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("FP32", 1e-5), ("FP16", 5e-3)])
+def test_a_hosts_nan_norm_spoils_only_its_own_step(dtype, tolerance):
+    config = tzopt.loads(config_text(ADAM))
+    model = make_model(config, "table_wise", dtype=dtype)
+    optimizer, scaler = tzopt.build(config, model), torch.amp.GradScaler("cpu", init_scale=4)
+    for batch, factor in zip([BATCHES[0], *BATCHES[:2]], [torch.nan, 1, 1], strict=True):
+        optimizer.zero_grad()
+        scaler.scale(model(batch) * factor).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1e6)
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same(weights_of(model), expected(ADAM, BATCHES[:2]), tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_unsharded_collection_updates_the_rows_that_it_looked_up(dtype):
+    torchrec = pytest.importorskip("torchrec")
+    table = torchrec.EmbeddingBagConfig(10, 4, "t", feature_names=["id"])
+    model = torchrec.EmbeddingBagCollection([table]).to(dtype)
+    optimizer = tzopt.build(tzopt.loads(f"sparse_optimizer {{ {ADAM} }}"), model)
+    weight, ids = model.embedding_bags["t"].weight, torch.tensor([1, 2])
+    start = weight.detach().clone()
+    batch = torchrec.KeyedJaggedTensor.from_lengths_sync(["id"], ids, torch.tensor([2]))
+    model(batch).values().sum().backward()
+    ids += 6  # as a loader that refills its buffer does
+    optimizer.step()
+    assert (weight != start).any(dim=1).nonzero().flatten().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("pooling", ["SUM", "MEAN"])
+def test_torchrecs_wrong_mean_beside_a_row_wise_table_is_reported(pooling):
+    torchrec = pytest.importorskip("torchrec")
+    tables = [
+        torchrec.EmbeddingBagConfig(4, 4, n, feature_names=[n], pooling=torchrec.PoolingType[kind])
+        for n, kind in (("a", pooling), ("b", "MEAN"))
+    ]
+    model = nn.Sequential(torchrec.EmbeddingBagCollection(tables, device=torch.device("meta")))
+    config = tzopt.loads(f"sparse_optimizer {{ {ADAM} }}")
+    tzopt.attach(config, model, device=CPU)
+    model = shard(model, {"a": "table_wise", "b": "row_wise"})
+    with pytest.warns(tzopt.ConfigWarning, match="divides the lookups of `a` by"):
+        tzopt.build(config, model)
+
+    for value in model.state_dict().values():
+        value.local_tensor().fill_(1)
+    ids, lengths = torch.arange(4), torch.tensor([2, 2])
+    pooled = model(torchrec.KeyedJaggedTensor.from_lengths_sync(["a", "b"], ids, lengths))
+    right = 2 if pooling == "SUM" else 1
+    assert pooled["a"][0, 0].item() == pytest.approx(right / 2), "mended: drop the warning"
 
 
 @pytest.mark.parametrize(("lookup", "placement"), lookups(["sum", "mean", "sequence"], PLACEMENTS))

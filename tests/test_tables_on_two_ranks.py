@@ -96,6 +96,30 @@ def test_a_ddp_that_the_host_adds_and_build_never_sees(two_ranks, placement):
     check(two_ranks(trained_in_unseen_ddp, config_text(text), placement), text, placement)
 
 
+class Towers(torch.nn.ModuleList):
+    def forward(self, features, used):
+        return sum(tower(features).values().sum() for tower in self[:used])
+
+
+def skip_a_tower_on_rank_1():
+    table = torchrec.EmbeddingBagConfig(
+        4, 1, "t", feature_names=["id"], init_fn=torch.nn.init.zeros_
+    )
+    towers = Towers(torchrec.EmbeddingBagCollection([table]) for _ in range(2))
+    optimizer = tzopt.build(tzopt.loads(f"sparse_optimizer {{ {SPARSE['sgd']} }}"), towers)
+    model = torch.nn.parallel.DistributedDataParallel(towers, find_unused_parameters=True)
+    ids = torch.tensor([rank := dist.get_rank()])
+    features = torchrec.KeyedJaggedTensor.from_lengths_sync(["id"], ids, torch.tensor([1]))
+    model(features, used=2 - rank).backward()
+    optimizer.step()
+    return torch.cat([weight.detach().T for weight in towers.parameters()])
+
+
+def test_a_rank_may_skip_a_collection_in_a_ddp_that_build_never_sees(two_ranks):
+    for weights in two_ranks(skip_a_tower_on_rank_1):
+        assert_same(weights, torch.tensor([[-0.05, -0.05, 0, 0], [-0.05, 0, 0, 0]]))
+
+
 def overflow_in_a_table_of_rank_0():
     config = tzopt.loads(config_text(SPARSE["adam"], "grad_scaler { init_scale: 8 }"))
     model = make_model(config, "table_wise")

@@ -25,7 +25,7 @@ from tzopt.protos.train_pb2 import TrainConfig
 from tzopt.runtime.dense import measure_custom_state
 from tzopt.runtime.optimizer import Optimizer
 from tzopt.runtime.survey import Survey, is_distributed
-from tzopt.tables import fused, internals
+from tzopt.tables import discover, fused, internals
 from tzopt.tables.table import Promise, Table
 
 logger = logging.getLogger("tzopt")
@@ -166,6 +166,13 @@ def _check_ready(config: TrainConfig, survey: Survey) -> None:
             )
         if table.modules and internals.is_tagged(table.parameter):
             _release_unsharded(table)
+    for sharded in dict.fromkeys(table.collection for table in survey.tables if not table.modules):
+        if names := discover.misdivided_tables(sharded):
+            warn(
+                f"TorchRec wrongly divides the lookups of {listing(names)} by the bag's length, "
+                "since their collection has a row-wise table with MEAN pooling: shard all of its "
+                "tables by row, or give the row-wise ones a collection of their own"
+            )
     clipping = config.grad_clipping
     wants_local_norm = clipping.HasField("enable_global_grad_clip") and not (
         clipping.enable_global_grad_clip or clipping.clipping_type.lower() != "norm"

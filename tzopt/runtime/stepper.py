@@ -81,7 +81,7 @@ class Stepper:
             updaters.append(
                 FrozenTables(rule, [table])
                 if rule.frozen
-                else ModuleTable(rule, table, self.inflation)
+                else ModuleTable(rule, table, self.inflation, self.survey.model)
             )
         for updater in updaters:
             if updater.probe is not None:

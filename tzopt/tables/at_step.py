@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from tzopt.plan.rules import Rule
 from tzopt.tables import internals
@@ -95,7 +95,8 @@ class _LookedUp:
 
     def end_pass(self, _: Tensor) -> None:
         """A hook on the weight. If it has no gradient, `model.zero_grad()` dropped the rest."""
-        earlier = [] if self._weight.grad is None else self.ids
+        so_far = self._weight.grad
+        earlier = self.ids if self.ids and so_far is not None and _has_any(so_far) else []
         self.ids, self._in_this_pass = earlier + self._in_this_pass, []
 
     def on_any_rank(self) -> Tensor:
@@ -107,6 +108,10 @@ class _LookedUp:
         return marks.bool()
 
 
+def _has_any(gradient: Tensor) -> bool:
+    return bool((gradient._values() if gradient.is_sparse else gradient).any())
+
+
 def _rows_of(gradient: Tensor, looked_up: Tensor) -> RowGradient:
     ids = looked_up.nonzero().flatten()
     return RowGradient(ids, gradient[ids].to(torch.promote_types(gradient.dtype, torch.float32)))
@@ -115,7 +120,7 @@ def _rows_of(gradient: Tensor, looked_up: Tensor) -> RowGradient:
 class ModuleTable(AtStep):
     """A table that torch's own `Embedding` or `EmbeddingBag` looks up."""
 
-    def __init__(self, rule: Rule, table: Table, inflation: Inflation) -> None:
+    def __init__(self, rule: Rule, table: Table, inflation: Inflation, model: nn.Module) -> None:
         self._weight, rows = table.parameter, table.facts.shape[0]
         block = Block(rule, self._weight, [Member(table, (0, 0), rows)])
         super().__init__(rule, [table], [block], inflation)
@@ -123,18 +128,27 @@ class ModuleTable(AtStep):
         self._is_dense = not all(module.sparse for module in modules)
         self._looked_up = _LookedUp(table, self._weight, rows)
         for module in modules if self._is_dense or self._limit is not None else ():
-            self._own(module, module.register_forward_pre_hook(Hook(self._before_lookup)))
-            self._own(
-                module, module.register_forward_hook(Hook(self._after_lookup), with_kwargs=True)
-            )
+            before, after = Hook(self._before_lookup), Hook(self._after_lookup)
+            self._own(module, module.register_forward_pre_hook(before, with_kwargs=True))
+            self._own(module, module.register_forward_hook(after, with_kwargs=True))
         if self._is_dense:
             self._own(modules[0], self._weight.register_hook(self._looked_up.end_pass))
+            # Also a rank that skips the lookup must learn of DDP, or the others would wait for it.
+            self._hooks.append(model.register_forward_pre_hook(Hook(self._notice_ddp)))
 
-    def _before_lookup(self, module: Any, _: Any) -> None:
+    def _notice_ddp(self, *_: Any) -> None:
         table = self.tables[0]
         table.ranks = table.ranks or internals.ranks_of_active_ddp()
-        if self._is_dense:
-            module.sparse = self._may_be_sparse
+
+    def _before_lookup(self, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        self._notice_ddp()
+        if not (self._is_dense and torch.is_grad_enabled()):
+            return None
+        module.sparse = self._may_be_sparse
+        # We need the ids until `step()`, and the loop may refill their buffer before that.
+        if args:
+            return (args[0].clone(), *args[1:]), kwargs
+        return args, kwargs | {"input": kwargs["input"].clone()}
 
     @property
     def _may_be_sparse(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -70,6 +70,12 @@ class Block:
         self.pending = [total]
         return total
 
+    def without(self, tables: Collection[Table], gradient: AnyRowGradient) -> RowGradient:
+        ids, values = gradient.summed()
+        stays = ids.new_tensor([m.table not in tables for m in self.members], dtype=torch.bool)
+        kept = stays[self._member_of(ids)]
+        return RowGradient(ids[kept], values[kept])
+
     def update(self, lr: float, steps: dict[Table, int]) -> None:
         gradient = self.pending[0] if len(self.pending) == 1 else self.gradient()
         if gradient is None:
@@ -92,5 +98,7 @@ class Block:
         if min(counts) == max(counts):
             return counts[0]
         # Some of these tables started afresh at a resume.
-        member = torch.bucketize(ids, ids.new_tensor(self.first_rows), right=True) - 1
-        return ids.new_tensor(counts, dtype=torch.float64)[member, None]
+        return ids.new_tensor(counts, dtype=torch.float64)[self._member_of(ids), None]
+
+    def _member_of(self, ids: Tensor) -> Tensor:
+        return torch.bucketize(ids, ids.new_tensor(self.first_rows), right=True) - 1

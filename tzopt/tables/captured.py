@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from tzopt.plan.rules import Rule
-from tzopt.tables import internals
 from tzopt.tables.at_step import AtStep, Inflation, first_bags, kernel_blocks
 from tzopt.tables.block import Block
+from tzopt.tables.marks import Marks
 from tzopt.tables.row_gradient import AnyRowGradient, RowTerms, sort_by_row
 from tzopt.tables.table import Kernel
 from tzopt.tables.updater import Hook, Updater
@@ -155,7 +155,7 @@ class CapturedKernel(AtStep):
         super().__init__(rule, kernel.tables, kernel_blocks(rule, kernel), inflation)
         self._capture = _Capture(kernel.module, self.blocks)
         self._captured: list[tuple[Block, AnyRowGradient]] = []
-        self._parameter, self._mark = self.tables[0].parameter, self.blocks[0].weight.new_zeros(())
+        self._marks = Marks(self.tables, self.blocks[0].weight.device)
         self.probe = torch.zeros((), device=self.blocks[0].weight.device, requires_grad=True)
         self._own(
             kernel.module, kernel.module.register_forward_hook(Hook(self._hook), with_kwargs=True)
@@ -170,7 +170,7 @@ class CapturedKernel(AtStep):
 
     def _keep(self, block: Block, terms: RowTerms) -> None:
         self._forget_if_zeroed()
-        internals.mark_gradient(self._parameter, self._mark)
+        self._marks.set()
         if (probe := self.probe) is None:
             self._captured.append((block, terms.to_keep()))
             return
@@ -180,9 +180,13 @@ class CapturedKernel(AtStep):
         probe.grad = one if probe.grad is None else probe.grad * one
 
     def _forget_if_zeroed(self) -> None:
-        """`model.zero_grad()` knows nothing of us, but it takes our mark off the table."""
-        if self._parameter.grad is None:
+        """`model.zero_grad()` knows nothing of us, but it takes our marks off the tables."""
+        if not self._captured:
+            return
+        if len(zeroed := self._marks.zeroed()) == len(self.tables):
             self.zero_grad()
+        elif zeroed:
+            self._captured = [(block, block.without(zeroed, g)) for block, g in self._captured]
 
     def _take(self) -> Iterator[tuple[Block, AnyRowGradient]]:
         self._forget_if_zeroed()
@@ -194,7 +198,7 @@ class CapturedKernel(AtStep):
 
     def zero_grad(self) -> None:
         self._captured = []
-        self._parameter.grad = None
+        self._marks.clear()
         if self.probe is not None:
             self.probe.grad = None
 

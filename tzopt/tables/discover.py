@@ -14,6 +14,7 @@ from tzopt.tables.table import Kernel, Piece, Table
 
 _MANAGED = "it has managed collisions, which hand its rows to other ids"
 _ITEMSIZES = {"FP32": 4, "FP16": 2, "BF16": 2}
+_BY_ROW = ("row_wise", "table_row_wise")
 _KNOWN_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
 
 
@@ -66,6 +67,14 @@ def sharded_tables(sharded: Any, path: str, managed: bool) -> tuple[list[Table],
         for module, names, offsets in internals.kernels_of(sharded)
     ]
     return list(tables.values()), kernels
+
+
+def misdivided_tables(sharded: Any) -> list[str]:
+    """Beside a row-wise MEAN table, TorchRec divides these by the bag's length too, in error."""
+    plan, configs = sharded.module_sharding_plan, internals.table_configs(sharded)
+    by_row = {c.name for c in configs if plan[c.name].sharding_type in _BY_ROW}
+    means = {c.name for c in configs if hasattr(c, "pooling") and c.pooling.name == "MEAN"}
+    return [c.name for c in configs if c.name not in by_row] if means & by_row else []
 
 
 def _holder(collection: nn.Module) -> str:

@@ -39,6 +39,8 @@ def verify(kernel: Kernel, assignments: list[Assignment]) -> None:
         for name, value in {"optimizer": _kernel_type(cls), **kwargs}.items():
             if _plain(made[name]) != _plain(value):
                 problem = f"the kernel has {name}={made[name]}, where the config needs {value}"
+                if assignments[0].update == "AT_STEP":  # its kernel's settings are not the user's
+                    problem = f"they must now be AT_STEP ({assignments[0].update_reason})"
                 break
     if problem:
         raise ConfigError(
