@@ -34,6 +34,7 @@ def rules(*bodies, block=ADAM):
 
 
 RUN = "num_steps: 100"
+MANUAL = "manual_step_learning_rate { schedule_sizes: 10 learning_rates: 0.01 }"
 MISTAKES = [
     ("unknown-field", dense("adam_optimizer { lr: 1 ^wieght_decay: 1 }"), "`weight_decay`?"),
     ("unknown-field", dense("adam_optimizer { ^learning_rate: 1 }"), "called `lr`"),
@@ -134,6 +135,10 @@ MISTAKES = [
         "25 updates",
     ),
     ("above-lr", schedule("cosine_annealing", "min_learning_rate: ^0.2"), "above `lr`"),
+    ("above-lr", rules('module: "a" lr: ^1e-6', block=f"{ADAM} {MANUAL}"), "takes it to 0.01"),
+    ("no-effect", schedule("linear_decay", "by_epoch: true warmup_size: ^1"), "a whole epoch"),
+    ("unknown-field", dense(f"{ADAM} ^warmup_steps: 5"), "called `warmup_size`, inside"),
+    ("unknown-field", dense(ADAM, "^grad_accum: 4"), "`gradient_accumulation_steps`"),
     ("hidden-rule", rules('module: "a" lr: 1', 'module: ^"a.b" lr: 2'), "narrower"),
     ("hidden-rule", rules('regex_pattern: "(a.*|b.*)" lr: 1', 'module: ^"b1" lr: 2'), "line 1"),
     ("hidden-rule", rules('regex_pattern: ".*" lr: 1', 'regex_pattern: ^"(x|y)+z" lr: 2'), "first"),
@@ -152,6 +157,8 @@ MISTAKES = [
     ),
 ]
 SOUND = [
+    schedule("linear_decay", "by_epoch: true warmup_size: 1 warmup_learning_rate: 0"),
+    rules('module: "a" lr: 0.05', 'module: "b" lr_scale: 1e-3', block=f"{ADAM} {MANUAL}"),
     schedule("cosine_annealing", "warmup_size: 10 T_max: 90", RUN),
     schedule("cosine_annealing", "T_max: 50 min_learning_rate: 0.01", RUN),
     schedule("linear_decay", "warmup_ratio: 0.1"),

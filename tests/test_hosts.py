@@ -155,7 +155,9 @@ class Scored(nn.Module):
         return {"loss": loss_of(self.net, rows)}
 
 
-def under_trainer(folder, config, batches, epochs=1, resume=None, data=None, **arguments):
+def under_trainer(
+    folder, config, batches, epochs=1, resume=None, data=None, passive=True, **arguments
+):
     model = Scored()
     optimizer = tzopt.build(config, model)
     arguments = transformers.TrainingArguments(
@@ -171,7 +173,7 @@ def under_trainer(folder, config, batches, epochs=1, resume=None, data=None, **a
         model,
         arguments,
         train_dataset=data or [{"rows": row} for row in torch.cat(batches)],
-        optimizers=(optimizer, optimizer.scheduler),
+        optimizers=(optimizer, optimizer.scheduler if passive else None),
         callbacks=[tzopt.TrainerCallback()],
     ).train(resume)
     return weights_of(model)
@@ -233,6 +235,34 @@ class TestFrameworks:
     def test_a_run_of_another_length_is_reported(self, host, tmp_path):
         with pytest.warns(tzopt.ConfigWarning, match="num_steps=6"):
             host(tmp_path, config(ADAM + "linear_decay_learning_rate {}", "num_steps: 99"), BATCHES)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"learning_rate": 0.5},
+        {"weight_decay": 0.2},
+        {"adam_beta2": 0.9999},
+        {"warmup_steps": 3},
+        {"lr_scheduler_type": "cosine"},
+    ],
+)
+def test_a_trainer_argument_that_goes_unused_is_reported(tmp_path, arguments):
+    with pytest.warns(tzopt.ConfigWarning, match=f"does not use `{next(iter(arguments))}`"):
+        under_trainer(tmp_path, config(WARMUP), BATCHES, **arguments)
+
+
+def test_trainer_arguments_that_the_config_repeats_are_not(tmp_path):
+    actual = under_trainer(tmp_path, config(WARMUP), BATCHES, learning_rate=0.1, warmup_steps=5)
+    assert_same(actual, by_hand(adam, BATCHES, WARMUP_RATES))
+
+
+def test_trainers_own_scheduler_is_reported_unless_it_was_asked_for(tmp_path):
+    with pytest.warns(tzopt.ConfigWarning, match="decays the rate of `dense` to 0"):
+        under_trainer(tmp_path, config(ADAM), BATCHES, passive=False)
+    asked = {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 5}
+    actual = under_trainer(tmp_path, config(ADAM), BATCHES, passive=False, **asked)
+    assert_same(actual, by_hand(adam, BATCHES, WARMUP_RATES))
 
 
 class Stream(torch.utils.data.IterableDataset):

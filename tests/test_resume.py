@@ -248,6 +248,34 @@ class Lagged(torch.optim.Optimizer):
                 parameter -= group["lr"] * sum(past)
 
 
+@tzopt.register_optimizer("Namesake")
+class Namesake(torch.optim.Optimizer):
+    """Its state has the names of tzopt's own entries."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                for gain, key in enumerate(["ema", "ema_", "keys", "started", "row_sum"], 1):
+                    mean = self.state[parameter].setdefault(key, torch.zeros_like(parameter))
+                    parameter -= group["lr"] * mean.lerp_(parameter.grad, gain / 10)
+
+
+CLASSES = {name for name in torch.optim.__all__ if name[0].isupper()}
+NEED_MORE = {"Optimizer", "LBFGS", "SparseAdam", "Muon"}  # a closure, sparse gradients, matrices
+
+
+@pytest.mark.parametrize("how", ["tzopt", "dcp", "torch"])
+@pytest.mark.parametrize("name", [*sorted(CLASSES - NEED_MORE), "Namesake"])
+def test_any_class_resumes_whatever_it_calls_its_state(tmp_path, name, how):
+    text = dense_text(f'custom_optimizer {{ type: "{name}" lr: 0.01 }} ema {{}}')
+    run(text, None, None, 2, tmp_path / "saved", how)
+    assert_same(run(text, None, 2, END, tmp_path / "saved", how), run(text, None, None, END), 0)
+
+
 class TestStateThatGrows:
     @staticmethod
     def make(text, **options):

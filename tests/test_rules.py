@@ -111,6 +111,21 @@ def test_a_rule_that_matches_nothing_shows_real_names(selector, advice):
         build(f"{text} strict_matching: true")
 
 
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        ('module: "0.0" lr: 1', "selects only tables"),
+        ('regex_pattern: "0.0.*" lr: 1', "selects only tables"),
+        ('module: "0" frozen: true', r"does not freeze `0\.0\.weight`"),
+    ],
+)
+def test_a_dense_rule_that_reaches_for_a_table_is_reported(rule, words):
+    tower = nn.Sequential(nn.Embedding(4, 2, sparse=True), nn.Linear(2, 2))
+    text = f"sparse_optimizer {{ {SGD} }} dense_optimizer {{ {SGD} part_optimizers {{ {rule} }} }}"
+    with pytest.warns(tzopt.ConfigWarning, match=words):
+        tzopt.build(tzopt.loads(text), nn.Sequential(tower, nn.Linear(2, 1)))
+
+
 def test_overlap_is_first_come_or_under_strict_matching_an_error():
     text = f"""{SGD} part_optimizers {{ regex_pattern: ".*bias" lr: 1 }}
         part_optimizers {{ module: "norm" lr: 2 }}"""

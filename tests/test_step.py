@@ -372,3 +372,13 @@ def test_a_layer_replaced_in_the_middle_of_a_run_is_reported():
     model.decoder = nn.Linear(5, 1)
     with pytest.warns(tzopt.ConfigWarning, match=r"`decoder\.weight`.*nothing trains them"):
         train(model, optimizer, BATCHES * 25)
+
+
+def test_a_run_that_outlasts_its_epochs_is_reported():
+    schedule = "linear_decay_learning_rate { by_epoch: true }"
+    model, optimizer = built(f"{ADAM} {schedule}", "num_epochs: 2")
+    for _ in range(2):
+        train(model, optimizer, BATCHES)
+        optimizer.end_epoch()
+    with pytest.warns(tzopt.ConfigWarning, match="is 0: raise `num_epochs`"):
+        train(model, optimizer, BATCHES[:1])

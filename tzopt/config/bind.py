@@ -125,6 +125,7 @@ def _report_unknown(node: Node, entry: Entry, block: Block, report: Report) -> N
         report.add("unknown-setting", entry.span, message, guess.help)
         return
     message = f"`{node.name}` has no field {quote(entry.name)}"
-    report.add("unknown-field", entry.span, message, guess.help)
+    help = guess.help_for_override if entry.span.source.is_override else guess.help
+    report.add("unknown-field", entry.span, message, help)
     if guess.field:
         node.damaged.add(guess.field)

@@ -49,6 +49,9 @@ _SYNONYMS = {
     "max_norm": ("max_gradient",),
     "max_grad_norm": ("grad_clipping", "max_gradient"),
     "max_steps": ("num_steps",),
+    "grad_accum": ("gradient_accumulation_steps",),
+    "accumulation_steps": ("gradient_accumulation_steps",),
+    "accumulate_grad_batches": ("gradient_accumulation_steps",),
     "epochs": ("num_epochs",),
     "regex": ("regex_pattern",),
     "pattern": ("regex_pattern",),
@@ -62,6 +65,7 @@ _ADVICE = {
     "gradient_clipping": "it is for sparse optimizers; `grad_clipping { }` clips dense gradients",
     "num_training_steps": "set `num_steps` for the run, or the decay's length without the warmup",
 }
+_BRACES = "; check the braces"
 _CHOICES = {
     "optimizer": ("optimizers", ("optimizer", "optimiser")),
     "learning_rate": ("schedules", ("learning_rate", "_lr", "schedule", "scheduler")),
@@ -80,6 +84,10 @@ class Guess(NamedTuple):
     """The field or oneof of this message that was meant."""
     is_ours: bool = True
     """Whether the name is, or is close to, one of the schema's."""
+
+    @property
+    def help_for_override(self) -> str:
+        return self.help.replace(_BRACES, "; write the whole path, as `tzopt show` nests it")
 
 
 def snake_case(name: str) -> str:
@@ -114,13 +122,18 @@ def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Gu
     if home is not None and (is_root or schema.members(descriptor, "optimizer")):
         inside = next((p for p, d in schema.messages(descriptor) if name in d.fields_by_name), home)
         place = f"inside a block such as `{inside}`" if inside else "beside the optimizer blocks"
-        return Guess(f"it belongs {place}; check the braces")
+        return Guess(f"it belongs {place}{_BRACES}")
+    if not is_root and schema.members(descriptor, "optimizer"):
+        for known in _SYNONYMS.get(name, ()):
+            homes = (path for path, d in schema.messages(descriptor) if known in d.fields_by_name)
+            if block := next(homes, None):
+                return Guess(f"here it is called `{known}`, inside a block such as `{block}`")
     if is_root:
         near = nearest(name, _TRAINER_FIELDS, cutoff=0.8)
         help = f"did you mean `{near[0]}`?" if near else "remove it, unless your trainer reads it"
         return Guess(help, is_ours=False)
     if name in schema.ROOT.fields_by_name["dense_optimizer"].message_type.fields_by_name:
-        return Guess("it belongs beside this block, not in it; check the braces")
+        return Guess(f"it belongs beside this block, not in it{_BRACES}")
     if name == "lr":
         return Guess("it belongs in the optimizer, and the schedule starts from it")
     return Guess(f"its fields are {listing(names, len(names))}")

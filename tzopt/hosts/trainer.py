@@ -7,7 +7,13 @@ from typing import Any
 
 import transformers
 
+from tzopt.config.diagnostics import listing, warn
 from tzopt.hosts.agreement import Setting, check_host, ours_among
+from tzopt.runtime.optimizer import Optimizer
+from tzopt.runtime.rates import PassiveScheduler
+
+_FOR_ITS_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_FOR_ITS_SCHEDULER = ("lr_scheduler_type", "warmup_steps", "warmup_ratio")
 
 
 class TrainerCallback(transformers.TrainerCallback):
@@ -18,6 +24,7 @@ class TrainerCallback(transformers.TrainerCallback):
         accumulation = Setting("gradient_accumulation_steps", args.gradient_accumulation_steps)
         clipping = Setting("max_grad_norm", args.max_grad_norm)
         check_host(optimizer, accumulation, clipping, state.max_steps)
+        _check_arguments(args, optimizer, parts["lr_scheduler"])
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # By the host's count, since a checkpoint may be from just before its epoch ended.
@@ -29,3 +36,34 @@ class TrainerCallback(transformers.TrainerCallback):
         (optimizer,) = ours_among([parts["optimizer"]])
         round_to = math.floor if control.should_training_stop else math.ceil
         optimizer._reach_epoch(round_to(state.epoch or 0))
+
+
+def _check_arguments(args: Any, optimizer: Optimizer, scheduler: Any) -> None:
+    """Warn of arguments that were set in vain, and of a schedule that nobody asked for."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # out of accelerate's wrapper
+    rules = [rule for rule in optimizer.plan.rules if not rule.frozen]
+    # A script may well pass its arguments on, as overrides of the config.
+    configured = [value for rule in rules for value in (rule.lr, *rule.settings.values())]
+    configured += [rule.schedule.warmup_size for rule in rules if rule.schedule]
+    is_passive = isinstance(scheduler, PassiveScheduler)
+    unread = _changed(args, _FOR_ITS_OPTIMIZER + (_FOR_ITS_SCHEDULER if is_passive else ()))
+    if unused := [name for name in unread if getattr(args, name) not in configured]:
+        warn(f"Trainer does not use {listing(unused)} with this optimizer: set that in the config")
+    constant = [rule.name for rule in rules if not rule.schedule]
+    if constant and _is_linear_decay(scheduler) and not _changed(args, _FOR_ITS_SCHEDULER):
+        warn(
+            f"Trainer's default scheduler decays the rate of {listing(constant)} to 0: pass "
+            "`optimizers=(optimizer, optimizer.scheduler)`, and put any schedule in the config"
+        )
+
+
+def _changed(args: Any, names: tuple[str, ...]) -> list[str]:
+    defaults = transformers.TrainingArguments.__dataclass_fields__
+    return [n for n in names if n in defaults and getattr(args, n) != defaults[n].default]
+
+
+def _is_linear_decay(scheduler: Any) -> bool:
+    """Whether it is what Trainer makes when it is given none."""
+    curve = getattr(scheduler, "lr_lambdas", [None])[0]
+    name = getattr(getattr(curve, "func", None), "__name__", "")
+    return "linear_schedule" in name and not curve.keywords.get("num_warmup_steps")

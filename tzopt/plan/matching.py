@@ -12,6 +12,7 @@ from tzopt.plan.rules import Rule
 
 # The plain text that a pattern starts with, perhaps after `.*`.
 _LITERAL_START = re.compile(r"(?P<anywhere>\.[*+])?(?P<text>(?:(?:\w|\\\.)(?![*?{]))*)")
+_IS_A_TABLE = "it selects only tables, whose rules are `table_optimizers` in `sparse_optimizer`"
 
 
 class Names:
@@ -67,8 +68,12 @@ def match(
     strict: bool,
     warnings: list[str],
     untrainable: Iterable[str] = (),
+    tables: Iterable[str] = (),
 ) -> list[tuple[Rule | None, str]]:
-    """For each parameter, given by its names: the rule that owns it, and why."""
+    """For each parameter, given by its names: the rule that owns it, and why.
+
+    `untrainable` and `tables` are names that no rule here can own; they explain one that is idle.
+    """
     selecting = [rule for rule in rules if rule.names or rule.pattern is not None]
     rest = next((rule for rule in rules if rule.name == rule.side), None)
     names = Names(name for own in aliases for name in own)
@@ -78,7 +83,7 @@ def match(
             matches[name].append(rule)
     owners = [_owner(own, matches, rest) for own in aliases]
 
-    problems = _idle_rules(selecting, names, Names(untrainable), owners)
+    problems = _idle_rules(selecting, names, Names(untrainable), Names(tables), owners)
     if strict:
         shared = [(name, found) for name, found in matches.items() if len(found) > 1]
         problems += [f"{quote(n, 200)} matches {listing(r.name for r in f)}" for n, f in shared[:8]]
@@ -109,7 +114,11 @@ def _owner(
 
 
 def _idle_rules(
-    rules: list[Rule], names: Names, untrainable: Names, owners: list[tuple[Rule | None, str]]
+    rules: list[Rule],
+    names: Names,
+    untrainable: Names,
+    tables: Names,
+    owners: list[tuple[Rule | None, str]],
 ) -> list[str]:
     problems = []
     owning = {owner.name for owner, _ in owners if owner}
@@ -117,7 +126,8 @@ def _idle_rules(
         noun = "parameter" if rule.side == "dense" else "table"
         absent = [n for n in rule.names if not names.has(rule, n) and not untrainable.has(rule, n)]
         for name in absent:
-            advice = names.near(name, modules=rule.side == "dense")
+            is_table = tables.has(rule, name)
+            advice = _IS_A_TABLE if is_table else names.near(name, modules=rule.side == "dense")
             problems.append(f"{quote(name, 200)} in rule `{rule.name}` matches no {noun}: {advice}")
         if absent or rule.name in owning:
             continue
@@ -126,7 +136,8 @@ def _idle_rules(
                 f"rule `{rule.name}` does nothing: other rules take all that it selects"
             )
         elif not untrainable.selected_by(rule):
-            advice = names.near(rule.pattern or "", is_pattern=True)
+            is_table = bool(tables.selected_by(rule))
+            advice = _IS_A_TABLE if is_table else names.near(rule.pattern or "", is_pattern=True)
             problems.append(f"rule `{rule.name}` matches no {noun}: {advice}")
         elif not rule.frozen:
             problems.append(f"rule `{rule.name}` matches only what has `requires_grad=False`")

@@ -61,6 +61,7 @@ def make_plan(config: TrainConfig, model: Model, warnings: list[str]) -> Plan:
     notes = list(outline.notes)
     tables = plan_tables(config, sparse, model.tables, warnings, notes)
     dense, parameters = _plan_dense(config, dense, model, warnings)
+    warnings += _tables_left_unfrozen(dense, tables)
     if len(dense) > 1:
         ties = [parameter for parameter in parameters if len(parameter.aliases) > 1]
         notes += [
@@ -124,7 +125,8 @@ def _plan_dense(
         warnings.append("`dense_optimizer` has no parameter to train")
         return rules, []
     if model.groups is None or not rules:
-        owners = match(rules, aliases, block.strict_matching, warnings, model.untrainable)
+        tables = (table.parameter for table in model.tables)
+        owners = match(rules, aliases, block.strict_matching, warnings, model.untrainable, tables)
     else:
         rules, owners = _own_groups(config, rules[-1], model.groups, aliases)
     _refuse_orphans("dense_optimizer", "parameters", aliases, owners, warnings)
@@ -146,6 +148,16 @@ def _plan_dense(
         )
     warnings += _cancelled_decays(final, assignments)
     return list(final.values()), assignments
+
+
+def _tables_left_unfrozen(dense: list[Rule], tables: list[Assignment]) -> list[str]:
+    training = Names(table.name for table in tables if not table.rule.frozen)
+    return [
+        f"rule `{rule.name}` does not freeze {listing(found)}: tables follow `sparse_optimizer`, "
+        "so freeze them in `table_optimizers`, or select only the dense parameters"
+        for rule in dense
+        if rule.frozen and (found := training.selected_by(rule))
+    ]
 
 
 def _cancelled_decays(rules: dict[str, Rule], assignments: list[Assignment]) -> list[str]:
@@ -256,6 +268,9 @@ def _step_notes(config: TrainConfig) -> list[str]:
         whose = "all gradients" if clipping.include_tables else "dense gradients"
         how = f"a global {clipping.norm_type:g}-norm of " if kind == "norm" else "a value of "
         notes.append(f"{whose} are clipped to {how}{clipping.max_gradient:g}")
+    if dense.HasField("no_decay"):
+        exempt = listing(dense.no_decay.regex_pattern) or "biases and norms"
+        notes.append(f"weight decay passes over {exempt}")
     if dense.HasField("ema"):
         notes.append(f"an average of the dense weights is kept too, with decay {dense.ema.decay:g}")
     if dense.enable_state_sharding:

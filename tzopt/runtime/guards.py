@@ -18,7 +18,8 @@ _USE_OURS = "add `grad_scaler { }` to the config and call `optimizer.scale(loss)
 class Guards:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
-        self._steps, self._is_unsynced, self._has_overrun = 0, False, False
+        self._steps, self._is_unsynced = 0, False
+        self._overrun: set[str] = set()
         survey = stepper.survey
         tables = (table.parameter for table in survey.tables)
         self._known = {*survey.trainable, *survey.untrainable, *tables}
@@ -115,14 +116,21 @@ class Guards:
             warn(message)
 
     def _check_overrun(self) -> None:
-        clock, length = self._stepper.clock, self._stepper.plan.updates
-        if self._has_overrun or length is None or clock.updates < length:
-            return
-        self._has_overrun = True
-        over = f"the run is past the {length} updates that `num_steps` gives it"
+        clock, plan = self._stepper.clock, self._stepper.plan
+        for field, unit, length, count in (
+            ("num_steps", "updates", plan.updates, clock.updates),
+            ("num_epochs", "epochs", plan.epochs, clock.epoch),
+        ):
+            if length is not None and count >= length and field not in self._overrun:
+                self._overrun.add(field)
+                self._report_overrun(field, f"the {length} {unit} that `{field}` gives it")
+
+    def _report_overrun(self, field: str, length: str) -> None:
+        over = f"the run is past {length}"
         for name, rate in self._stepper.rates.items():
             rule = rate.rule
-            if rule.needs_epochs and not clock.epoch:
+            has_run_out = rule.schedule and rule.lr and rule.lr_scale and not rate.current()
+            if rule.needs_epochs and not self._stepper.clock.epoch:
                 warn(f"{over}, and `{name}` is still in epoch 0: call `optimizer.end_epoch()`")
-            elif rule.schedule and rule.lr and rule.lr_scale and not rate.current():
-                warn(f"{over}, and the rate of `{name}` is 0: raise `num_steps`")
+            elif has_run_out and rate.by_epoch == (field == "num_epochs"):
+                warn(f"{over}, and the rate of `{name}` is 0: raise `{field}`")

@@ -16,7 +16,7 @@ from tzopt.config.diagnostics import listing, warn
 from tzopt.runtime.engine import Engine
 from tzopt.runtime.plugin_state import Entry
 from tzopt.runtime.rates import Group, options_of
-from tzopt.runtime.state import CheckpointError, Format, keys_of, read_manifest
+from tzopt.runtime.state import CheckpointError, Format, keys_of, read_manifest, unescaped
 from tzopt.runtime.survey import is_distributed
 from tzopt.tables.state import prepare_load
 
@@ -51,7 +51,7 @@ def refuse_mismatches(found: dict[str, str]) -> None:
     if found:
         raise CheckpointError(
             f"the checkpoint does not fit:\n{describe(found)}\n"
-            "To start just these afresh, load with `reset_mismatched=True`"
+            "To go on without the saved state of just these, load with `reset_mismatched=True`"
         )
 
 
@@ -132,7 +132,7 @@ def _dense_writes(
             misfits += [f"{name}.{k}" for k in current if not _fits(entry.get(k), current[k])]
             if keys is None and engine.is_custom and not entry:
                 misfits.append(name)
-            writes.append(partial(_adopt, engine, parameter, entry))
+            writes.append(partial(_adopt, engine, parameter, unescaped(entry)))
     return writes
 
 
@@ -223,17 +223,19 @@ def _restore_groups(format: Format, groups: Any, settings: list[dict[str, str]])
     """Set the rates, and what a user's scheduler wrote where the config is as it was."""
     origin = {name: index for index, group in enumerate(groups) for name in group["param_names"]}
     changes, continued = [], []
-    for group, built, new in zip(
-        format.stepper.groups, format.as_built, format.group_settings, strict=True
+    # Changes go by the rule's name, so that its groups do not each repeat them.
+    rules = [name for name, rate in format.stepper.rates.items() for _ in rate.groups]
+    for rule, group, built, new in zip(
+        rules, format.stepper.groups, format.as_built, format.group_settings, strict=True
     ):
         names = (format.names.get(parameter) for parameter in group["params"])
         sources = list(dict.fromkeys(origin[name] for name in names if name in origin))
         for index in sources:
-            changes += _changes(f"`{group['name']}` ", settings[index], new)
+            changes += _changes(f"`{rule}` ", settings[index], new)
         if not sources:
             continue
         old = settings[sources[0]]
-        continued.append((group, groups[sources[0]], old["lr"] != new["lr"]))
+        continued.append((rule, group, groups[sources[0]], old["lr"] != new["lr"]))
         for key, value in options_of(groups[sources[0]]).items():
             causes = ("lr", "lr_scale", "schedule") if key in ("lr", "initial_lr") else (key,)
             if all(old.get(cause) == new.get(cause) for cause in causes):
@@ -241,9 +243,9 @@ def _restore_groups(format: Format, groups: Any, settings: list[dict[str, str]])
             elif key in built:
                 group[key] = built[key]
     format.stepper.follow_clock()
-    for group, saved, lr_was_edited in continued:
+    for rule, group, saved, lr_was_edited in continued:
         if group["lr"] != saved["lr"]:
-            changes.append(f"`{group['name']}` next rate: {saved['lr']:g} -> {group['lr']:g}")
+            changes.append(f"`{rule}` next rate: {saved['lr']:g} -> {group['lr']:g}")
         if lr_was_edited:
             _check_edit_holds(group, saved)
     return changes
@@ -260,6 +262,7 @@ def _check_edit_holds(group: Group, saved: Group) -> None:
 def _changes(prefix: str, old: dict[str, str], new: dict[str, str]) -> list[str]:
     return [
         f"{prefix}{key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
+        + (", only for state that starts afresh" if key == "initial_accumulator_value" else "")
         for key in {**old, **new}
         if old.get(key) != new.get(key) and key != "fused"
     ]

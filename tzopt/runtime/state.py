@@ -23,6 +23,7 @@ from tzopt.runtime.survey import is_distributed
 from tzopt.tables.state import export_state
 
 VERSION = 1
+_OUR_KEYS = ("ema", "keys", "started")
 
 
 class CheckpointError(ValueError):
@@ -63,11 +64,12 @@ class Format:
             assignment = self.stepper.assignments[name]
             rule = assignment.rule
             state = plugins[name] if rule.custom_type else _state_names(rule, assignment.shape)
+            has_row_state = name in shards and any(map(catalog.is_row_state, state))
             described[name] = {
                 "optimizer": f"{rule.side} {rule.custom_type or rule.optimizer}",
                 "shape": list(assignment.shape),
                 "state": state,
-                "column_shards": shards[name] if any(map(catalog.is_row_state, state)) else 1,
+                "column_shards": shards[name] if has_row_state else 1,
             }
         return described
 
@@ -131,7 +133,9 @@ class Format:
             self._warn_of_losses()
         for updater in stepper.updaters:
             updater.settle()
-        entries = {self.names[p]: dict(entry) for p, entry in live_state(stepper).items() if entry}
+        entries = {
+            self.names[p]: escaped(entry) for p, entry in live_state(stepper).items() if entry
+        }
         for engine in stepper.engines:
             for parameter in engine.owned() if engine.starts_lazily else ():
                 entry = entries.setdefault(self.names[parameter], {})
@@ -171,6 +175,19 @@ class Format:
             if any(isinstance(key, str) for key in engine.local.state):
                 name = type(engine.local).__name__
                 warn(f"`{name}` keeps state that belongs to no parameter, and that is not saved")
+
+
+def escaped(entry: Entry) -> Entry:
+    """A plugin's key that is also one of ours gets an underscore, and so does one that has some."""
+    return {f"{key}_" if _is_like_ours(key) else key: value for key, value in entry.items()}
+
+
+def unescaped(entry: Entry) -> Entry:
+    return {key[:-1] if _is_like_ours(key) else key: value for key, value in entry.items()}
+
+
+def _is_like_ours(key: object) -> bool:
+    return isinstance(key, str) and key.rstrip("_") in _OUR_KEYS
 
 
 def keys_of(entry: Entry) -> str:

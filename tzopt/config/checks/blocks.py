@@ -5,7 +5,14 @@ from __future__ import annotations
 from tzopt.config import patterns, schema
 from tzopt.config.bind import Node
 from tzopt.config.checks.optimizers import check_optimizer, check_weight_decay
-from tzopt.config.checks.schedules import Run, check_lr_is_used, check_schedule, is_flat, own_rates
+from tzopt.config.checks.schedules import (
+    Run,
+    check_inherited_rates,
+    check_lr_is_used,
+    check_schedule,
+    is_flat,
+    own_rates,
+)
 from tzopt.config.diagnostics import Report, listing, quote
 
 _RULE_SETTINGS = ("optimizer", "learning_rate", "lr", "weight_decay", "lr_scale")
@@ -66,6 +73,8 @@ def _check_training(owner: Node, block: Node, run: Run, report: Report) -> None:
         is_shared = rated_by is optimizer and (own is None or _rate_has_heirs(owner))
         if rated_by.has("lr") and (rated_by["lr"] == 0 or not is_shared):
             check_lr_is_used(rated_by, schedule, report)
+        if scheduled_by is not owner and (own or owner.has("lr")):
+            check_inherited_rates(rated_by, schedule, report)
     unsure = "relative_step" in optimizer.damaged or "learning_rate" in scheduled_by.damaged
     if rated_by.lacks("lr") and own_rates(schedule) is None and not unsure:
         message = f"`{optimizer.name}` has no `lr`, so it trains at {optimizer['lr']:g}"

@@ -27,6 +27,8 @@ def check_schedule(
         message = "a phase's `by_epoch` differs from that of `joined_learning_rate`"
         report.add("conflict", node.at("by_epoch"), message, "set it there only")
     _check_warmup(node, report)
+    if by_epoch:
+        _check_first_epoch_trains(node, report)
     _check_lists(node, report)
     for field in ("min_learning_rate", "warmup_learning_rate"):
         if lr and node.has(field) and node[field] > lr:
@@ -77,6 +79,14 @@ def _check_warmup(node: Node, report: Report) -> None:
     elif node["warmup_learning_rate"]:
         message = "`warmup_learning_rate` does nothing without a warmup"
         report.add("no-effect", node.at("warmup_learning_rate"), message, help)
+
+
+def _check_first_epoch_trains(node: Node, report: Report) -> None:
+    warmup = next((field for field in ("warmup_size", "warmup_ratio") if node[field]), None)
+    if warmup and node.lacks("warmup_learning_rate"):
+        message = f"with `by_epoch`, `{warmup}` holds the rate at 0 for a whole epoch"
+        help = "set `warmup_learning_rate`, to 0 if you mean that; or remove `by_epoch`"
+        report.add("no-effect", node.at(warmup), message, help)
 
 
 def _check_lists(node: Node, report: Report) -> None:
@@ -162,6 +172,16 @@ def _check_phases(
             if phase.has("lr"):
                 check_lr_is_used(phase, schedule, report)
         start += phase["size"]
+
+
+def check_inherited_rates(owner: Node, schedule: Node, report: Report) -> None:
+    """Warn where a rule's own `lr` lasts only until its block's schedule sets a higher one."""
+    if schedule.name != "manual_step_learning_rate" or schedule.damaged or schedule["warmup"]:
+        return
+    if 0 < owner["lr"] < (peak := max(schedule["learning_rates"], default=0)):
+        message = f"`lr` is {owner['lr']:g}, but the block's `{schedule.name}` takes it to {peak:g}"
+        help = "give this rule a schedule of its own, or scale the block's curve with `lr_scale`"
+        report.add("above-lr", owner.at("lr"), message, help)
 
 
 def check_lr_is_used(owner: Node, schedule: Node, report: Report) -> None:
