@@ -125,7 +125,11 @@ def _report_unknown(node: Node, entry: Entry, block: Block, report: Report) -> N
         report.add("unknown-setting", entry.span, message, guess.help)
         return
     message = f"`{node.name}` has no field {quote(entry.name)}"
-    help = guess.help_for_override if entry.span.source.is_override else guess.help
+    help = guess.help
+    if guess.is_misplaced and entry.span.source.is_override:
+        help += "; write the whole path, as `tzopt show` nests it"
+    elif guess.is_misplaced:
+        help += "; check the braces"
     report.add("unknown-field", entry.span, message, help)
     if guess.field:
         node.damaged.add(guess.field)

@@ -65,7 +65,6 @@ _ADVICE = {
     "gradient_clipping": "it is for sparse optimizers; `grad_clipping { }` clips dense gradients",
     "num_training_steps": "set `num_steps` for the run, or the decay's length without the warmup",
 }
-_BRACES = "; check the braces"
 _CHOICES = {
     "optimizer": ("optimizers", ("optimizer", "optimiser")),
     "learning_rate": ("schedules", ("learning_rate", "_lr", "schedule", "scheduler")),
@@ -84,10 +83,8 @@ class Guess(NamedTuple):
     """The field or oneof of this message that was meant."""
     is_ours: bool = True
     """Whether the name is, or is close to, one of the schema's."""
-
-    @property
-    def help_for_override(self) -> str:
-        return self.help.replace(_BRACES, "; write the whole path, as `tzopt show` nests it")
+    is_misplaced: bool = False
+    """Whether the name is right, and only stands at the wrong depth."""
 
 
 def snake_case(name: str) -> str:
@@ -115,28 +112,32 @@ def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Gu
         field = schema.field_named(descriptor, neighbour)
         if field and field.message_type and schema.field_named(field.message_type, name):
             return Guess(f"it belongs inside `{neighbour}`")
-    home = next((path for path, d in schema.messages() if schema.field_named(d, name)), None)
+    home = _home(schema.ROOT, name)
     is_root = descriptor is schema.ROOT
     if home is None and (near := nearest(name, names, cutoff=0.8 if is_root else 0.7)):
         return Guess(f"did you mean `{near[0]}`?", near[0])
     if home is not None and (is_root or schema.members(descriptor, "optimizer")):
-        inside = next((p for p, d in schema.messages(descriptor) if name in d.fields_by_name), home)
+        inside = _home(descriptor, name) or home
         place = f"inside a block such as `{inside}`" if inside else "beside the optimizer blocks"
-        return Guess(f"it belongs {place}{_BRACES}")
+        return Guess(f"it belongs {place}", is_misplaced=True)
     if not is_root and schema.members(descriptor, "optimizer"):
         for known in _SYNONYMS.get(name, ()):
-            homes = (path for path, d in schema.messages(descriptor) if known in d.fields_by_name)
-            if block := next(homes, None):
+            if block := _home(descriptor, known):
                 return Guess(f"here it is called `{known}`, inside a block such as `{block}`")
     if is_root:
         near = nearest(name, _TRAINER_FIELDS, cutoff=0.8)
         help = f"did you mean `{near[0]}`?" if near else "remove it, unless your trainer reads it"
         return Guess(help, is_ours=False)
     if name in schema.ROOT.fields_by_name["dense_optimizer"].message_type.fields_by_name:
-        return Guess(f"it belongs beside this block, not in it{_BRACES}")
+        return Guess("it belongs beside this block, not in it", is_misplaced=True)
     if name == "lr":
         return Guess("it belongs in the optimizer, and the schedule starts from it")
     return Guess(f"its fields are {listing(names, len(names))}")
+
+
+def _home(under: schema.Descriptor, name: str) -> str | None:
+    """The path of the nearest message that has this field."""
+    return next((path for path, d in schema.messages(under) if schema.field_named(d, name)), None)
 
 
 def _guess_choice(descriptor: schema.Descriptor, name: str) -> Guess | None:

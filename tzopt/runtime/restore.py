@@ -224,14 +224,17 @@ def _restore_groups(format: Format, groups: Any, settings: list[dict[str, str]])
     origin = {name: index for index, group in enumerate(groups) for name in group["param_names"]}
     changes, continued = [], []
     # Changes go by the rule's name, so that its groups do not each repeat them.
-    rules = [name for name, rate in format.stepper.rates.items() for _ in rate.groups]
     for rule, group, built, new in zip(
-        rules, format.stepper.groups, format.as_built, format.group_settings, strict=True
+        format.group_rules,
+        format.stepper.groups,
+        format.as_built,
+        format.group_settings,
+        strict=True,
     ):
         names = (format.names.get(parameter) for parameter in group["params"])
         sources = list(dict.fromkeys(origin[name] for name in names if name in origin))
         for index in sources:
-            changes += _changes(f"`{rule}` ", settings[index], new)
+            changes += _changes(f"`{rule.name}` ", settings[index], new)
         if not sources:
             continue
         old = settings[sources[0]]
@@ -245,7 +248,7 @@ def _restore_groups(format: Format, groups: Any, settings: list[dict[str, str]])
     format.stepper.follow_clock()
     for rule, group, saved, lr_was_edited in continued:
         if group["lr"] != saved["lr"]:
-            changes.append(f"`{rule}` next rate: {saved['lr']:g} -> {group['lr']:g}")
+            changes.append(f"`{rule.name}` next rate: {saved['lr']:g} -> {group['lr']:g}")
         if lr_was_edited:
             _check_edit_holds(group, saved)
     return changes

@@ -46,6 +46,7 @@ class Format:
         self.stepper = stepper
         self.names: dict[Tensor, str] = {p: name for name, p in stepper.dense.items()}
         self.names |= {table.parameter: table.facts.parameter for table in stepper.tables}
+        self.group_rules = [rate.rule for rate in stepper.rates.values() for _ in rate.groups]
         self.as_built = [options_of(group) for group in stepper.groups]
         """Each group's options as the config gave them, before any scheduler of the user's."""
 
@@ -75,7 +76,6 @@ class Format:
 
     @cached_property
     def group_settings(self) -> list[dict[str, str]]:
-        rules = [rate.rule for rate in self.stepper.rates.values() for _ in rate.groups]
         return [
             {key: repr(value) for key, value in ({} if r.side == "dense" else r.settings).items()}
             | {key: repr(value) for key, value in options.items()}
@@ -84,7 +84,7 @@ class Format:
                 "lr_scale": repr(r.lr_scale),
                 "schedule": str(r.schedule or "none"),
             }
-            for r, options in zip(rules, self.as_built, strict=True)
+            for r, options in zip(self.group_rules, self.as_built, strict=True)
         ]
 
     @cached_property

@@ -94,7 +94,7 @@ class _LookedUp:
         output.register_hook(lambda _: self._in_this_pass.append(ids.flatten()))
 
     def end_pass(self, _: Tensor) -> None:
-        """A hook on the weight. If it has no gradient, `model.zero_grad()` dropped the rest."""
+        """A hook on the weight. No gradient, or zeros, means `model.zero_grad()` was called."""
         so_far = self._weight.grad
         earlier = self.ids if self.ids and so_far is not None and _has_any(so_far) else []
         self.ids, self._in_this_pass = earlier + self._in_this_pass, []

@@ -23,6 +23,8 @@ from tzopt.tables.row_gradient import AnyRowGradient, RowTerms, sort_by_row
 from tzopt.tables.table import Kernel
 from tzopt.tables.updater import Hook, Updater
 
+_Keep = Callable[[list[tuple[Block, RowTerms]]], None]
+
 
 class _Divert(torch.autograd.Function):
     """Passes `output` on, and hands its gradient to `receive`, which returns that of `weights`."""
@@ -77,7 +79,7 @@ class _Capture:
         self,
         lookup: dict[str, Any],
         output: Tensor,
-        keep: Callable[[Block, RowTerms], None] | None,
+        keep: _Keep | None,
     ) -> Tensor:
         if lookup.get("vbe_output") is not None:
             raise NotImplementedError(
@@ -92,7 +94,7 @@ class _Capture:
     def _receive(
         self,
         lookup: dict[str, Any],
-        keep: Callable[[Block, RowTerms], None] | None,
+        keep: _Keep | None,
         gradient: Tensor,
     ) -> Tensor | None:
         weights = lookup.get("per_sample_weights")
@@ -101,6 +103,7 @@ class _Capture:
         )
         if (keep is None and result is None) or not len(lookup["indices"]):
             return result
+        found = []
         for index, block in enumerate(self._blocks):
             ids, gradients, picks, shares, where = self._hits(index, lookup, gradient)
             if result is not None:
@@ -109,7 +112,9 @@ class _Capture:
             if weights is not None:
                 shares = weights[where] if shares is None else shares * weights[where]
             if keep:
-                keep(block, sort_by_row(ids, gradients, picks, shares))
+                found.append((block, sort_by_row(ids, gradients, picks, shares)))
+        if keep:
+            keep(found)
         return result
 
     def _hits(self, index: int, lookup: dict[str, Any], gradient: Tensor) -> _Hits:
@@ -168,16 +173,17 @@ class CapturedKernel(AtStep):
             self._clip_gradient_of(output)
         return output
 
-    def _keep(self, block: Block, terms: RowTerms) -> None:
+    def _keep(self, found: list[tuple[Block, RowTerms]]) -> None:
         self._forget_if_zeroed()
         self._marks.set()
         if (probe := self.probe) is None:
-            self._captured.append((block, terms.to_keep()))
+            self._captured += [(block, terms.to_keep()) for block, terms in found]
             return
-        self._captured.append((block, gradient := terms.summed()))
-        # 1, or NaN after an overflow. A scaler's `unscale_` leaves its factor here.
-        one = 1 + 0 * gradient.values.sum().float()
-        probe.grad = one if probe.grad is None else probe.grad * one
+        for block, terms in found:
+            self._captured.append((block, gradient := terms.summed()))
+            # 1, or NaN after an overflow. A scaler's `unscale_` leaves its factor here.
+            one = 1 + 0 * gradient.values.sum().float()
+            probe.grad = one if probe.grad is None else probe.grad * one
 
     def _forget_if_zeroed(self) -> None:
         """`model.zero_grad()` knows nothing of us, but it takes our marks off the tables."""
