@@ -243,6 +243,8 @@ class TestFrameworks:
         {"learning_rate": 0.5},
         {"weight_decay": 0.2},
         {"adam_beta2": 0.9999},
+        {"weight_decay": 0.1},  # the config has this value, but as its `lr`
+        {"adam_beta2": 0.9},  # and this as its `beta1`
         {"warmup_steps": 3},
         {"lr_scheduler_type": "cosine"},
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import transformers
@@ -12,8 +13,15 @@ from tzopt.hosts.agreement import Setting, check_host, ours_among
 from tzopt.runtime.optimizer import Optimizer
 from tzopt.runtime.rates import PassiveScheduler
 
-_FOR_ITS_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-_FOR_ITS_SCHEDULER = ("lr_scheduler_type", "warmup_steps", "warmup_ratio")
+# Trainer's arguments, each with the setting of a rule that could have the same value.
+_FOR_ITS_OPTIMIZER = {
+    "learning_rate": "lr",
+    "weight_decay": "weight_decay",
+    "adam_beta1": "beta1",
+    "adam_beta2": "beta2",
+    "adam_epsilon": "eps",
+}
+_FOR_ITS_SCHEDULER = {"lr_scheduler_type": "", "warmup_steps": "warmup_size", "warmup_ratio": ""}
 
 
 class TrainerCallback(transformers.TrainerCallback):
@@ -43,11 +51,17 @@ def _check_arguments(args: Any, optimizer: Optimizer, scheduler: Any) -> None:
     scheduler = getattr(scheduler, "scheduler", scheduler)  # out of accelerate's wrapper
     rules = [rule for rule in optimizer.plan.rules if not rule.frozen]
     # A script may well pass its arguments on, as overrides of the config.
-    configured = [value for rule in rules for value in (rule.lr, *rule.settings.values())]
-    configured += [rule.schedule.warmup_size for rule in rules if rule.schedule]
+    configured = [
+        rule.settings | {"lr": rule.lr, "warmup_size": rule.schedule and rule.schedule.warmup_size}
+        for rule in rules
+    ]
     is_passive = isinstance(scheduler, PassiveScheduler)
-    unread = _changed(args, _FOR_ITS_OPTIMIZER + (_FOR_ITS_SCHEDULER if is_passive else ()))
-    if unused := [name for name in unread if getattr(args, name) not in configured]:
+    unread = _FOR_ITS_OPTIMIZER | (_FOR_ITS_SCHEDULER if is_passive else {})
+    if unused := [
+        name
+        for name in _changed(args, unread)
+        if all(settings.get(unread[name]) != getattr(args, name) for settings in configured)
+    ]:
         warn(f"Trainer does not use {listing(unused)} with this optimizer: set that in the config")
     constant = [rule.name for rule in rules if not rule.schedule]
     if constant and _is_linear_decay(scheduler) and not _changed(args, _FOR_ITS_SCHEDULER):
@@ -57,7 +71,7 @@ def _check_arguments(args: Any, optimizer: Optimizer, scheduler: Any) -> None:
         )
 
 
-def _changed(args: Any, names: tuple[str, ...]) -> list[str]:
+def _changed(args: Any, names: Iterable[str]) -> list[str]:
     defaults = transformers.TrainingArguments.__dataclass_fields__
     return [n for n in names if n in defaults and getattr(args, n) != defaults[n].default]
 

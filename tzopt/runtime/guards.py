@@ -123,14 +123,14 @@ class Guards:
         ):
             if length is not None and count >= length and field not in self._overrun:
                 self._overrun.add(field)
-                self._report_overrun(field, f"the {length} {unit} that `{field}` gives it")
+                self._report_overrun(f"the {length} {unit} that `{field}` gives it")
 
-    def _report_overrun(self, field: str, length: str) -> None:
+    def _report_overrun(self, length: str) -> None:
         over = f"the run is past {length}"
         for name, rate in self._stepper.rates.items():
             rule = rate.rule
-            has_run_out = rule.schedule and rule.lr and rule.lr_scale and not rate.current()
             if rule.needs_epochs and not self._stepper.clock.epoch:
                 warn(f"{over}, and `{name}` is still in epoch 0: call `optimizer.end_epoch()`")
-            elif has_run_out and rate.by_epoch == (field == "num_epochs"):
+            elif rule.schedule and rule.lr and rule.lr_scale and not rate.current():
+                field = "num_epochs" if rate.by_epoch else "num_steps"
                 warn(f"{over}, and the rate of `{name}` is 0: raise `{field}`")
