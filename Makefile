@@ -32,7 +32,7 @@ TORCHRUN = -m torch.distributed.run --nproc-per-node $(RANKS) \
 	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
 test: $(VENV)/.full  ## Run the tests
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	TABLES=$(TABLES) $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.full  ## Check style, types, layers, the schema and generated files
 	$(BIN)/ruff check .
@@ -40,7 +40,7 @@ lint: $(VENV)/.full  ## Check style, types, layers, the schema and generated fil
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
-	PATH="$(abspath $(BIN)):$$PATH" scripts/check_breaking.sh
+	$(BIN)/buf breaking --against tests/released/schema.binpb
 	scripts/gen_protos.sh --check
 	$(BIN)/python scripts/gen_docs.py --check
 

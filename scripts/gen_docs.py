@@ -10,12 +10,14 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import tzopt
 from tzopt import cli
+from tzopt.cli import reference
 from tzopt.cli.chart import Line, Panel
-from tzopt.cli.outline import outline
-from tzopt.config import reference, schema
+from tzopt.diagnostics import Source
+from tzopt.plan.trace import RateTrace
 from tzopt.protos.schedule_pb2 import Phase
+from tzopt.resolve.read import read
+from tzopt.syntax import schema
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 
@@ -143,11 +145,11 @@ def draw_schedules(path: Path) -> None:
         figure = Figure(figsize=(12, 4.4))
         grid = figure.subplots(2, math.ceil(len(schedules) / 2), sharey=True, squeeze=False)
         for axes, choice in zip(grid.flat, schedules, strict=False):
-            planned = outline(tzopt.loads(choice.example()))
-            course = planned.course(planned.plan.rules[0])
-            draw_view(axes, Panel(course.unit, [Line(choice.name, course, 0)]), course.length)
+            recipe = read(Source(choice.name, choice.example())).recipe
+            trace = RateTrace.of(recipe.rules[0], recipe.updates, recipe.epochs)
+            draw_view(axes, Panel(trace.unit, [Line(choice.name, trace, 0)]), trace.length)
             axes.set_title(choice.name, fontsize=9.5)
-            axes.set_ylim(0, 1.05 * course.peak)
+            axes.set_ylim(0, 1.05 * trace.peak)
             axes.label_outer()
         for axes in grid[:, 0]:
             axes.set_ylabel("learning rate")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from optional import need_torchrec
 
 import tzopt
 from tzopt.cli import main
@@ -29,7 +30,7 @@ def test_code_blocks(page, tmp_path, monkeypatch, capsys):
     namespace = {"__name__": f"docs_{page.stem}"}
     blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
     if any("torchrec" in code for kind, code in blocks if kind == "python"):
-        pytest.importorskip("torchrec")
+        need_torchrec()
     for kind, code in blocks:
         assert kind in ("textproto", "python", "sh", "console", "text", "yaml", "toml", "json")
         if name := re.match(r"# (\w+\.(config|py))\n", code):

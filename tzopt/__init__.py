@@ -11,42 +11,42 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from tzopt.config.diagnostics import ConfigError as ConfigError
-    from tzopt.config.diagnostics import ConfigWarning as ConfigWarning
-    from tzopt.config.diagnostics import Diagnostic as Diagnostic
-    from tzopt.config.read import check as check
-    from tzopt.config.read import load as load
-    from tzopt.config.read import loads as loads
-    from tzopt.config.show import show as show
+    from tzopt.catalog.registry import register_optimizer as register_optimizer
+    from tzopt.checkpoint.files import load_checkpoint as load_checkpoint
+    from tzopt.checkpoint.files import save_checkpoint as save_checkpoint
+    from tzopt.compiler import attach as attach
+    from tzopt.compiler import build as build
+    from tzopt.diagnostics import ConfigError as ConfigError
+    from tzopt.diagnostics import ConfigWarning as ConfigWarning
+    from tzopt.diagnostics import Diagnostic as Diagnostic
     from tzopt.hosts.lightning import LightningCallback as LightningCallback
     from tzopt.hosts.trainer import TrainerCallback as TrainerCallback
     from tzopt.lr_scheduler import BaseLR as BaseLR
+    from tzopt.optimizer import Optimizer as Optimizer
     from tzopt.optimizer_builder import create_dense_optimizer as create_dense_optimizer
     from tzopt.optimizer_builder import create_scheduler as create_scheduler
     from tzopt.optimizer_builder import create_sparse_optimizer as create_sparse_optimizer
     from tzopt.plan.plan import Plan as Plan
     from tzopt.protos.train_pb2 import TrainConfig as TrainConfig
-    from tzopt.registry import register_optimizer as register_optimizer
-    from tzopt.runtime.build import attach as attach
-    from tzopt.runtime.build import build as build
-    from tzopt.runtime.checkpoint import load_checkpoint as load_checkpoint
-    from tzopt.runtime.checkpoint import save_checkpoint as save_checkpoint
-    from tzopt.runtime.optimizer import Optimizer as Optimizer
-    from tzopt.runtime.state import CheckpointError as CheckpointError
+    from tzopt.resolve.read import check as check
+    from tzopt.resolve.read import load as load
+    from tzopt.resolve.read import loads as loads
+    from tzopt.resolve.show import show as show
+    from tzopt.stateful import CheckpointError as CheckpointError
 
 _EXPORTS = {
-    "config.diagnostics": ("ConfigError", "ConfigWarning", "Diagnostic"),
-    "config.read": ("check", "load", "loads"),
-    "config.show": ("show",),
+    "catalog.registry": ("register_optimizer",),
+    "checkpoint.files": ("load_checkpoint", "save_checkpoint"),
+    "compiler": ("attach", "build"),
+    "diagnostics": ("ConfigError", "ConfigWarning", "Diagnostic"),
     "lr_scheduler": ("BaseLR",),
+    "optimizer": ("Optimizer",),
     "optimizer_builder": ("create_dense_optimizer", "create_scheduler", "create_sparse_optimizer"),
     "plan.plan": ("Plan",),
     "protos.train_pb2": ("TrainConfig",),
-    "registry": ("register_optimizer",),
-    "runtime.build": ("attach", "build"),
-    "runtime.checkpoint": ("load_checkpoint", "save_checkpoint"),
-    "runtime.optimizer": ("Optimizer",),
-    "runtime.state": ("CheckpointError",),
+    "resolve.read": ("check", "load", "loads"),
+    "resolve.show": ("show",),
+    "stateful": ("CheckpointError",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

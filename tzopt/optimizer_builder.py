@@ -7,51 +7,55 @@ TorchEasyRec's own messages too. Where a result could not carry a setting, it ra
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from google.protobuf.message import Message
 from torch import nn
 from torch.optim import Optimizer
 
-from tzopt.config import schema
-from tzopt.config.diagnostics import ConfigError, warn
-from tzopt.config.literals import parse_params
-from tzopt.config.patterns import module_pattern
-from tzopt.config.read import as_text, recheck_text
+from tzopt.catalog.schedule import OPEN, Schedule
+from tzopt.diagnostics import Report, Section, Span, mistake, warn
+from tzopt.diagnostics.places import MODEL
 from tzopt.lr_scheduler import BaseLR, ConstantLR
-from tzopt.plan.matching import Names
-from tzopt.plan.rules import custom_type_of, optimizer_of
-from tzopt.plugins import OptimizerClass, dense_class_and_kwargs
+from tzopt.plugins.optimizers import OptimizerClass, dense_class
+from tzopt.plugins.schedules import scheduler_for
 from tzopt.protos import optimizer_pb2
+from tzopt.resolve.check_schedules import check_length_is_known, check_schedule
+from tzopt.resolve.fit import schedule_of
+from tzopt.resolve.messages import checking
+from tzopt.resolve.name_index import NameIndex
+from tzopt.resolve.patterns import module_pattern
+from tzopt.resolve.rule import Origin, Rule
 from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
 
-_KINDS = {
-    "SparseOptimizer": "sparse_optimizer",
-    "TableOptimizer": "sparse_optimizer",
-    "DenseOptimizer": "dense_optimizer",
-    "PartOptimizer": "dense_optimizer",
-}
+_BLOCKS = {"SparseOptimizer": "sparse_optimizer", "DenseOptimizer": "dense_optimizer"}
+_RULES = {"TableOptimizer": "sparse_optimizer", "PartOptimizer": "dense_optimizer"}
+_USE_BUILD = "use `tzopt.build(config, model)`, which applies it"
 
 
-def create_sparse_optimizer(optimizer_config: Any) -> tuple[OptimizerClass, dict[str, Any]]:
+def create_sparse_optimizer(optimizer_config: Message) -> tuple[OptimizerClass, dict[str, Any]]:
     """A TorchRec class and its arguments, for `apply_optimizer_in_backward`."""
-    block = _checked(optimizer_config, "sparse_optimizer")
-    _refuse_to_lose(
-        table_optimizers=block.table_optimizers, update=block.update == optimizer_pb2.AT_STEP
-    )
-    name, lr, settings = optimizer_of(block, block)
-    _refuse_to_lose(initial_accumulator_value=settings.pop("initial_accumulator_value", 0))
-    _refuse_to_lose(**{f"{name}_optimizer": name in ("adadelta", "rmsprop")})
-    message = schema.chosen(block, "optimizer")
-    for ours in ("eps", "eta"):  # TorchEasyRec has neither, and their defaults are FBGEMM's
-        if ours in settings and not message.HasField(ours):
-            del settings[ours]
-    return sparse_class_and_kwargs(name, lr, settings)
+    with _checking(optimizer_config, "sparse_optimizer") as (block, rules, _):
+        # IN_BACKWARD is what the class does.
+        _refuse_all_but(block, *(["update"] if block["update"] == "IN_BACKWARD" else []))
+        (rule,) = rules
+        written, settings = rule.written.optimizer, rule.settings
+        if not rule.spec.class_path:
+            raise _cannot_carry(written.name, written.span)
+        if settings.get(start := "initial_accumulator_value"):
+            raise _cannot_carry(start, written.at(start))
+    # TorchEasyRec has neither of these, and their defaults are FBGEMM's.
+    for name in filter(written.lacks, ("eps", "eta")):
+        settings.pop(name, None)
+    return sparse_class_and_kwargs(rule.sparse_spec, rule.lr, settings)
 
 
-def create_dense_optimizer(optimizer_config: Any) -> tuple[OptimizerClass, dict[str, Any]]:
+def create_dense_optimizer(optimizer_config: Message) -> tuple[OptimizerClass, dict[str, Any]]:
     """A `torch.optim` class and its arguments. For the rules, see `create_part_optimizer`.
 
     >>> import tzopt
@@ -60,42 +64,44 @@ def create_dense_optimizer(optimizer_config: Any) -> tuple[OptimizerClass, dict[
     >>> cls.__name__, kwargs["lr"]
     ('RMSprop', 0.01)
     """
-    block = _checked(optimizer_config, "dense_optimizer")
-    if not block.WhichOneof("optimizer"):
-        raise ConfigError("`dense_optimizer` names no optimizer of its own: add one")
-    _refuse_to_lose(
-        enable_state_sharding=block.enable_state_sharding, no_decay=block.HasField("no_decay")
-    )
-    # TorchEasyRec's trainer reads `ema` from its own message.
-    if block.HasField("ema") and isinstance(optimizer_config, optimizer_pb2.DenseOptimizer):
-        message = "a class and its arguments do not carry `ema`; `tzopt.build` applies it"
-        warn(message)
-    return _dense_pair(block, block)
+    with _checking(optimizer_config, "dense_optimizer") as (block, rules, report):
+        if rules[-1].origin is not Origin.BLOCK:
+            message = "`dense_optimizer` names no optimizer of its own"
+            raise mistake("missing", message, "add one", block.span)
+        _refuse_all_but(block, "part_optimizers", "strict_matching", "ema")
+        # TorchEasyRec's trainer reads `ema` from its own message.
+        if block.has("ema") and isinstance(optimizer_config, optimizer_pb2.DenseOptimizer):
+            message = "a class and its arguments do not carry `ema`"
+            report.add("no-effect", block.at("ema"), message, _USE_BUILD)
+    return _dense_pair(rules[-1])
 
 
 def create_scheduler(
-    optimizer: Optimizer, optimizer_config: Any, num_steps: int | None = None
+    optimizer: Optimizer, optimizer_config: Message, num_steps: int | None = None
 ) -> BaseLR:
     """The block's schedule, on `optimizer`.
 
     `num_steps` is the number of updates, which `warmup_ratio` and a left-out span need.
     """
-    return _scheduler(optimizer, _checked(optimizer_config), num_steps)
+    with _checking(optimizer_config, num_steps=num_steps) as (block, _, report):
+        lr = (block.child("optimizer") or Section())["lr"]
+        return _scheduler(optimizer, schedule_of(block, num_steps or OPEN, OPEN), lr, report)
 
 
 def create_part_optimizer(
-    optimizer_config: Any,
+    optimizer_config: Message,
 ) -> tuple[list[OptimizerClass], list[dict[str, Any]], list[str]]:
     """The class, the arguments and the pattern of each of `part_optimizers`."""
-    block = _checked(optimizer_config, "dense_optimizer")
-    _refuse_to_lose(strict_matching=block.strict_matching)
     classes, kwargs, patterns = [], [], []
-    for part in block.part_optimizers:
-        _refuse_to_lose(frozen=part.frozen, lr_scale=part.lr_scale != 1)
-        cls, arguments = _dense_pair(part, block)
-        classes.append(cls)
-        kwargs.append(arguments)
-        patterns.append(part.regex_pattern or "|".join(map(module_pattern, part.module)))
+    with _checking(optimizer_config, "dense_optimizer") as (block, rules, _):
+        if block["strict_matching"]:
+            raise _cannot_carry("strict_matching", block.at("strict_matching"))
+        for rule in (rule for rule in rules if rule.origin is Origin.RULE):
+            _refuse_all_but(rule.written.rule, "regex_pattern", "module", "lr", "weight_decay")
+            cls, arguments = _dense_pair(rule)
+            classes.append(cls)
+            kwargs.append(arguments)
+            patterns.append(rule.pattern or "|".join(map(module_pattern, rule.names)))
     return classes, kwargs, patterns
 
 
@@ -108,7 +114,7 @@ def group_param_by_regex_pattern(
         taken = list(filter(re.compile(pattern).fullmatch, remaining))
         parts.append({name: remaining.pop(name) for name in taken})
         if not taken:
-            names = Names(params)
+            names = NameIndex(params)
             hidden = names.matching(pattern) and "earlier patterns take all that it matches"
             advice = hidden or names.near(pattern, is_pattern=True)
             message = f"the pattern `{pattern}` gets no parameter: {advice}"
@@ -120,7 +126,7 @@ def build_part_optimizers(
     part_optim_cls: Sequence[OptimizerClass],
     part_optim_kwargs: Sequence[dict[str, Any]],
     part_optim_params: Sequence[dict[str, nn.Parameter]],
-) -> tuple[list[Any], list[int]]:
+) -> tuple[list[Optimizer], list[int]]:
     """A TorchRec `KeyedOptimizerWrapper` for each part that has parameters, and their indices."""
     wrap = import_torchrec("torchrec.optim.keyed.KeyedOptimizerWrapper")
     parts = zip(part_optim_cls, part_optim_kwargs, part_optim_params, strict=True)
@@ -134,73 +140,77 @@ def build_part_optimizers(
 
 def create_part_optim_schedulers(
     part_optimizers: Sequence[Optimizer],
-    optimizer_config: Any,
+    optimizer_config: Message,
     part_optim_indices: Sequence[int],
     num_steps: int | None = None,
 ) -> list[BaseLR]:
     """A scheduler for each part. A part with no schedule takes the block's."""
-    block = _checked(optimizer_config, "dense_optimizer")
-    parts = [block.part_optimizers[index] for index in part_optim_indices]
-    return [
-        _scheduler(optimizer, part if part.WhichOneof("learning_rate") else block, num_steps)
-        for optimizer, part in zip(part_optimizers, parts, strict=True)
-    ]
+    with _checking(optimizer_config, "dense_optimizer", num_steps) as (_, rules, report):
+        parts = [rule for rule in rules if rule.origin is Origin.RULE]
+        return [
+            _scheduler(optimizer, parts[index].written.schedule, parts[index].lr, report)
+            for optimizer, index in zip(part_optimizers, part_optim_indices, strict=True)
+        ]
 
 
-def _checked(message: Any, expected: str | None = None) -> Any:
-    """A checked block of our own from a block or rule, ours or TorchEasyRec's."""
+@contextmanager
+def _checking(
+    message: Message, expected: str | None = None, num_steps: int | None = None
+) -> Iterator[tuple[Section, Sequence[Rule], Report]]:
+    """A block or rule, ours or TorchEasyRec's, as a checked block of our own and its rules."""
     kind = getattr(getattr(message, "DESCRIPTOR", None), "name", type(message).__name__)
-    field = _KINDS.get(kind)
+    field = (_BLOCKS | _RULES).get(kind)
     if field is None or expected not in (None, field):
         wanted = f"config.{expected or 'dense_optimizer'}"
         raise TypeError(f"expected an optimizer block, such as `{wanted}`, not a {kind}")
-    if kind in ("PartOptimizer", "TableOptimizer"):
-        message = _as_block(message)
-    return getattr(recheck_text(f"{field} {{\n{as_text(message, indent=2)}}}"), field)
+    block = _as_block(message) if kind in _RULES else message
+    with checking(block, num_steps, field) as (recipe, report):
+        yield recipe.written.children[field][0], recipe.rules, report
 
 
-def _as_block(rule: Any) -> Any:
+def _as_block(rule: Message) -> Message:
     """Just a rule's optimizer and schedule, which is all that it has in common with a block."""
     if not rule.WhichOneof("optimizer"):
-        raise ConfigError("this rule inherits its optimizer: pass its block, or use `tzopt.build`")
-    _refuse_to_lose(lr_scale=getattr(rule, "lr_scale", 1) != 1)
+        help = "pass its block, or use `tzopt.build`"
+        raise mistake("missing", "this rule inherits its optimizer", help)
     stripped = type(rule)()
-    stripped.CopyFrom(rule)
-    for field, _ in rule.ListFields():
-        if not field.containing_oneof:
-            stripped.ClearField(field.name)
+    for field, value in rule.ListFields():
+        if field.containing_oneof:
+            getattr(stripped, field.name).CopyFrom(value)
+        elif (
+            field.name not in ("regex_pattern", "module", "table") and value != field.default_value
+        ):
+            raise _cannot_carry(field.name, MODEL)
     return stripped
 
 
-def _refuse_to_lose(**in_use: object) -> None:
-    for setting, used in in_use.items():
-        if used:
-            raise ConfigError(
-                f"a class and its arguments cannot carry `{setting}`: "
-                "use `tzopt.build(config, model)`, which applies it"
-            )
+def _refuse_all_but(written: Section, *carried: str) -> None:
+    """So a field that is new to the schema is refused here, until a result can carry it."""
+    chosen = (written.child(oneof) for oneof in ("optimizer", "learning_rate"))
+    known = {"optimizer", "learning_rate", *(part.name for part in chosen if part), *carried}
+    for name in (name for name in written.spans if name not in known):
+        if name in written.children or written[name] != written.defaults[name]:
+            raise _cannot_carry(name, written.at(name))
 
 
-def _dense_pair(owner: Any, block: Any) -> tuple[OptimizerClass, dict[str, Any]]:
-    name, lr, settings = optimizer_of(owner, block)
-    return dense_class_and_kwargs(name, custom_type_of(owner, block), lr, settings)
+def _cannot_carry(setting: str, span: Span) -> Exception:
+    message = f"a class and its arguments cannot carry `{setting}`"
+    return mistake("unsupported", message, _USE_BUILD, span)
 
 
-def _scheduler(optimizer: Optimizer, owner: Any, num_steps: int | None) -> BaseLR:
-    message = schema.chosen(owner, "learning_rate")
-    if message is None:
+def _dense_pair(rule: Rule) -> tuple[OptimizerClass, dict[str, Any]]:
+    return dense_class(rule), rule.dense_spec.arguments(rule.lr, rule.settings)
+
+
+def _scheduler(
+    optimizer: Optimizer, schedule: Schedule | None, lr: float | None, report: Report
+) -> BaseLR:
+    if schedule is None or (schedule.is_flat and not schedule.written.spans):
         return ConstantLR(optimizer)
-    if message.DESCRIPTOR.name == "CustomLR":
-        plugin = BaseLR.create_class(message.type)
-        return plugin._from_params(optimizer, message.by_epoch, parse_params(message.params))
-    cls: Any = BaseLR.create_class(message.DESCRIPTOR.name)
-    fields = {field.name: value for field, value in message.ListFields()}
-    try:
-        scheduler: BaseLR = cls(
-            optimizer, num_steps=None if message.by_epoch else num_steps, **fields
-        )
-    except ConfigError as error:
-        if message.by_epoch:
-            raise ConfigError(f"{error}. Only `tzopt.build` sees `num_epochs`") from None
-        raise
-    return scheduler
+    remedy = "use `tzopt.build`" if schedule.by_epoch else "pass `num_steps=config.num_steps`"
+    check_length_is_known(schedule, remedy, report)
+    for own in {float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups}:
+        if not math.isclose(own, lr or 0, rel_tol=1e-6):  # a kernel rounds its rate to float32
+            check_schedule(schedule, own, report)
+    report.raise_errors()
+    return scheduler_for(schedule, optimizer)

@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.parameterwise import (
-    Blocks,
+    Chunks,
     Group,
     ParameterwiseOptimizer,
     State,
     Workspace,
     cast,
-    local,
     widened,
     zeros_like,
 )
+from tzopt.model.shards import local
 
 _INFINITE_STEP = torch.tensor(math.inf, dtype=torch.float32, device="cpu")
 # The kernel is given 1 - gain, in which a smaller gain would lose its digits.
@@ -96,7 +96,7 @@ class AdaBelief(ParameterwiseOptimizer):
         fuses = grad.is_cpu and scalars.gain > _LEAST_FUSED_GAIN
         fuses = fuses and all(tensor.is_contiguous() for tensor in tensors)
         update = _by_fused_kernels if fuses else _by_plain_operations
-        for scratch, weights, gradient, mean, variance in Blocks(grad, workspace).of(*tensors):
+        for scratch, weights, gradient, mean, variance in Chunks(grad, workspace).of(*tensors):
             with widened(weights) as wide:
                 update(scratch, wide, cast(gradient, wide.dtype), mean, variance, scalars)
 

@@ -10,19 +10,19 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.parameterwise import (
-    Blocks,
+    Chunks,
     Group,
     ParameterwiseOptimizer,
     State,
     Workspace,
     cast,
-    local,
     norm_over_shards,
     sum_over_shards,
     widened,
     working_dtype,
     zeros_like,
 )
+from tzopt.model.shards import local
 
 
 class Adafactor(ParameterwiseOptimizer):
@@ -135,12 +135,12 @@ class Adafactor(ParameterwiseOptimizer):
         # The update is grad * column_scale * row_scale, and is never stored. Clipping and
         # `scale_parameter` go into row_scale: one number a row instead of one a weight.
         grad = cast(grad, working_dtype(param))
-        blocks = Blocks(grad, workspace)
+        chunks = Chunks(grad, workspace)
         beta2, eps = 1 - step ** group["decay_rate"], group["eps1"]
         if param.ndim >= 2:
-            column_scale, row_scale = _advance_factored(param, grad, blocks, moments, beta2, eps)
+            column_scale, row_scale = _advance_factored(param, grad, chunks, moments, beta2, eps)
         else:
-            column_scale, row_scale = _advance_elementwise(grad, blocks, moments, beta2, eps)
+            column_scale, row_scale = _advance_elementwise(grad, chunks, moments, beta2, eps)
 
         lr, beta1 = _rate(group, step), group["beta1"]
         decay = lr * group["weight_decay"]
@@ -151,12 +151,12 @@ class Adafactor(ParameterwiseOptimizer):
 
         norms = [
             _row_norms(torch.mul(gradient, by_column, out=scratch))
-            for scratch, gradient, by_column in blocks.of(grad, column_scale)
+            for scratch, gradient, by_column in chunks.of(grad, column_scale)
         ]
         # Norms stay tensors, because reading one back as a float would stall an accelerator.
         root_count = math.sqrt(param.numel())
         norm = norm_over_shards(_join(norms).mul_(row_scale), param)
-        limit = blocks.constant(group["clip_threshold"] * root_count)
+        limit = chunks.constant(group["clip_threshold"] * root_count)
         row_scale.div_(norm.div_(limit).clamp_(min=1))
 
         with widened(local(param)) as wide:
@@ -167,8 +167,8 @@ class Adafactor(ParameterwiseOptimizer):
             tensors = [wide, grad, column_scale, row_scale]
             if beta1 is not None:
                 tensors.append(moments["exp_avg"])
-            for scratch, weights, gradient, by_column, by_row, *momentum in blocks.of(*tensors):
-                if not blocks.whole:  # Otherwise this product is still there from the norms.
+            for scratch, weights, gradient, by_column, by_row, *momentum in chunks.of(*tensors):
+                if not chunks.whole:  # Otherwise this product is still there from the norms.
                     torch.mul(gradient, by_column, out=scratch)
                 if decay and group["scale_parameter"]:
                     weights.addcmul_(weights, size, value=-decay)
@@ -190,19 +190,19 @@ def _rate(group: Group, step: int) -> float:
 
 
 def _advance_factored(
-    param: Tensor, grad: Tensor, blocks: Blocks, moments: State, beta2: float, eps: float
+    param: Tensor, grad: Tensor, chunks: Chunks, moments: State, beta2: float, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Fold `grad` into the row and column averages, and return column_scale and row_scale."""
     row_sums, column_sums = [], []
-    for scratch, gradient in blocks.of(grad):
+    for scratch, gradient in chunks.of(grad):
         squares = torch.mul(gradient, gradient, out=scratch)
         row_sums.append(squares.sum(-1))
         column_sums.append(_column_sums(squares))
-    if grad.ndim == 2:  # Its blocks are runs of rows, so each has a part of every column.
+    if grad.ndim == 2:  # Its chunks are runs of rows, so each has a part of every column.
         column_sums = [reduce(Tensor.add_, column_sums)]
 
     rows, columns = moments["exp_avg_sq_row"], moments["exp_avg_sq_col"]
-    floor, width = blocks.constant(eps), blocks.constant(param.shape[-1])
+    floor, width = chunks.constant(eps), chunks.constant(param.shape[-1])
     for average, sums, axis in (rows, row_sums, -1), (columns, column_sums, -2):
         total = sum_over_shards(_join(sums), param, axis=axis)
         average.lerp_(torch.add(floor, total, alpha=1 / param.shape[axis]), 1 - beta2)
@@ -215,20 +215,20 @@ def _advance_factored(
 
 
 def _advance_elementwise(
-    grad: Tensor, blocks: Blocks, moments: State, beta2: float, eps: float
+    grad: Tensor, chunks: Chunks, moments: State, beta2: float, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Fold `grad` into each weight's average, and return the scales of a matrix of one row."""
-    average, squares = moments["exp_avg_sq"], torch.addcmul(blocks.constant(eps), grad, grad)
-    average.mul_(blocks.constant(beta2)).add_(squares, alpha=1 - beta2)
+    average, squares = moments["exp_avg_sq"], torch.addcmul(chunks.constant(eps), grad, grad)
+    average.mul_(chunks.constant(beta2)).add_(squares, alpha=1 - beta2)
     return torch.rsqrt(average, out=squares), grad.new_ones(())
 
 
-def _column_sums(block: Tensor) -> Tensor:
-    """Return `block.sum(-2)`. Each thread sums the rows that it wrote, which are in its cache."""
-    threads = torch.get_num_threads() if block.is_cpu and block.ndim == 2 else 1
-    if threads > 1 and len(block) % threads == 0:
-        block = block.unflatten(0, (threads, -1)).sum(1)
-    return block.sum(-2)
+def _column_sums(chunk: Tensor) -> Tensor:
+    """Return `chunk.sum(-2)`. Each thread sums the rows that it wrote, which are in its cache."""
+    threads = torch.get_num_threads() if chunk.is_cpu and chunk.ndim == 2 else 1
+    if threads > 1 and len(chunk) % threads == 0:
+        chunk = chunk.unflatten(0, (threads, -1)).sum(1)
+    return chunk.sum(-2)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

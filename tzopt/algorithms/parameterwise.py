@@ -1,14 +1,16 @@
-"""What AdaBelief and Adafactor share: the step loop, full-precision state, blocks and shards."""
+"""What AdaBelief and Adafactor share: the step loop, full-precision state, chunks and shards."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeGuard, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
+
+from tzopt.model.shards import is_dtensor, local
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -18,8 +20,8 @@ State = dict[str, Tensor]
 # One step's constants, by value, and its scratch memory, which reuse keeps in cache.
 Workspace = dict[tuple[torch.device, torch.dtype, float | None], Tensor]
 
-# Large enough to hide the cost of a call, small enough that several blocks stay in cache.
-_BLOCK_ELEMENTS_PER_THREAD = 1 << 18
+# Large enough to hide the cost of a call, small enough that several chunks stay in cache.
+_CHUNK_ELEMENTS_PER_THREAD = 1 << 18
 
 
 class ParameterwiseOptimizer(torch.optim.Optimizer):
@@ -94,7 +96,7 @@ class ParameterwiseOptimizer(torch.optim.Optimizer):
                 f"{name} cannot update the complex parameter of shape {shape}: "
                 "store it as torch.view_as_real does"
             )
-        if _is_dtensor(param) and _is_dtensor(grad) and grad.placements != param.placements:
+        if is_dtensor(param) and is_dtensor(grad) and grad.placements != param.placements:
             # Tensor parallelism can leave a gradient as partial sums.
             grad = grad.redistribute(placements=param.placements)
         return local(grad)
@@ -129,21 +131,21 @@ class ParameterwiseOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
 
-class Blocks:
-    """A cut along the first axis, so that several passes over a block read main memory once.
+class Chunks:
+    """A cut along the first axis, so that several passes over a chunk read main memory once.
 
     A tensor on an accelerator is not cut: the extra launches would cost more than the cache saves.
     """
 
     def __init__(self, like: Tensor, workspace: Workspace) -> None:
-        threads, share = torch.get_num_threads(), _BLOCK_ELEMENTS_PER_THREAD
+        threads, share = torch.get_num_threads(), _CHUNK_ELEMENTS_PER_THREAD
         self.whole = not like.is_cpu or like.numel() <= threads * share
-        block = like if self.whole else like[: threads * (share // like[0].numel()) or 1]
+        chunk = like if self.whole else like[: threads * (share // like[0].numel()) or 1]
         kind = like.device, working_dtype(like), None
         if kind not in workspace:
             workspace[kind] = like.new_empty(0, dtype=working_dtype(like))
         # `resize_` keeps the memory unless it must grow.
-        self._shape, self._scratch = like.shape, workspace[kind].resize_(block.shape)
+        self._shape, self._scratch = like.shape, workspace[kind].resize_(chunk.shape)
         self._workspace = workspace
 
     def constant(self, value: float) -> Tensor:
@@ -154,7 +156,7 @@ class Blocks:
         return self._workspace[key]
 
     def of(self, *tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
-        """Return, block by block, scratch space (always the same) and a view of each tensor.
+        """Return, chunk by chunk, scratch space (always the same) and a view of each tensor.
 
         A tensor need only broadcast to the shape that was cut.
         """
@@ -184,11 +186,6 @@ def widened(weights: Tensor) -> Iterator[Tensor]:
         weights.copy_(wide)
 
 
-def local(tensor: Tensor) -> Tensor:
-    """Return this rank's shard of a DTensor, or a plain tensor itself."""
-    return tensor.to_local() if _is_dtensor(tensor) else tensor
-
-
 def zeros_like(param: Tensor, *, without: int | None = None) -> Tensor:
     """Return zeros in the working dtype, shaped and sharded as `param`, less axis `without`."""
     if without is None:
@@ -198,7 +195,7 @@ def zeros_like(param: Tensor, *, without: int | None = None) -> Tensor:
     kept = [axis for axis in range(param.ndim) if axis != dropped]
     shard = local(param)
     zeros = shard.new_zeros([shard.shape[axis] for axis in kept], dtype=working_dtype(param))
-    if not _is_dtensor(param):
+    if not is_dtensor(param):
         return zeros
 
     from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -216,7 +213,7 @@ def zeros_like(param: Tensor, *, without: int | None = None) -> Tensor:
 
 def sum_over_shards(partial: Tensor, param: Tensor, *, axis: int | None = None) -> Tensor:
     """Complete, in place, a sum that this rank took along `axis` of `param`, or over all of it."""
-    if _is_dtensor(param):
+    if is_dtensor(param):
         for mesh_axis, sharded in enumerate(_sharded_axes(param)):
             if sharded is not None and (axis is None or sharded == axis % param.ndim):
                 torch.distributed.all_reduce(partial, group=param.device_mesh.get_group(mesh_axis))
@@ -226,14 +223,9 @@ def sum_over_shards(partial: Tensor, param: Tensor, *, axis: int | None = None) 
 def norm_over_shards(shard: Tensor, param: Tensor) -> Tensor:
     """Return the 2-norm of a tensor that is sharded as `param`, from this rank's part of it."""
     norm: Tensor = torch.linalg.vector_norm(shard)
-    return sum_over_shards(norm.square_(), param).sqrt_() if _is_dtensor(param) else norm
+    return sum_over_shards(norm.square_(), param).sqrt_() if is_dtensor(param) else norm
 
 
 def _sharded_axes(param: DTensor) -> list[int | None]:
     """Return, for each axis of the device mesh, the axis of `param` that it splits."""
     return [getattr(placement, "dim", None) for placement in param.placements]
-
-
-def _is_dtensor(tensor: Tensor) -> TypeGuard[DTensor]:
-    # Not isinstance: DTensor is slow to import, and missing from builds without distributed.
-    return hasattr(tensor, "placements")

@@ -2,15 +2,13 @@
 
 Each function gets the gathered rows `w`, their summed gradient `g` and their state, all contiguous
 and of one dtype, and changes `w` and the state in place; it may use `g` as scratch. Its keyword
-arguments are the fields of its message, and `step` counts from 1. One that serves two optimizers
-tells them apart by the state's shape: a single column holds a mean over the row.
+arguments are its group's options, and `step`, which counts from 1, where it has a count. One that
+serves two optimizers tells them apart by the state's shape: one column holds a mean over the row.
 
 On a CPU, Adagrad and Adam call torch's fused kernels, which compute the same in one pass.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +16,11 @@ from torch import Tensor
 Step = int | Tensor
 
 
-def sgd(w: Tensor, g: Tensor, *, lr: float, **_: Any) -> None:
+def sgd(w: Tensor, g: Tensor, *, lr: float) -> None:
     w.add_(g, alpha=-lr)
 
 
-def adagrad(w: Tensor, g: Tensor, total: Tensor, *, lr: float, eps: float, **_: Any) -> None:
+def adagrad(w: Tensor, g: Tensor, total: Tensor, *, lr: float, eps: float) -> None:
     if w.is_cpu:
         torch._fused_adagrad_(
             [w], [g], [total], [w.new_ones(())],
@@ -42,7 +40,6 @@ def rowwise_adagrad(
     eps: float,
     weight_decay: float,
     weight_decay_mode: str,
-    **_: Any,
 ) -> None:
     if weight_decay_mode == "L2":
         g.add_(w, alpha=weight_decay)
@@ -64,7 +61,6 @@ def adam(
     beta1: float,
     beta2: float,
     eps: float,
-    **_: Any,
 ) -> None:
     if w.is_cpu and square.shape == g.shape and isinstance(step, int):
         torch._fused_adamw_(
@@ -73,7 +69,7 @@ def adam(
             amsgrad=False, maximize=False,
         )  # fmt: skip
         return
-    denominator = _advance_moments(g, mean, square, step=step, beta1=beta1, beta2=beta2, eps=eps)
+    denominator = _advance_moments(g, mean, square, step, beta1, beta2, eps)
     if weight_decay:
         w.mul_(1 - lr * weight_decay)
     w.addcdiv_(mean, denominator, value=-lr)
@@ -87,9 +83,12 @@ def lamb(
     *,
     lr: float,
     weight_decay: float,
-    **rest: Any,
+    step: Step,
+    beta1: float,
+    beta2: float,
+    eps: float,
 ) -> None:
-    direction = mean / _advance_moments(g, mean, square, **rest)
+    direction = mean / _advance_moments(g, mean, square, step, beta1, beta2, eps)
     direction.add_(w, alpha=weight_decay)
     w.addcmul_(direction, _trust(_norm(w), _norm(direction)), value=-lr)
 
@@ -107,7 +106,6 @@ def lars_sgd(
     momentum: float,
     eta: float,
     weight_decay: float,
-    **_: Any,
 ) -> None:
     size = _norm(w)
     trust = _trust(eta * size, _norm(g) + weight_decay * size)
@@ -124,7 +122,6 @@ def rmsprop(
     alpha: float,
     eps: float,
     weight_decay: float,
-    **_: Any,
 ) -> None:
     g.add_(w, alpha=weight_decay)
     square.mul_(alpha).addcmul_(g, g, value=1 - alpha)
@@ -141,7 +138,6 @@ def adadelta(
     rho: float,
     eps: float,
     weight_decay: float,
-    **_: Any,
 ) -> None:
     g.add_(w, alpha=weight_decay)
     square.mul_(rho).addcmul_(g, g, value=1 - rho)
@@ -151,15 +147,7 @@ def adadelta(
 
 
 def _advance_moments(
-    g: Tensor,
-    mean: Tensor,
-    square: Tensor,
-    *,
-    step: Step,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    **_: Any,
+    g: Tensor, mean: Tensor, square: Tensor, step: Step, beta1: float, beta2: float, eps: float
 ) -> Tensor:
     """Update Adam's moments. Returns what to divide the first by, with both bias corrections."""
     mean.lerp_(g, 1 - beta1)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tzopt
-from tzopt.config.diagnostics import ConfigError, ConfigWarning, printable
+from tzopt.diagnostics import ConfigError, ConfigWarning, printable
 
 _COMMANDS = {
     "check": "report every mistake in config files",

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tzopt.cli.course import Course, Samples, Unit
-from tzopt.config.diagnostics import warn
+from tzopt.diagnostics import warn
+from tzopt.plan.trace import RateTrace, Samples, Unit
 
 _VISIBLE_SHARE = 1 / 30  # of an axis; what takes less gets one of its own
 _LARGEST_RATE = 1e30  # near the end of the floats, an axis's own arithmetic overflows
@@ -14,23 +14,23 @@ _LARGEST_RATE = 1e30  # near the end of the floats, an axis's own arithmetic ove
 
 class Line(NamedTuple):
     label: str
-    course: Course
+    trace: RateTrace
     style: int
     """Its number among all lines, so that it looks the same in each view."""
 
     def points(self, stop: int) -> tuple[list[int], list[float]]:
         """A rate holds until the next step, so a jump is upright."""
-        samples = _drawable(self.course.samples_until(stop))
+        samples = _drawable(self.trace.samples_until(stop))
         steps, rates = [], []
         for step, rate in samples.items():
-            holds = step + 1 in samples or step + 1 == min(stop, self.course.length)
+            holds = step + 1 in samples or step + 1 == min(stop, self.trace.length)
             steps += [step, step + 1] if holds else [step]
             rates += [rate, rate] if holds else [rate]
         return steps, rates
 
     @property
     def height(self) -> float:
-        return max(_drawable(self.course.samples).values(), default=0)
+        return max(_drawable(self.trace.samples).values(), default=0)
 
 
 class Panel(NamedTuple):
@@ -41,8 +41,8 @@ class Panel(NamedTuple):
 
     def stops(self) -> list[int]:
         """How far each view reaches: the whole run, then close-ups of its start."""
-        stops = [max(line.course.length for line in self.lines)]
-        turns = {line.course.first_turn for line in self.lines}
+        stops = [max(line.trace.length for line in self.lines)]
+        turns = {line.trace.first_turn for line in self.lines}
         for turn in sorted(filter(None, turns), reverse=True):
             if turn < stops[-1] * _VISIBLE_SHARE:
                 stops.append(2 * turn)
@@ -54,13 +54,13 @@ class Panel(NamedTuple):
 
 def lay_out(lines: list[Line]) -> list[Panel]:
     for line in lines:
-        if lost := line.course.samples.keys() - _drawable(line.course.samples).keys():
-            rate, place = line.course.samples[min(lost)], f"{line.course.unit} {min(lost):,}"
+        if lost := line.trace.samples.keys() - _drawable(line.trace.samples).keys():
+            rate, place = line.trace.samples[min(lost)], f"{line.trace.unit} {min(lost):,}"
             warn(f"the rate of `{line.label}` is {rate:g} at {place}, too far out to draw")
     return [
         Panel(unit, sorted(group, key=lambda line: line.style))
-        for unit in sorted({line.course.unit for line in lines}, reverse=True)
-        for group in _of_like_height([line for line in lines if line.course.unit == unit])
+        for unit in sorted({line.trace.unit for line in lines}, reverse=True)
+        for group in _of_like_height([line for line in lines if line.trace.unit == unit])
     ]
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from tzopt.cli.chart import Panel, abbreviate
-from tzopt.config.diagnostics import warn
+from tzopt.diagnostics import warn
 
 STYLE: dict[Any, Any] = {
     "axes.edgecolor": "#999999",

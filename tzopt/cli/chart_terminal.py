@@ -9,7 +9,7 @@ import sys
 import plotext
 
 from tzopt.cli.chart import Line, Panel, abbreviate
-from tzopt.cli.options import has_colour
+from tzopt.terminal import has_colour
 
 _COLOURS = ("blue+", "orange+", "green+", "red+", "magenta+", "cyan+")
 _SYMBOLS = "*o+x#@%=~"
@@ -74,7 +74,7 @@ def _pixel(place: int) -> object:
 
 
 def _rates(line: Line) -> str:
-    rates = list(line.course.samples.values())
-    if line.course.is_flat:
+    rates = list(line.trace.samples.values())
+    if line.trace.is_flat:
         return f"{rates[0]:.4g}"
     return f"first {rates[0]:.4g}, peak {max(rates):.4g}, last {rates[-1]:.4g}"

@@ -7,14 +7,17 @@ Exit status: 0 when clean or only warned, 1 on errors, 2 on wrong use.
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import re
 from collections.abc import Iterator
 
-from tzopt.cli.options import add_imports, add_overrides, has_colour, import_user_module
-from tzopt.config.diagnostics import ERRORS, WARNINGS, Diagnostic, printable, render
-from tzopt.config.read import ExtraCheck, read_file
-from tzopt.config.source import MAX_BYTES, decode
+from tzopt.cli.options import add_imports, add_overrides, import_user_module
+from tzopt.diagnostics import Diagnostic, printable, render
+from tzopt.diagnostics.codes import ERRORS, WARNINGS
+from tzopt.resolve.read import read
+from tzopt.syntax.files import MAX_BYTES, decode
+from tzopt.terminal import has_colour
 
 EXAMPLE = "tzopt check --strict configs/ train.config"
 
@@ -55,11 +58,13 @@ def run(options: argparse.Namespace) -> int:
         if not inside:
             options.parser.error(f"no *.config file in {printable(path)}")
         files.update(dict.fromkeys(inside))
-    extra = _deep_check(options.imports) if options.deep else None
+    for name in options.imports:
+        import_user_module(name)
+    extra = import_user_module("tzopt.plugins.deep_check").check_plugins if options.deep else None
     found = [
         diagnostic
         for path in files
-        for diagnostic in read_file(path, options.overrides, extra)[1]
+        for diagnostic in read(path, options.overrides, extra).report.diagnostics
         if diagnostic.code not in ignored
     ]
     if options.format == "json":
@@ -87,16 +92,9 @@ def _may_be_ours(path: str) -> bool:
     try:
         with open(path, "rb") as file:
             text = decode(file.read(MAX_BYTES))
-    except OSError:
+    except (OSError, UnicodeDecodeError):
         return True  # so that it is reported
     return bool(re.search(r"(?i)train_?config|(dense|sparse)_?optimi", text))
-
-
-def _deep_check(imports: list[str]) -> ExtraCheck:
-    for name in imports:
-        import_user_module(name)
-    check: ExtraCheck = import_user_module("tzopt.plugins").check_plugins
-    return check
 
 
 def _print_text(found: list[Diagnostic], files: int) -> None:
@@ -116,9 +114,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def _print_json(found: list[Diagnostic]) -> None:
-    import json
-
-    fields = ("path", "line", "column", "severity", "code", "message", "help")
+    fields = (*Diagnostic._fields[:-1], "end_line", "end_column")
     print(json.dumps([{field: getattr(d, field) for field in fields} for d in found], indent=2))
 
 

@@ -15,7 +15,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 import tzopt
-from tzopt.config.diagnostics import printable
+from tzopt.diagnostics import printable
 from tzopt.tables.classes import install_advice, matching_series
 
 EXAMPLE = "tzopt doctor"

@@ -11,24 +11,22 @@ import json
 import math
 from typing import TYPE_CHECKING, Any
 
-from tzopt.cli import explain_text
-from tzopt.cli.options import add_imports, add_overrides, add_run_length, load_run, users_code
-from tzopt.cli.outline import Outline, outline
-from tzopt.config.diagnostics import ConfigError, quote
-from tzopt.plan import updates
-from tzopt.plan.facts import TableFacts
-from tzopt.plan.matching import Names
+from tzopt.cli.options import add_imports, add_overrides, add_run_length, load_recipe, users_code
+from tzopt.diagnostics import ConfigError, quote
 from tzopt.plan.plan import Assignment, Plan
-from tzopt.plan.rules import Rule
-from tzopt.protos import optimizer_pb2
+from tzopt.plan.planner import plan_without_model
+from tzopt.plan.render import render_plan, render_why
+from tzopt.plan.summary import Summary, summarize, summarize_parameter, summarize_rule
+from tzopt.plan.trace import RateTrace
+from tzopt.resolve.name_index import NameIndex
+from tzopt.resolve.recipe import Recipe
+from tzopt.resolve.rule import Origin, Rule
+from tzopt.terminal import Screen
 
 if TYPE_CHECKING:
     from torch import nn
 
 EXAMPLE = "tzopt explain train.config --model my_project.model:build --why head.weight"
-
-Facts = dict[str, Any]
-"""What `--format json` prints, and the text is made from."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,121 +62,50 @@ def run(options: argparse.Namespace) -> int:
         from tzopt.cli.meta_model import build_on_meta
 
         model = build_on_meta(options.model)
-    planned = outline(load_run(options.path, options))
-    plan = _plan(planned, model, options.device)
+    plan = _plan(load_recipe(options.path, options), model, options.device)
+    for rule in plan.rules:
+        with users_code(f"the schedule of `{rule.name}` fails"):
+            RateTrace.of(rule, plan.updates, plan.epochs).samples_until(2**32)
+    screen = Screen.of_stdout()
     if model is not None and options.why is not None:
-        facts, print_text = _why(options.why, model, plan, planned), explain_text.print_why
+        summary = {"parameters": _why(options.why, model, plan)}
+        text = "\n".join(render_why(summary["parameters"], screen))
     else:
-        facts, print_text = _plan_facts(plan, planned, model is not None), explain_text.print_plan
-    facts = {"file": options.path, "device": options.device, **facts}
-    if options.format == "json":
-        print(json.dumps(_as_json(facts), indent=2))
-    else:
-        print_text(facts)
+        summary = summarize(plan, has_model=model is not None)
+        text = render_plan(summary, f"{options.path} on {options.device}", screen)
+    answer = {"file": options.path, "device": options.device, **summary}
+    print(json.dumps(_as_json(answer), indent=2) if options.format == "json" else text)
     return 0
 
 
-def _plan(planned: Outline, model: nn.Module | None, device: str) -> Plan:
+def _plan(recipe: Recipe, model: nn.Module | None, device: str) -> Plan:
     try:
         if model is None:
-            return _with_made_up_tables(planned, device)
-        from tzopt.runtime.build import preview
+            return plan_without_model(recipe, device)
+        from tzopt.compiler import preview
 
         with users_code("cannot plan for this model"):
-            return preview(planned.config, model, device)
+            return preview(recipe, model, device)
     except ConfigError as error:
-        is_forced = planned.config.sparse_optimizer.update == optimizer_pb2.IN_BACKWARD
-        if is_forced and device == "cpu" and "IN_BACKWARD" in str(error):
-            raise ConfigError(f"{error}. If it trains on a GPU, pass `--device cuda`") from error
+        if device == "cpu" and "`update: IN_BACKWARD` cannot" in str(error):
+            message = f"{error}. If it trains on a GPU, pass `--device cuda`"
+            raise ConfigError(message, error.diagnostics) from error
         raise
 
 
-def _with_made_up_tables(planned: Outline, device: str) -> Plan:
-    """The plan if each sparse rule owned one sharded table."""
-    tables, notes = [], list(planned.plan.notes)
-    for rule in planned.plan.rules:
-        if rule.side == "sparse" and not rule.frozen:
-            name = rule.pattern or ", ".join(rule.names) or "*"
-            table = TableFacts((name,), name, (0, 0), device=device, placement="sharded")
-            update, reason = updates.choose_update(planned.config, rule, table)
-            tables.append(Assignment(name, (), (), rule, "", update=update, update_reason=reason))
-            notes += updates.exceptions(rule, table, update)
-    if any(table.update == "IN_BACKWARD" for table in tables):
-        notes.append("a table that is not sharded, or is data-parallel, cannot be IN_BACKWARD")
-    return Plan(planned.plan.rules, tuple(tables), notes=tuple(dict.fromkeys(notes)))
-
-
-def _plan_facts(plan: Plan, planned: Outline, has_model: bool) -> Facts:
-    rules, owned = [], plan.by_rule()
-    for rule in plan.rules:
-        own = owned[rule.name]
-        ways = dict.fromkeys((a.update, a.update_reason) for a in own if a.update)
-        facts = _rule_facts(rule, planned)
-        facts["table_updates"] = [{"update": update, "reason": reason} for update, reason in ways]
-        if has_model:
-            facts |= _totals(own) | {"parameters": [_parameter_facts(a) for a in own]}
-        rules.append(facts)
-    totals = _totals(list(plan.assignments)) if has_model else {}
-    length = {"updates": planned.updates, "epochs": planned.epochs}
-    return {**length, **totals, "rules": rules, "notes": list(plan.notes)}
-
-
-def _totals(assignments: list[Assignment]) -> Facts:
-    sizes = [assignment.state_bytes for assignment in assignments]
-    return {
-        "weights": sum(math.prod(assignment.shape) for assignment in assignments),
-        "state_bytes": None if None in sizes else sum(filter(None, sizes)),
-    }
-
-
-def _rule_facts(rule: Rule, planned: Outline) -> Facts:
-    course = planned.course(rule)
-    schedule = planned.unfitted.get(rule.name) or str(rule.schedule or "constant")
-    return {
-        "name": rule.name,
-        "frozen": rule.frozen,
-        "optimizer": None if rule.frozen else rule.optimizer_class,
-        "settings": rule.settings,
-        "lr_scale": rule.lr_scale,
-        "schedule": None if rule.frozen else schedule,
-        "unit": course.unit,
-        "first_lr": course.first,
-        "peak_lr": course.peak,
-        "last_lr": course.last,
-        "needs": course.option if course.last is None else None,
-    }
-
-
-def _parameter_facts(assignment: Assignment) -> Facts:
-    return {
-        "name": assignment.name,
-        "aliases": assignment.aliases,
-        "shape": assignment.shape,
-        "state_bytes": assignment.state_bytes,
-        "no_decay": assignment.no_decay,
-        "update": assignment.update,
-        "update_reason": assignment.update_reason,
-        "why": assignment.why,
-    }
-
-
-def _why(name: str, model: nn.Module, plan: Plan, planned: Outline) -> Facts:
+def _why(name: str, model: nn.Module, plan: Plan) -> list[Summary]:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     wanted = parameters.get(name)
     tied = {name} | {other for other, parameter in parameters.items() if parameter is wanted}
-    found = [
-        _parameter_facts(assignment) | {"rule": _rule_facts(assignment.rule, planned)}
-        for assignment in plan.assignments
-        if not tied.isdisjoint((assignment.name, *assignment.aliases))
-    ]
-    if found:
-        return {"parameters": found}
-    if wanted is not None:
-        idle = Rule("requires_grad=False", "dense")
-        left_out = Assignment(name, (name,), tuple(wanted.shape), idle, "it needs no gradient")
-        return {"parameters": [_parameter_facts(left_out) | {"rule": _rule_facts(idle, planned)}]}
-    names = Names([*parameters, *(alias for a in plan.assignments for alias in a.aliases)])
-    raise ConfigError(f"the model has no parameter or table {quote(name, 200)}: {names.near(name)}")
+    found = [a for a in plan.assignments if not tied.isdisjoint((a.name, *a.aliases))]
+    if not found and wanted is not None:
+        idle = Rule("requires_grad=False", "dense", Origin.MODEL)
+        found = [Assignment(name, (name,), tuple(wanted.shape), idle, "it needs no gradient")]
+    if not found:
+        names = NameIndex([*parameters, *(alias for a in plan.assignments for alias in a.aliases)])
+        message = f"the model has no parameter or table {quote(name, 200)}"
+        raise ConfigError(f"{message}: {names.near(name)}")
+    return [summarize_parameter(a) | {"rule": summarize_rule(a.rule, plan)} for a in found]
 
 
 def _as_json(value: Any) -> Any:

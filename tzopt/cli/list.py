@@ -8,12 +8,12 @@ from __future__ import annotations
 import argparse
 import re
 
-from tzopt import registry
+from tzopt.catalog import registry
+from tzopt.cli import reference
 from tzopt.cli.options import add_imports, import_user_module
-from tzopt.cli.terminal import print_heading, print_table
-from tzopt.config import reference
-from tzopt.config.diagnostics import ConfigError, listing, nearest, quote
-from tzopt.config.reference import Choice
+from tzopt.cli.reference import Choice
+from tzopt.diagnostics import ConfigError, listing, nearest, quote
+from tzopt.terminal import Screen
 
 EXAMPLE = "tzopt list cosine_annealing"
 
@@ -36,12 +36,17 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _print_all() -> None:
+    screen = Screen.of_stdout()
     for heading, group in reference.choices().items():
-        print_heading(heading)
-        print_table((choice.name, reference.comment(choice.field.full_name)) for choice in group)
+        print(screen.heading(heading))
+        print(
+            screen.table(
+                (choice.name, reference.comment(choice.field.full_name)) for choice in group
+            )
+        )
         print()
     plugins = reference.plugins()
-    print_heading("Types for custom_optimizer and custom_learning_rate")
+    print(screen.heading("Types for custom_optimizer and custom_learning_rate"))
     rows = {
         "torch.optim": [p.name for p in plugins if _is_torchs(p)],
         "plugin optimizers": [
@@ -49,7 +54,7 @@ def _print_all() -> None:
         ],
         "plugin schedules": [p.name for p in plugins if p.kind == "schedule"],
     }
-    print_table((origin, ", ".join(names) or "none") for origin, names in rows.items())
+    print(screen.table((origin, ", ".join(names) or "none") for origin, names in rows.items()))
     print("\n`tzopt list NAME` gives the fields of one, and a config to paste.")
 
 
@@ -79,15 +84,15 @@ def _find(name: str) -> list[Choice]:
 
 
 def _print_one(choice: Choice) -> None:
-    message = choice.field.message_type
+    message, screen = choice.field.message_type, Screen.of_stdout()
     place = f"in {choice.block}" if choice.kind == "optimizer" else "in either block"
     of_type = f' of type "{choice.plugin}"' if choice.plugin else ""
-    print_heading(f"{choice.field.name}{of_type}, {place} or one of its rules")
+    print(screen.heading(f"{choice.field.name}{of_type}, {place} or one of its rules"))
     print(reference.comment(message.full_name), end="\n\n")
-    print_table(map(reference.describe, message.fields), reference.FieldFacts._fields)
+    print(screen.table(map(reference.describe, message.fields), reference.FieldFacts._fields))
     for field in message.fields:
         if inner := field.message_type:
             print(f"\nEach of `{field.name}` may name a schedule, and has:")
             own = [reference.describe(f) for f in inner.fields if not f.containing_oneof]
-            print_table(own, reference.FieldFacts._fields)
+            print(screen.table(own, reference.FieldFacts._fields))
     print(f"\n{choice.example()}", end="")

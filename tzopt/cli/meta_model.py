@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tzopt.cli.options import import_user_module, users_code
-from tzopt.config.diagnostics import ConfigError, listing, nearest, quote
+from tzopt.diagnostics import ConfigError, listing, nearest, quote
 
 _ALLOCATORS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 _MOVES = (Tensor.to, Tensor.cuda, Tensor.cpu)

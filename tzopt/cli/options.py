@@ -11,9 +11,9 @@ from contextlib import contextmanager, redirect_stdout
 from types import ModuleType
 
 import tzopt
-from tzopt.config.diagnostics import ConfigError, printable
-from tzopt.config.read import load
-from tzopt.protos.train_pb2 import TrainConfig
+from tzopt.diagnostics import ConfigError, printable
+from tzopt.resolve.read import read
+from tzopt.resolve.recipe import Recipe
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -57,16 +57,24 @@ def _count(text: str) -> int:
     return int(number)
 
 
-def load_run(path: str, options: argparse.Namespace) -> TrainConfig:
-    """A config under `--import`, `--set`, `--steps` and `--epochs`."""
+def load_recipe(path: str, options: argparse.Namespace) -> Recipe:
+    """A config under `--import`, `--set`, `--steps` and `--epochs`, with its schedules loaded."""
+    from tzopt.plan.planner import with_plugins_loaded
+
     for name in options.imports:
         import_user_module(name)
     lengths = {"num_steps": options.steps, "num_epochs": options.epochs}
-    return load(path, [*options.overrides, *(f"{k}={n}" for k, n in lengths.items() if n)])
-
-
-def has_colour() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.getenv("TERM") != "dumb"
+    _, recipe, report = read(
+        path, [*options.overrides, *(f"{k}={n}" for k, n in lengths.items() if n)]
+    )
+    report.conclude()
+    try:
+        with users_code("a custom schedule fails"):
+            return with_plugins_loaded(recipe)
+    except ConfigError as error:
+        if error.__cause__:
+            raise
+        raise ConfigError(f"{error}; here, pass `--import MODULE`", error.diagnostics) from error
 
 
 def import_user_module(name: str) -> ModuleType:

@@ -12,10 +12,9 @@ import os
 from dataclasses import replace
 
 from tzopt.cli.chart import Line, lay_out
-from tzopt.cli.course import Course
-from tzopt.cli.options import add_imports, add_overrides, add_run_length, load_run
-from tzopt.cli.outline import outline
-from tzopt.config.diagnostics import ConfigError, printable, quote, warn
+from tzopt.cli.options import add_imports, add_overrides, add_run_length, load_recipe, users_code
+from tzopt.diagnostics import ConfigError, printable, quote, warn
+from tzopt.plan.trace import RateTrace
 
 EXAMPLE = "tzopt plot old.config new.config --steps 100000 -o rates.png"
 
@@ -40,10 +39,13 @@ def _output(path: str) -> str:
 
 def run(options: argparse.Namespace) -> int:
     paths = list(dict.fromkeys(options.paths))
-    courses = _fill_lengths([(path, c) for path in paths for c in _courses(path, options)])
+    traces = _fill_lengths([(path, c) for path in paths for c in _traces(path, options)])
+    for _, trace in traces:
+        with users_code(f"the schedule of `{trace.rule.name}` fails"):
+            trace.samples_until(trace.length)
     lines = [
-        Line(_label(path if len(paths) > 1 else None, course), course, index)
-        for index, (path, course) in enumerate(courses)
+        Line(_label(path if len(paths) > 1 else None, trace), trace, index)
+        for index, (path, trace) in enumerate(traces)
     ]
     if options.output is None:
         from tzopt.cli.chart_terminal import print_chart
@@ -52,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
         return 0
     try:
         if options.output.lower().endswith(".csv"):
-            _write_csv(options.output, courses)
+            _write_csv(options.output, traces)
         else:
             _write_image(options.output, lines)
     except OSError as error:
@@ -61,47 +63,47 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _courses(path: str, options: argparse.Namespace) -> list[Course]:
-    planned = outline(load_run(path, options))
-    courses = [planned.course(rule) for rule in planned.plan.rules]
-    if unfitted := [course for course in courses if course.rule.name in planned.unfitted]:
-        needed = " ".join(dict.fromkeys(course.option for course in unfitted))
+def _traces(path: str, options: argparse.Namespace) -> list[RateTrace]:
+    recipe = load_recipe(path, options)
+    traces = [RateTrace.of(rule, recipe.updates, recipe.epochs) for rule in recipe.rules]
+    if unfitted := [t for t in traces if t.rule.schedule and t.rule.schedule.is_open]:
+        needed = " ".join(dict.fromkeys(trace.option for trace in unfitted))
         raise ConfigError(
             f"{path}: the schedule of {quote(unfitted[0].rule.name)} is fitted to the length of "
             f"the run: pass `{needed}`"
         )
-    return courses
+    return traces
 
 
-def _fill_lengths(courses: list[tuple[str, Course]]) -> list[tuple[str, Course]]:
-    """Courses of unknown length reach as far as the others; flat ones join them on any axis."""
-    moving = [course for _, course in courses if not course.is_flat]
+def _fill_lengths(traces: list[tuple[str, RateTrace]]) -> list[tuple[str, RateTrace]]:
+    """Traces of unknown length reach as far as the others; flat ones join them on any axis."""
+    moving = [trace for _, trace in traces if not trace.is_flat]
     filled, guesses = [], {}
-    for path, course in courses:
-        if course.is_flat and moving and all(other.unit != course.unit for other in moving):
-            course = replace(course, unit=moving[0].unit, length=1, is_guess=True)
-        if course.is_guess:
-            peers = [c for _, c in courses if c.unit == course.unit] or [course]
+    for path, trace in traces:
+        if trace.is_flat and moving and all(other.unit != trace.unit for other in moving):
+            trace = replace(trace, unit=moving[0].unit, length=1, is_guess=True)
+        if trace.is_guess:
+            peers = [c for _, c in traces if c.unit == trace.unit] or [trace]
             telling = [c for c in peers if not (c.is_guess and c.is_flat)] or peers
-            course = replace(course, length=max(c.length for c in telling))
-            if not course.is_flat:
-                guesses[course.option] = f"{course.length:,} {course.unit}s"
-        filled.append((path, course))
+            trace = replace(trace, length=max(c.length for c in telling))
+            if not trace.is_flat:
+                guesses[trace.option] = f"{trace.length:,} {trace.unit}s"
+        filled.append((path, trace))
     for option, extent in guesses.items():
         warn(f"the length of the run is unknown, so this shows {extent}; pass `{option}`")
     return filled
 
 
-def _label(path: str | None, course: Course) -> str:
-    name = course.rule.name + (" (frozen)" if course.rule.frozen else "")
+def _label(path: str | None, trace: RateTrace) -> str:
+    name = trace.rule.name + (" (frozen)" if trace.rule.frozen else "")
     return printable(f"{path}: {name}" if path else name)
 
 
-def _write_csv(output: str, courses: list[tuple[str, Course]]) -> None:
+def _write_csv(output: str, traces: list[tuple[str, RateTrace]]) -> None:
     rows = [
-        (_inert(path), _inert(course.rule.name), course.unit, step, rate)
-        for path, course in courses
-        for step, rate in course.samples.items()
+        (_inert(path), _inert(trace.rule.name), trace.unit, step, rate)
+        for path, trace in traces
+        for step, rate in trace.samples.items()
     ]
     with open(output, "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("file", "rule", "unit", "step", "lr"), *rows])

@@ -9,8 +9,8 @@ import argparse
 import sys
 
 from tzopt.cli.options import add_overrides
-from tzopt.config.read import load
-from tzopt.config.show import show
+from tzopt.resolve.read import load
+from tzopt.resolve.show import show
 
 EXAMPLE = "tzopt show train.config --set num_steps=5000 > record.config"
 

@@ -3,67 +3,67 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tzopt.config.diagnostics import ConfigError, warn
-from tzopt.plan.planner import plan_without_model
-from tzopt.runtime.optimizer import Optimizer
+from tzopt.checkpoint.format import share_of
+from tzopt.diagnostics import Report, mistake
+from tzopt.diagnostics.places import MODEL
+from tzopt.optimizer import Optimizer
+from tzopt.runtime.parts import Parts, parts_of
 
 
 class Setting(NamedTuple):
     name: str
-    value: Any
+    value: float | None
 
 
-def ours_among(optimizers: Iterable[Any]) -> list[Optimizer]:
-    """The optimizers from `tzopt.build`, out of accelerate's wrappers."""
+def ours_among(optimizers: Iterable[object]) -> list[Parts]:
+    """The parts of the optimizers from `tzopt.build`, out of accelerate's wrappers."""
     found = []
     for optimizer in optimizers:
         while hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer
         if isinstance(optimizer, Optimizer):
-            found.append(optimizer)
+            found.append(parts_of(optimizer))
     if not found:
-        raise ConfigError("this callback needs an optimizer from `tzopt.build`, and there is none")
+        message = "this callback needs an optimizer from `tzopt.build`, and there is none"
+        raise mistake("missing", message, "give the host that optimizer, or remove the callback")
     return found
 
 
-def check_host(
-    optimizer: Optimizer, accumulation: Setting, clipping: Setting, steps: float | None
-) -> None:
+def check_host(parts: Parts, accumulation: Setting, clipping: Setting, steps: float | None) -> None:
     """Refuse what would be done twice, and warn of a run that the schedules were not fitted to."""
-    config, window = optimizer._stepper.config, optimizer._stepper.window
-    if config.HasField("grad_scaler"):
-        raise ConfigError(
-            "the host calls `backward()` itself, so the config's `grad_scaler` cannot scale the "
-            "loss: remove it, and use the host's fp16 setting"
+    recipe, report = parts.recipe, Report()
+    if recipe.loss_scaling:
+        message = "the host calls `backward()` itself, so `grad_scaler` cannot scale the loss"
+        help = "remove it, and use the host's fp16 setting"
+        report.add("conflict", recipe.at("grad_scaler"), message, help)
+    if recipe.window > 1 and (accumulation.value or 1) > 1:
+        message = f"both the config and the host's `{accumulation.name}` accumulate"
+        report.add("conflict", recipe.at("gradient_accumulation_steps"), message, "keep one")
+    if clipping.value and recipe.clipping:
+        message = f"the host clips at {clipping.value} before the config's `grad_clipping` gets to"
+        help = f"set `{clipping.name}=0`, or remove `grad_clipping`"
+        report.add("conflict", recipe.at("grad_clipping"), message, help)
+    elif clipping.value and (recipe.window > 1 or parts.frozen):
+        how = "by a norm that counts frozen weights"
+        if recipe.window > 1:
+            how = "each micro-batch on its own"
+        help = f"set `{clipping.name}=0`, and use the config's `grad_clipping`"
+        report.add("changed-meaning", MODEL, f"the host clips {how}", help)
+    if recipe.shards_state and share_of(parts):
+        report.add(
+            "changed-meaning",
+            recipe.at("dense_optimizer", "enable_state_sharding"),
+            "the host saves only rank 0's share of the sharded state, from which nothing resumes",
+            "save with `tzopt.save_checkpoint`, or remove `enable_state_sharding`",
         )
-    if window > 1 and accumulation.value > 1:
-        raise ConfigError(
-            f"both the config's `gradient_accumulation_steps` and the host's `{accumulation.name}` "
-            "accumulate: keep one"
+    schedules = (rule.schedule for rule in recipe.rules if rule.schedule)
+    is_fitted = any(not schedule.by_epoch and schedule.fitted_part() for schedule in schedules)
+    if is_fitted and steps and steps != recipe.steps:
+        message = (
+            f"the schedules are fitted to `num_steps` {recipe.steps}, but the host takes {steps}"
         )
-    if clipping.value and config.grad_clipping.clipping_type.lower() != "none":
-        raise ConfigError(
-            f"the host clips at {clipping.value} before the config's `grad_clipping` gets to: "
-            f"set `{clipping.name}=0`, or remove `grad_clipping`"
-        )
-    if clipping.value and (window > 1 or optimizer._stepper.has_frozen):
-        how = (
-            "each micro-batch on its own" if window > 1 else "by a norm that counts frozen weights"
-        )
-        warn(f"the host clips {how}: set `{clipping.name}=0`, and use the config's `grad_clipping`")
-    if config.dense_optimizer.enable_state_sharding and optimizer._format.share:
-        warn(
-            "the host saves only rank 0's share of the sharded state, from which nothing can "
-            "resume: save with `tzopt.save_checkpoint`, or remove `enable_state_sharding`"
-        )
-    if steps and config.num_steps and steps != config.num_steps:
-        longer = type(config)()
-        longer.CopyFrom(config)
-        longer.num_steps += window
-        if plan_without_model(longer).rules != plan_without_model(config).rules:
-            warn(
-                f"the schedules are fitted to `num_steps` {config.num_steps}, but the host will "
-                f"take {steps}: pass `num_steps={steps}` to `tzopt.build`"
-            )
+        help = f"pass `num_steps={steps}` to `tzopt.build`"
+        report.add("run-length", recipe.at("num_steps"), message, help)
+    report.conclude()

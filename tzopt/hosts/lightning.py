@@ -22,14 +22,14 @@ class LightningCallback(Callback):
         clipping = Setting("gradient_clip_val", trainer.gradient_clip_val)
         steps = trainer.estimated_stepping_batches
         is_known = math.isfinite(steps) and steps > 0 and module.automatic_optimization
-        for optimizer in ours_among(trainer.optimizers):
-            check_host(optimizer, accumulation, clipping, steps if is_known else None)
-            optimizer._reach_epoch(trainer.current_epoch)
+        for parts in ours_among(trainer.optimizers):
+            check_host(parts, accumulation, clipping, steps if is_known else None)
+            parts.reach_epoch(trainer.current_epoch)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         # By the host's count, since a checkpoint may be from just before its epoch ended.
-        for optimizer in ours_among(trainer.optimizers):
-            optimizer._reach_epoch(trainer.current_epoch)
+        for parts in ours_among(trainer.optimizers):
+            parts.reach_epoch(trainer.current_epoch)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         if trainer.max_steps < 0:  # else the last epoch may have been cut short

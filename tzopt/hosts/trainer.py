@@ -8,10 +8,10 @@ from typing import Any
 
 import transformers
 
-from tzopt.config.diagnostics import listing, warn
+from tzopt.diagnostics import listing, warn
 from tzopt.hosts.agreement import Setting, check_host, ours_among
-from tzopt.runtime.optimizer import Optimizer
-from tzopt.runtime.rates import PassiveScheduler
+from tzopt.plan.plan import Plan
+from tzopt.runtime.clock import PassiveScheduler
 
 # Trainer's arguments, each with the setting of a rule that could have the same value.
 _FOR_ITS_OPTIMIZER = {
@@ -28,28 +28,28 @@ class TrainerCallback(transformers.TrainerCallback):
     """Advances `by_epoch` schedules, and refuses `TrainingArguments` that fight the config."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        (optimizer,) = ours_among([parts["optimizer"]])
+        (ours,) = ours_among([parts["optimizer"]])
         accumulation = Setting("gradient_accumulation_steps", args.gradient_accumulation_steps)
         clipping = Setting("max_grad_norm", args.max_grad_norm)
-        check_host(optimizer, accumulation, clipping, state.max_steps)
-        _check_arguments(args, optimizer, parts["lr_scheduler"])
+        check_host(ours, accumulation, clipping, state.max_steps)
+        _check_arguments(args, ours.plan, parts["lr_scheduler"])
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # By the host's count, since a checkpoint may be from just before its epoch ended.
-        (optimizer,) = ours_among([parts["optimizer"]])
-        optimizer._reach_epoch(int(state.epoch or 0))
+        (ours,) = ours_among([parts["optimizer"]])
+        ours.reach_epoch(int(state.epoch or 0))
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # Over a data set of unknown length, the host's count is still a fraction here.
-        (optimizer,) = ours_among([parts["optimizer"]])
+        (ours,) = ours_among([parts["optimizer"]])
         round_to = math.floor if control.should_training_stop else math.ceil
-        optimizer._reach_epoch(round_to(state.epoch or 0))
+        ours.reach_epoch(round_to(state.epoch or 0))
 
 
-def _check_arguments(args: Any, optimizer: Optimizer, scheduler: Any) -> None:
+def _check_arguments(args: Any, plan: Plan, scheduler: Any) -> None:
     """Warn of arguments that were set in vain, and of a schedule that nobody asked for."""
     scheduler = getattr(scheduler, "scheduler", scheduler)  # out of accelerate's wrapper
-    rules = [rule for rule in optimizer.plan.rules if not rule.frozen]
+    rules = [rule for rule in plan.rules if not rule.frozen]
     # A script may well pass its arguments on, as overrides of the config.
     configured = [
         rule.settings | {"lr": rule.lr, "warmup_size": rule.schedule and rule.schedule.warmup_size}

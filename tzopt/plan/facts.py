@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tzopt.plan.catalog import Shape
+from tzopt.catalog.optimizer import Shape
+from tzopt.resolve.rule import Rule
 
 Placement = Literal["unsharded", "data_parallel", "sharded"]
 
@@ -15,6 +17,7 @@ class ParameterFacts:
     names: tuple[str, ...]
     """More than one for a tied weight, the first-registered first."""
     shape: Shape
+    dtype: str = "torch.float32"
     itemsize: int = 4
     device: str = "cpu"
     in_norm: bool = False
@@ -37,3 +40,13 @@ class TableFacts:
     trainable: bool = True
     needs_kernel: str | None = None
     """Why only the fused kernel can update it, if that is so."""
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    parameters: Sequence[ParameterFacts] = ()
+    """The dense parameters that require a gradient."""
+    tables: Sequence[TableFacts] = ()
+    untrainable: Sequence[str] = ()
+    measure_plugin_state: Callable[[Rule, Rule, ParameterFacts], int | None] = lambda *_: None
+    """The bytes for a parameter, under an instance made from one rule and in a group of another."""

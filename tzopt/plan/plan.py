@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from tzopt.config.diagnostics import listing, printable
-from tzopt.config.values import spell
-from tzopt.plan.catalog import Shape
-from tzopt.plan.rules import Rule
-from tzopt.plan.updates import Update
+from tzopt.catalog.optimizer import Shape
+from tzopt.diagnostics import Diagnostic
+from tzopt.resolve.recipe import Recipe, Update
+from tzopt.resolve.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -24,16 +23,39 @@ class Assignment:
     rule: Rule
     why: str
     state_bytes: int | None = 0
-    """Over all ranks, counting a replica once. None where a plugin's is unknown."""
+    """Its optimizer's, over all ranks, counting a replica once. None where that is unknown."""
     no_decay: bool = False
     update: Update | None = None
     """For a table that trains."""
     update_reason: str | None = None
+    other_bytes: tuple[tuple[str, int], ...] = ()
+    """What the other stages of a step keep for it, by kind."""
 
 
-@dataclass(frozen=True)
+class Group(NamedTuple):
+    """One of the optimizer's `param_groups`."""
+
+    name: str
+    rule: Rule
+    parameters: tuple[str, ...]
+    no_decay: bool = False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.rule.settings | ({"weight_decay": 0.0} if self.no_decay else {})
+
+
+class Instance(NamedTuple):
+    """One dense optimizer object."""
+
+    base: Rule
+    """Its class is constructed with the settings of this, and each group has its differences."""
+    groups: tuple[Group, ...]
+
+
+@dataclass(frozen=True, repr=False)
 class Plan:
-    """What `build` made of a config and a model. Print it."""
+    """What `build` made of a config and a model: all that the run needs. Print it."""
 
     rules: tuple[Rule, ...]
     assignments: tuple[Assignment, ...] = ()
@@ -42,10 +64,24 @@ class Plan:
     epochs: int | None = None
     notes: tuple[str, ...] = ()
     """What else happens in a step, and where training depends on the placement."""
+    recipe: Recipe = field(default_factory=Recipe)
+    groups: tuple[Group, ...] = ()
+    instances: tuple[Instance, ...] = ()
+    diagnostics: tuple[Diagnostic, ...] = field(default=(), compare=False)
 
     @property
     def state_bytes(self) -> int:
+        """Those of the optimizers themselves. `bytes_by_kind` has the rest too."""
         return sum(assignment.state_bytes or 0 for assignment in self.assignments)
+
+    @property
+    def bytes_by_kind(self) -> dict[str, int]:
+        """All state: `moments`, and `averages` and `accumulation` where there are any."""
+        total = {"moments": self.state_bytes}
+        for assignment in self.assignments:
+            for kind, size in assignment.other_bytes:
+                total[kind] = total.get(kind, 0) + size
+        return total
 
     def by_rule(self) -> dict[str, list[Assignment]]:
         """What each rule owns, by the rule's name."""
@@ -54,46 +90,11 @@ class Plan:
             owned[assignment.rule.name].append(assignment)
         return owned
 
+    def __repr__(self) -> str:
+        return f"<Plan: {len(self.rules)} rules for {len(self.assignments):,} tensors>"
+
     def __str__(self) -> str:
-        values = sum(math.prod(assignment.shape) for assignment in self.assignments)
-        run = "" if self.updates is None else f", for {self.updates:,} updates"
-        lines = [f"Plan: {values:,} weights, {format_bytes(self.state_bytes)} of state{run}"]
-        owned = self.by_rule()
-        for rule in self.rules:
-            lines.append(f"  {rule.name}: {_training(rule)}")
-            lines += [f"    {line}" for line in _details(rule, owned[rule.name])]
-        lines += [f"  note: {note}" for note in self.notes]
-        return "\n".join(map(printable, lines))
+        from tzopt.plan.render import render_plan
+        from tzopt.plan.summary import summarize
 
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
-
-
-def _training(rule: Rule) -> str:
-    if rule.frozen:
-        return "frozen"
-    settings = rule.settings if rule.settings.get("relative_step") else {"lr": rule.lr}
-    settings |= rule.settings | ({} if rule.lr_scale == 1 else {"lr_scale": rule.lr_scale})
-    return f"{rule.optimizer_class}({', '.join(f'{k}={spell(v)}' for k, v in settings.items())})"
-
-
-def _details(rule: Rule, owned: list[Assignment]) -> list[str]:
-    lines = [] if rule.frozen else [f"schedule: {rule.schedule or 'none, so constant'}"]
-    if not owned:
-        return [*lines, "owns nothing"]
-    weights = sum(math.prod(assignment.shape) for assignment in owned)
-    sizes = [assignment.state_bytes for assignment in owned]
-    state = "unknown" if None in sizes else format_bytes(sum(filter(None, sizes)))
-    lines.append(f"owns {listing((a.aliases[0] for a in owned), 4)}")
-    lines.append(f"{weights:,} weights, state {state}")
-    if exempt := [a.name for a in owned if a.no_decay]:
-        lines.append(f"no decay: {listing(exempt, 4)}")
-    for update, reason in dict.fromkeys((a.update, a.update_reason) for a in owned if a.update):
-        tables = listing((a.aliases[0] for a in owned if a.update_reason == reason), 4)
-        lines.append(f"{update} for {tables}: {reason}")
-    return lines
+        return render_plan(summarize(self), "Plan")

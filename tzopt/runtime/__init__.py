@@ -1,1 +1,1 @@
-"""From the Plan to one optimizer, and all that it does in a step."""
+"""The working parts of the optimizer, and the stages of its step."""

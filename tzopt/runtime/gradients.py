@@ -1,29 +1,17 @@
-"""From backward passes to the gradient of one update: accumulation, loss scaling and clipping."""
+"""Measuring and clipping the gradient of one update, over all ranks."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
-from tzopt.protos.train_pb2 import GradClipping, GradScaler
-from tzopt.runtime.survey import is_distributed
-
-Spread = tuple[ProcessGroup, ...]
-"""The groups of ranks over which a tensor is split; none where each rank has all of it."""
-
-
-def spread_of(parameter: Any) -> Spread:
-    if not is_distributed(parameter):
-        return ()
-    mesh, placements = parameter.device_mesh, enumerate(parameter.placements)
-    return tuple(mesh.get_group(dim) for dim, how in placements if not how.is_replicate())
+from tzopt.model.shards import Spread, local
+from tzopt.resolve.recipe import Clipping
 
 
 class Gradients:
@@ -34,9 +22,8 @@ class Gradients:
         self._parts: defaultdict[Spread, list[Tensor]] = defaultdict(list)
         self._devices: dict[Spread, torch.device] = {}
 
-    def add(self, spread: Spread, device: torch.device, tensors: Sequence[Any]) -> None:
-        local = (t.to_local() if is_distributed(t) else t for t in tensors)
-        self._parts[spread] += [tensor for tensor in local if tensor.numel()]
+    def add(self, spread: Spread, device: torch.device, tensors: Sequence[Tensor]) -> None:
+        self._parts[spread] += [tensor for tensor in map(local, tensors) if tensor.numel()]
         self._devices.setdefault(spread, device)
 
     def _tensors(self) -> list[Tensor]:
@@ -76,54 +63,10 @@ class Gradients:
     def are_finite(self) -> bool:
         return bool(self.norm(math.inf).isfinite())
 
-    def clip(self, clipping: GradClipping) -> None:
+    def clip(self, clipping: Clipping) -> None:
         limit = clipping.max_gradient
-        if clipping.clipping_type.lower() == "norm":
+        if clipping.clipping_type == "norm":
             self.multiply((limit / (self.norm(clipping.norm_type) + 1e-6)).clamp(max=1.0))
         else:
             for tensor in self._tensors():
                 tensor.clamp_(-limit, limit)
-
-
-class Accumulator:
-    """Dense gradients over a window. Hosts zero and unscale `.grad`, so they are kept apart."""
-
-    def __init__(self) -> None:
-        self.sums: dict[nn.Parameter, Tensor] = {}
-
-    def take(self, parameters: Sequence[nn.Parameter], unscale: float) -> None:
-        for parameter in parameters:
-            if (gradient := parameter.grad) is None:
-                continue
-            if parameter in self.sums:
-                self.sums[parameter].add_(gradient, alpha=unscale)
-            else:
-                dtype = torch.promote_types(gradient.dtype, torch.float32)
-                self.sums[parameter] = gradient.to(dtype) * unscale
-            parameter.grad = None
-
-    def hand_back(self) -> None:
-        while self.sums:
-            parameter, total = self.sums.popitem()
-            parameter.grad = total.to(parameter.dtype)
-
-
-class LossScale:
-    """Dynamic loss scaling, by the rule of torch's `GradScaler`.
-
-    That class cannot see the gradients of sharded tables, nor agree on an overflow across ranks.
-    """
-
-    def __init__(self, settings: GradScaler) -> None:
-        self._settings = settings
-        self.scale, self.good_updates = settings.init_scale, 0
-        self.was_applied = False
-
-    def record(self, overflowed: bool) -> None:
-        self.good_updates = 0 if overflowed else self.good_updates + 1
-        if overflowed:
-            self.scale *= self._settings.backoff_factor
-        elif self.good_updates >= self._settings.growth_interval:
-            grown = self.scale * self._settings.growth_factor
-            self.scale = grown if grown <= torch.finfo(torch.float32).max else self.scale
-            self.good_updates = 0

@@ -2,65 +2,64 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
-from tzopt.config.diagnostics import listing, warn
-from tzopt.runtime.stepper import Stepper
-from tzopt.runtime.survey import Survey
+from tzopt.diagnostics import listing, warn
+from tzopt.runtime.inventory import Inventory
+from tzopt.runtime.parts import Parts
 from tzopt.tables.updater import Hook
 
-_SURVEY_EVERY = 100
+_INVENTORY_EVERY = 100
 _USE_OURS = "add `grad_scaler { }` to the config and call `optimizer.scale(loss).backward()`"
 
 
 class Guards:
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
         self._steps, self._is_unsynced = 0, False
         self._overrun: set[str] = set()
-        survey = stepper.survey
-        tables = (table.parameter for table in survey.tables)
-        self._known = {*survey.trainable, *survey.untrainable, *tables}
-        self._untrainable = survey.untrainable | {
+        inventory = parts.inventory
+        tables = (table.parameter for table in inventory.tables)
+        self._known = {*inventory.trainable, *inventory.untrainable, *tables}
+        self._untrainable = inventory.untrainable | {
             table.parameter: table.facts.names
-            for table in survey.tables
-            if table.modules and not table.facts.trainable
+            for table in inventory.tables
+            if not table.is_in_kernel and not table.facts.trainable
         }
-        if stepper.window > 1:
-            for wrapper in stepper.survey.ddp_wrappers:
+        if parts.recipe.window > 1:
+            for wrapper in parts.inventory.ddp_wrappers:
                 wrapper.register_forward_pre_hook(Hook(self._note_sync))
 
-    def _note_sync(self, wrapper: Any, _: Any) -> None:
+    def _note_sync(self, wrapper: DistributedDataParallel, _: object) -> None:
         if torch.is_grad_enabled():
             self._is_unsynced = not wrapper.require_backward_grad_sync
 
     def before_step(self, has_outside_scaler: bool) -> None:
-        stepper = self._stepper
+        parts = self._parts
         if has_outside_scaler:
             self._check_outside_scaler()
-        if self._steps % _SURVEY_EVERY == 0:
+        if self._steps % _INVENTORY_EVERY == 0:
             self._check_same_model()
         if not self._steps and not has_outside_scaler:
-            self._drop_probes()
+            self._drop_scaler_proxies()
         self._steps += 1
         self._check_overrun()
-        if stepper.loss_scale:
-            if not stepper.loss_scale.was_applied:
+        if parts.loss_scale:
+            if not parts.loss_scale.was_applied:
                 raise RuntimeError(
                     "the config has a `grad_scaler`, but this step's loss was not scaled: call "
                     "`optimizer.scale(loss).backward()`, or remove it and let the host scale"
                 )
-            stepper.loss_scale.was_applied = False
-        if stepper.ema and stepper.ema.is_swapped_in:
+            parts.loss_scale.was_applied = False
+        if parts.averages and parts.averages.is_swapped_in:
             raise RuntimeError("`step()` inside `averaged_weights()` would train the averages")
         if self._is_unsynced:
             raise RuntimeError(
                 "with `gradient_accumulation_steps`, each `step()` takes the gradients away, so "
                 "under `no_sync()` they would never be averaged over the ranks: remove `no_sync()`"
             )
-        if any(updater.is_superseded for updater in stepper.updaters):
+        if any(updater.is_superseded for updater in parts.tables.updaters):
             raise RuntimeError(
                 "a later `tzopt.build` has taken over the tables, or this optimizer is a copy: "
                 "use the newest one that `tzopt.build` returned for this model"
@@ -73,18 +72,18 @@ class Guards:
             )
 
     def _check_outside_scaler(self) -> None:
-        stepper = self._stepper
-        if stepper.loss_scale:
+        parts = self._parts
+        if parts.loss_scale:
             raise RuntimeError("both the config's `grad_scaler` and a `GradScaler` scale: keep one")
-        for table in stepper.tables:
-            assignment = stepper.assignments[table.facts.parameter]
+        for table in parts.tables.trained:
+            assignment = parts.tables.assignments[table]
             if assignment.update == "IN_BACKWARD":
                 problem = "is updated IN_BACKWARD, with gradients that are still scaled"
             elif table.pieces and table.world_size > 1:
                 problem = "is sharded, so the ranks' scalers would disagree after an overflow"
             elif assignment.rule.settings["gradient_clipping"]:
                 problem = "has `gradient_clipping`, which needs the scale in the backward pass"
-            elif table.pieces and self._steps and not self._has_probes():
+            elif table.pieces and self._steps and not self._has_scaler_proxies():
                 problem = "has been trained without one so far"
             else:
                 continue
@@ -93,17 +92,17 @@ class Guards:
                 f"Instead, {_USE_OURS}"
             )
 
-    def _has_probes(self) -> bool:
-        return any(updater.probe is not None for updater in self._stepper.updaters)
+    def _has_scaler_proxies(self) -> bool:
+        return any(updater.scaler_proxy is not None for updater in self._parts.tables.updaters)
 
-    def _drop_probes(self) -> None:
+    def _drop_scaler_proxies(self) -> None:
         """With no outside scaler, they would only cost time."""
-        for updater in self._stepper.updaters:
-            if (probe := updater.probe) is not None:
-                probe.grad = updater.probe = None
+        for updater in self._parts.tables.updaters:
+            if (scaler_proxy := updater.scaler_proxy) is not None:
+                scaler_proxy.grad = updater.scaler_proxy = None
 
     def _check_same_model(self) -> None:
-        now = Survey(self._stepper.survey.model)
+        now = Inventory(self._parts.inventory.model)
         found = now.trainable | {table.parameter: table.facts.names for table in now.tables}
         if new := {p: names[0] for p, names in found.items() if p not in self._known}:
             message = (
@@ -116,7 +115,7 @@ class Guards:
             warn(message)
 
     def _check_overrun(self) -> None:
-        clock, plan = self._stepper.clock, self._stepper.plan
+        clock, plan = self._parts.clock, self._parts.plan
         for field, unit, length, count in (
             ("num_steps", "updates", plan.updates, clock.updates),
             ("num_epochs", "epochs", plan.epochs, clock.epoch),
@@ -127,10 +126,10 @@ class Guards:
 
     def _report_overrun(self, length: str) -> None:
         over = f"the run is past {length}"
-        for name, rate in self._stepper.rates.items():
-            rule = rate.rule
-            if rule.needs_epochs and not self._stepper.clock.epoch:
+        for name, groups in self._parts.rules.items():
+            rule = groups.rule
+            if rule.needs_epochs and not self._parts.clock.epoch:
                 warn(f"{over}, and `{name}` is still in epoch 0: call `optimizer.end_epoch()`")
-            elif rule.schedule and rule.lr and rule.lr_scale and not rate.current():
-                field = "num_epochs" if rate.by_epoch else "num_steps"
+            elif rule.schedule and rule.lr and rule.lr_scale and not groups.current_rate():
+                field = "num_epochs" if rule.schedule.by_epoch else "num_steps"
                 warn(f"{over}, and the rate of `{name}` is 0: raise `{field}`")

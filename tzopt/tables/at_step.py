@@ -10,14 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tzopt.plan.rules import Rule
-from tzopt.tables import internals
-from tzopt.tables.block import Block, Member
+from tzopt.catalog.optimizer import Settings
+from tzopt.model.wrappers import ranks_of_active_ddp
+from tzopt.resolve.rule import Rule
 from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sort_by_row
+from tzopt.tables.row_matrix import Member, RowMatrix
 from tzopt.tables.table import Kernel, Shard, Table
 from tzopt.tables.updater import Hook, Updater
 
-Inflation = Callable[[], float]
+GradientScale = Callable[[], float]
 """How many times too large a backward pass's gradient is: by loss scaling and accumulation."""
 
 
@@ -25,41 +26,45 @@ class AtStep(Updater):
     """Gathers the gradient of the rows that were looked up, and updates them in `step()`."""
 
     def __init__(
-        self, rule: Rule, tables: list[Table], blocks: list[Block], inflation: Inflation
+        self,
+        rule: Rule,
+        tables: list[Table],
+        matrices: list[RowMatrix],
+        gradient_scale: GradientScale,
     ) -> None:
         super().__init__(rule, tables)
-        self.blocks, self._inflation = blocks, inflation
+        self.matrices, self._gradient_scale = matrices, gradient_scale
         self._steps: dict[Table, int] = {}
         self._limit = rule.settings["max_gradient"] if rule.settings["gradient_clipping"] else None
         self.reset(tables)
 
-    def _take(self) -> Iterator[tuple[Block, AnyRowGradient]]:
+    def _take(self) -> Iterator[tuple[RowMatrix, AnyRowGradient]]:
         """What backward passes have left."""
         raise NotImplementedError
 
     def gather(self, unscale: float) -> None:
-        for block, gradient in self._take():
+        for matrix, gradient in self._take():
             if unscale != 1:
                 gradient = gradient.summed()
                 gradient.values.mul_(unscale)
             if len(gradient.ids):
-                block.pending.append(gradient)
+                matrix.pending.append(gradient)
         self.zero_grad()
 
     def gradients(self) -> list[Tensor]:
-        return [gradient.values for block in self.blocks if (gradient := block.gradient())]
+        return [gradient.values for matrix in self.matrices if (gradient := matrix.gradient())]
 
-    def update(self, lr: float) -> None:
+    def update(self, options: Settings) -> None:
         self._steps = {table: step + 1 for table, step in self._steps.items()}
-        for block in self.blocks:
-            block.update(lr, self._steps)
+        for matrix in self.matrices:
+            matrix.update(options, self._steps)
 
     def discard(self) -> None:
-        for block in self.blocks:
-            block.pending = []
+        for matrix in self.matrices:
+            matrix.pending = []
 
     def shards(self) -> Iterator[Shard]:
-        return (shard for block in self.blocks for shard in block.shards())
+        return (shard for matrix in self.matrices for shard in matrix.shards())
 
     def steps(self) -> dict[Table, int]:
         return self._steps
@@ -76,7 +81,7 @@ class AtStep(Updater):
         assert self._limit is not None
         table = self.tables[0]
         # TorchRec divides a shard's gradient by the number of ranks first; DDP does so afterwards.
-        limit = self._limit * self._inflation() * (1 if table.pieces else table.world_size)
+        limit = self._limit * self._gradient_scale() * (1 if table.pieces else table.world_size)
         limit = min(limit, torch.finfo(gradient.dtype).max)
         # An overflow must stay visible, so that its update is skipped.
         return torch.where(gradient.isinf(), gradient, gradient.clamp(-limit, limit))
@@ -120,17 +125,20 @@ def _rows_of(gradient: Tensor, looked_up: Tensor) -> RowGradient:
 class ModuleTable(AtStep):
     """A table that torch's own `Embedding` or `EmbeddingBag` looks up."""
 
-    def __init__(self, rule: Rule, table: Table, inflation: Inflation, model: nn.Module) -> None:
+    def __init__(
+        self, rule: Rule, table: Table, gradient_scale: GradientScale, model: nn.Module
+    ) -> None:
         self._weight, rows = table.parameter, table.facts.shape[0]
-        block = Block(rule, self._weight, [Member(table, (0, 0), rows)])
-        super().__init__(rule, [table], [block], inflation)
+        matrix = RowMatrix(rule, self._weight, [Member(table, (0, 0), rows)])
+        super().__init__(rule, [table], [matrix], gradient_scale)
         modules: list[Any] = table.modules
         self._is_dense = not all(module.sparse for module in modules)
         self._looked_up = _LookedUp(table, self._weight, rows)
-        for module in modules if self._is_dense or self._limit is not None else ():
+        if self._is_dense or self._limit is not None:
             before, after = Hook(self._before_lookup), Hook(self._after_lookup)
-            self._own(module, module.register_forward_pre_hook(before, with_kwargs=True))
-            self._own(module, module.register_forward_hook(after, with_kwargs=True))
+            for module in modules:
+                self._own(module, module.register_forward_pre_hook(before, with_kwargs=True))
+                self._own(module, module.register_forward_hook(after, with_kwargs=True))
         if self._is_dense:
             self._own(modules[0], self._weight.register_hook(self._looked_up.end_pass))
             # Also a rank that skips the lookup must learn of DDP, or the others would wait for it.
@@ -138,7 +146,7 @@ class ModuleTable(AtStep):
 
     def _notice_ddp(self, *_: Any) -> None:
         table = self.tables[0]
-        table.ranks = table.ranks or internals.ranks_of_active_ddp()
+        table.ranks = table.ranks or ranks_of_active_ddp()
 
     def _before_lookup(self, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         self._notice_ddp()
@@ -164,27 +172,27 @@ class ModuleTable(AtStep):
             if self._is_dense:
                 self._looked_up.note_in_backward(output, args[0] if args else kwargs["input"])
 
-    def _take(self) -> Iterator[tuple[Block, RowGradient]]:
+    def _take(self) -> Iterator[tuple[RowMatrix, RowGradient]]:
         gradient, needs_marks = self._weight.grad, self._is_dense and not self._may_be_sparse
         marks = self._looked_up.on_any_rank() if needs_marks else False
         if gradient is None:
             return
         if gradient.is_sparse:
-            yield self.blocks[0], sort_by_row(gradient._indices()[0], gradient._values()).summed()
+            yield self.matrices[0], sort_by_row(gradient._indices()[0], gradient._values()).summed()
         else:  # a weight that is tied to a dense layer, or penalised, is touched by that too
-            yield self.blocks[0], _rows_of(gradient, gradient.any(dim=1) | marks)
+            yield self.matrices[0], _rows_of(gradient, gradient.any(dim=1) | marks)
 
     def zero_grad(self) -> None:
         self._weight.grad = None
         self._looked_up.ids.clear()
 
 
-def kernel_blocks(rule: Rule, kernel: Kernel) -> list[Block]:
+def kernel_matrices(rule: Rule, kernel: Kernel) -> list[RowMatrix]:
     """A kernel's shards, merged where they can share the calls of an update."""
     shards = zip(
         kernel.tables, kernel.offsets, kernel.module.split_embedding_weights(), strict=True
     )
-    blocks = []
+    matrices = []
     # Each of a kernel's buffers, on the device or the host, has its tables end to end.
     for (dim, _), run in groupby(
         shards, lambda s: (s[2].shape[1], s[2].untyped_storage().data_ptr())
@@ -195,17 +203,17 @@ def kernel_blocks(rule: Rule, kernel: Kernel) -> list[Block]:
                 first = weight
             members.append(Member(table, offset, len(weight)))
         merged = first.as_strided((sum(member.rows for member in members), dim), (dim, 1))
-        blocks.append(Block(rule, merged, members))
-    return blocks
+        matrices.append(RowMatrix(rule, merged, members))
+    return matrices
 
 
 class DataParallelKernel(AtStep):
     """Replicated tables, whose dense gradient DDP has averaged over the ranks."""
 
-    def __init__(self, rule: Rule, kernel: Kernel, inflation: Inflation) -> None:
-        super().__init__(rule, kernel.tables, kernel_blocks(rule, kernel), inflation)
+    def __init__(self, rule: Rule, kernel: Kernel, gradient_scale: GradientScale) -> None:
+        super().__init__(rule, kernel.tables, kernel_matrices(rule, kernel), gradient_scale)
         self._module = kernel.module
-        weights, rows = self._module.weights, sum(len(block.weight) for block in self.blocks)
+        weights, rows = self._module.weights, sum(len(matrix.weight) for matrix in self.matrices)
         self._looked_up = _LookedUp(self.tables[0], weights, rows)
         self._own(self._module, weights.register_hook(self._looked_up.end_pass))
         self._own(
@@ -219,17 +227,17 @@ class DataParallelKernel(AtStep):
             first_rows = module.hash_size_cumsum[:-1].repeat_interleave(counts)
             self._looked_up.note_in_backward(output, lookup["indices"] + first_rows)
 
-    def _take(self) -> Iterator[tuple[Block, RowGradient]]:
+    def _take(self) -> Iterator[tuple[RowMatrix, RowGradient]]:
         marks = self._looked_up.on_any_rank()
         if (gradient := self._module.weights.grad) is None:
             return
-        for block, flat, looked_up in zip(
-            self.blocks,
-            gradient.split([block.weight.numel() for block in self.blocks]),
-            marks.split([len(block.weight) for block in self.blocks]),
+        for matrix, flat, looked_up in zip(
+            self.matrices,
+            gradient.split([matrix.weight.numel() for matrix in self.matrices]),
+            marks.split([len(matrix.weight) for matrix in self.matrices]),
             strict=True,
         ):
-            yield block, _rows_of(flat.view_as(block.weight), looked_up)
+            yield matrix, _rows_of(flat.view_as(matrix.weight), looked_up)
 
     def zero_grad(self) -> None:
         self._module.weights.grad = None

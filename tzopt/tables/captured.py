@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tzopt.plan.rules import Rule
-from tzopt.tables.at_step import AtStep, Inflation, first_bags, kernel_blocks
-from tzopt.tables.block import Block
-from tzopt.tables.marks import Marks
+from tzopt.resolve.rule import Rule
+from tzopt.tables.at_step import AtStep, GradientScale, first_bags, kernel_matrices
 from tzopt.tables.row_gradient import AnyRowGradient, RowTerms, sort_by_row
+from tzopt.tables.row_matrix import RowMatrix
 from tzopt.tables.table import Kernel
 from tzopt.tables.updater import Hook, Updater
+from tzopt.tables.zero_grad_watch import ZeroGradWatch
 
-_Keep = Callable[[list[tuple[Block, RowTerms]]], None]
+_Keep = Callable[[list[tuple[RowMatrix, RowTerms]]], None]
 
 
 class _Divert(torch.autograd.Function):
@@ -46,7 +46,7 @@ class _Divert(torch.autograd.Function):
 
 
 class _Hits(NamedTuple):
-    """A block's part of a lookup: row `ids[i]` gets `shares[i] * gradients[picks[i]]`."""
+    """A matrix's part of a lookup: row `ids[i]` gets `shares[i] * gradients[picks[i]]`."""
 
     ids: Tensor
     gradients: Tensor
@@ -58,21 +58,21 @@ class _Hits(NamedTuple):
 
 
 class _Capture:
-    """Reads a kernel's lookups in terms of its blocks."""
+    """Reads a kernel's lookups in terms of its matrices."""
 
-    def __init__(self, module: Any, blocks: list[Block]) -> None:
-        self._module, self._blocks = module, blocks
+    def __init__(self, module: Any, matrices: list[RowMatrix]) -> None:
+        self._module, self._matrices = module, matrices
         self._anchor = torch.zeros((), requires_grad=True)
         self._pooling = module.pooling_mode.name
-        # Features are ordered by their shards, so each block has one run of them.
+        # Features are ordered by their shards, so each matrix has one run of them.
         shard_of = list(module.feature_table_map)
-        first_shards = [0, *accumulate(len(block.members) for block in blocks)]
+        first_shards = [0, *accumulate(len(matrix.members) for matrix in matrices)]
         self._first_features = [bisect_left(shard_of, shard) for shard in first_shards]
-        first_rows = [row for block in blocks for row in block.first_rows]
+        first_rows = [row for matrix in matrices for row in matrix.first_rows]
         self._first_rows = torch.tensor(
-            [first_rows[shard] for shard in shard_of], device=blocks[0].weight.device
+            [first_rows[shard] for shard in shard_of], device=matrices[0].weight.device
         )
-        dims = [block.weight.shape[1] for block in blocks for _ in block.members]
+        dims = [matrix.weight.shape[1] for matrix in matrices for _ in matrix.members]
         self._dims = [dims[shard] for shard in shard_of]
 
     def divert(
@@ -104,15 +104,15 @@ class _Capture:
         if (keep is None and result is None) or not len(lookup["indices"]):
             return result
         found = []
-        for index, block in enumerate(self._blocks):
+        for index, matrix in enumerate(self._matrices):
             ids, gradients, picks, shares, where = self._hits(index, lookup, gradient)
             if result is not None:
-                products = (gradients[picks] * block.weight[ids]).sum(dim=1)
+                products = (gradients[picks] * matrix.weight[ids]).sum(dim=1)
                 result[where] = products if shares is None else products * shares
             if weights is not None:
                 shares = weights[where] if shares is None else shares * weights[where]
             if keep:
-                found.append((block, sort_by_row(ids, gradients, picks, shares)))
+                found.append((matrix, sort_by_row(ids, gradients, picks, shares)))
         if keep:
             keep(found)
         return result
@@ -122,11 +122,11 @@ class _Capture:
         bags = first_bags(self._module, lookup)[first : last + 1]
         offsets = lookup["offsets"].long()
         where = slice(None)
-        if len(self._blocks) > 1:
+        if len(self._matrices) > 1:
             where = slice(*offsets[[bags[0], bags[-1]]].tolist())
         ids = lookup["indices"][where].long()
         spread = partial(torch.repeat_interleave, output_size=len(ids))
-        if len(self._blocks[index].members) > 1:
+        if len(self._matrices[index].members) > 1:
             ids = ids + spread(self._first_rows[first:last], offsets[bags].diff())
         if self._pooling == "NONE":
             return _Hits(ids, gradient[where], None, None, where)
@@ -156,12 +156,14 @@ class _Capture:
 class CapturedKernel(AtStep):
     """Model-parallel shards that are updated in `step()`."""
 
-    def __init__(self, rule: Rule, kernel: Kernel, inflation: Inflation) -> None:
-        super().__init__(rule, kernel.tables, kernel_blocks(rule, kernel), inflation)
-        self._capture = _Capture(kernel.module, self.blocks)
-        self._captured: list[tuple[Block, AnyRowGradient]] = []
-        self._marks = Marks(self.tables, self.blocks[0].weight.device)
-        self.probe = torch.zeros((), device=self.blocks[0].weight.device, requires_grad=True)
+    def __init__(self, rule: Rule, kernel: Kernel, gradient_scale: GradientScale) -> None:
+        super().__init__(rule, kernel.tables, kernel_matrices(rule, kernel), gradient_scale)
+        self._capture = _Capture(kernel.module, self.matrices)
+        self._captured: list[tuple[RowMatrix, AnyRowGradient]] = []
+        self._watch = ZeroGradWatch(self.tables, self.matrices[0].weight.device)
+        self.scaler_proxy = torch.zeros(
+            (), device=self.matrices[0].weight.device, requires_grad=True
+        )
         self._own(
             kernel.module, kernel.module.register_forward_hook(Hook(self._hook), with_kwargs=True)
         )
@@ -173,40 +175,40 @@ class CapturedKernel(AtStep):
             self._clip_gradient_of(output)
         return output
 
-    def _keep(self, found: list[tuple[Block, RowTerms]]) -> None:
+    def _keep(self, found: list[tuple[RowMatrix, RowTerms]]) -> None:
         self._forget_if_zeroed()
-        self._marks.set()
-        if (probe := self.probe) is None:
-            self._captured += [(block, terms.to_keep()) for block, terms in found]
+        self._watch.set()
+        if (scaler_proxy := self.scaler_proxy) is None:
+            self._captured += [(matrix, terms.to_keep()) for matrix, terms in found]
             return
-        for block, terms in found:
-            self._captured.append((block, gradient := terms.summed()))
+        for matrix, terms in found:
+            self._captured.append((matrix, gradient := terms.summed()))
             # 1, or NaN after an overflow. A scaler's `unscale_` leaves its factor here.
             one = 1 + 0 * gradient.values.sum().float()
-            probe.grad = one if probe.grad is None else probe.grad * one
+            scaler_proxy.grad = one if scaler_proxy.grad is None else scaler_proxy.grad * one
 
     def _forget_if_zeroed(self) -> None:
         """`model.zero_grad()` knows nothing of us, but it takes our marks off the tables."""
         if not self._captured:
             return
-        if len(zeroed := self._marks.zeroed()) == len(self.tables):
+        if len(zeroed := self._watch.zeroed()) == len(self.tables):
             self.zero_grad()
         elif zeroed:
-            self._captured = [(block, block.without(zeroed, g)) for block, g in self._captured]
+            self._captured = [(matrix, matrix.without(zeroed, g)) for matrix, g in self._captured]
 
-    def _take(self) -> Iterator[tuple[Block, AnyRowGradient]]:
+    def _take(self) -> Iterator[tuple[RowMatrix, AnyRowGradient]]:
         self._forget_if_zeroed()
-        for block, gradient in self._captured:
-            if self.probe is not None and self.probe.grad is not None:
+        for matrix, gradient in self._captured:
+            if self.scaler_proxy is not None and self.scaler_proxy.grad is not None:
                 gradient = gradient.summed()
-                gradient.values.mul_(self.probe.grad)
-            yield block, gradient
+                gradient.values.mul_(self.scaler_proxy.grad)
+            yield matrix, gradient
 
     def zero_grad(self) -> None:
         self._captured = []
-        self._marks.clear()
-        if self.probe is not None:
-            self.probe.grad = None
+        self._watch.clear()
+        if self.scaler_proxy is not None:
+            self.scaler_proxy.grad = None
 
 
 class FrozenKernel(Updater):
@@ -214,7 +216,7 @@ class FrozenKernel(Updater):
 
     def __init__(self, rule: Rule, kernel: Kernel) -> None:
         super().__init__(rule, kernel.tables)
-        self._capture = _Capture(kernel.module, kernel_blocks(rule, kernel))
+        self._capture = _Capture(kernel.module, kernel_matrices(rule, kernel))
         self._own(
             kernel.module, kernel.module.register_forward_hook(Hook(self._hook), with_kwargs=True)
         )

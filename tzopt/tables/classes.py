@@ -8,7 +8,8 @@ import sys
 from importlib import metadata
 from typing import Any
 
-from tzopt.plan import catalog
+from tzopt.catalog.optimizer import Settings
+from tzopt.catalog.sparse import SparseSpec
 
 _CPU_PACKAGES = "pyre-extensions tensordict torchmetrics==1.0.3 tqdm"
 # FBGEMM is compiled against one torch. TorchRec has FBGEMM's minor version.
@@ -50,11 +51,10 @@ def install_advice() -> str:
 
 
 def sparse_class_and_kwargs(
-    name: str, lr: float, settings: dict[str, Any]
+    spec: SparseSpec, lr: float, settings: Settings
 ) -> tuple[Any, dict[str, Any]]:
     """The class that TorchRec turns into a fused kernel, and fresh arguments: it changes them."""
-    class_path = catalog.SPARSE[name].class_path
-    assert class_path
+    assert spec.class_path
     kwargs = {"lr": lr, **settings}
     kwargs.pop("initial_accumulator_value", None)  # no argument of the kernel's; we fill it in
     if "weight_decay_mode" in kwargs:
@@ -62,4 +62,4 @@ def sparse_class_and_kwargs(
             "fbgemm_gpu.split_table_batched_embeddings_ops_training.WeightDecayMode"
         )
         kwargs["weight_decay_mode"] = modes[kwargs["weight_decay_mode"]]
-    return import_torchrec(class_path), kwargs
+    return import_torchrec(spec.class_path), kwargs

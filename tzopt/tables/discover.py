@@ -1,13 +1,16 @@
-"""The tables in one module: a TorchRec collection, sharded or not, or a plain sparse embedding."""
+"""A model's tables: those of TorchRec collections, sharded or not, and plain sparse embeddings."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from tzopt.config.diagnostics import ConfigError
+from tzopt.diagnostics import mistake
+from tzopt.model.shards import is_dtensor
+from tzopt.model.wrappers import Visit, is_a
 from tzopt.plan.facts import TableFacts
 from tzopt.tables import internals
 from tzopt.tables.table import Kernel, Piece, Table
@@ -18,55 +21,67 @@ _BY_ROW = ("row_wise", "table_row_wise")
 _KNOWN_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
 
 
-def is_collection(module: nn.Module) -> bool:
-    return internals.is_a(module, "EmbeddingBagCollection", "EmbeddingCollection")
+class TableFinder:
+    """Collects the tables of the modules that it is shown."""
+
+    def __init__(self) -> None:
+        self.tables: dict[nn.Parameter, Table] = {}
+        self.kernels: list[Kernel] = []
+
+    def visit(self, visit: Visit) -> None:
+        module, path, ranks, parents = visit
+        managed = bool(parents) and internals.manages_collisions(parents[-1])
+        if is_sharded_collection(module):
+            self._add_sharded(module, path, managed)
+        elif is_a(module, "EmbeddingBagCollection", "EmbeddingCollection"):
+            self._add_collection(module, path, ranks, managed)
+        elif _is_plain_table(module):
+            name = path.removesuffix(".") or "weight"
+            self._add(_module_table(module, name, f"{path}weight", ranks, None))
+        elif is_a(module, "SplitTableBatchedEmbeddingBagsCodegen"):
+            raise mistake(
+                "unsupported",
+                f"{visit.label} is a fused kernel with an optimizer of its own, which the config "
+                "would not reach",
+                "use an `EmbeddingBagCollection` or `EmbeddingCollection`",
+            )
+
+    def _add_collection(
+        self, collection: nn.Module, path: str, ranks: ProcessGroup | None, managed: bool
+    ) -> None:
+        holder, needs_kernel = _holder(collection), _MANAGED if managed else None
+        for config in internals.table_configs(collection):
+            module = collection.get_submodule(holder).get_submodule(config.name)
+            parameter = f"{path}{holder}.{config.name}.weight"
+            table = _module_table(module, config.name, parameter, ranks, needs_kernel)
+            table.collection, table.attachment = collection, internals.attachment_of(config)
+            self._add(table)
+
+    def _add_sharded(self, sharded: nn.Module, path: str, managed: bool) -> None:
+        configs = internals.table_configs(sharded)
+        tables = {config.name: _sharded_table(sharded, config, path, managed) for config in configs}
+        if not any(table.parameter in self.tables for table in tables.values()):
+            for module, names, offsets in internals.kernels_of(sharded):
+                self.kernels.append(Kernel(module, [tables[name] for name in names], offsets))
+        for table in tables.values():
+            self._add(table)
+
+    def _add(self, table: Table) -> None:
+        known = self.tables.setdefault(table.parameter, table)
+        if known is table or (known.collection is not None and table.collection is None):
+            return
+        names = tuple(dict.fromkeys(known.facts.names + table.facts.names))
+        known.facts = replace(known.facts, names=names)
+        known.modules += [module for module in table.modules if module not in known.modules]
 
 
 def is_sharded_collection(module: nn.Module) -> bool:
-    return internals.is_a(module, "ShardedEmbeddingBagCollection", "ShardedEmbeddingCollection")
+    return is_a(module, "ShardedEmbeddingBagCollection", "ShardedEmbeddingCollection")
 
 
-def is_plain_table(module: nn.Module) -> bool:
-    return (
-        isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        and module.sparse
-        and isinstance(module.weight, nn.Parameter)
-    )
-
-
-def is_foreign_kernel(module: nn.Module) -> bool:
-    """A self-updating kernel outside the collections that we know."""
-    return internals.is_a(module, "SplitTableBatchedEmbeddingBagsCodegen")
-
-
-def plain_table(module: Any, path: str, ranks: ProcessGroup | None) -> Table:
-    name = path.removesuffix(".") or "weight"
-    return _module_table(module, name, f"{path}weight", ranks, None)
-
-
-def collection_tables(
-    collection: nn.Module, path: str, ranks: ProcessGroup | None, managed: bool
-) -> list[Table]:
-    holder, tables = _holder(collection), []
-    for config in internals.table_configs(collection):
-        module = collection.get_submodule(holder).get_submodule(config.name)
-        parameter = f"{path}{holder}.{config.name}.weight"
-        table = _module_table(module, config.name, parameter, ranks, _MANAGED if managed else None)
-        table.collection, table.promise = collection, internals.promise_of(config)
-        tables.append(table)
-    return tables
-
-
-def sharded_tables(sharded: Any, path: str, managed: bool) -> tuple[list[Table], list[Kernel]]:
-    tables = {
-        config.name: _sharded_table(sharded, config, path, managed)
-        for config in internals.table_configs(sharded)
-    }
-    kernels = [
-        Kernel(module, [tables[name] for name in names], offsets)
-        for module, names, offsets in internals.kernels_of(sharded)
-    ]
-    return list(tables.values()), kernels
+def _is_plain_table(module: nn.Module) -> bool:
+    is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    return is_sparse and isinstance(module.weight, nn.Parameter)
 
 
 def misdivided_tables(sharded: Any) -> list[str]:
@@ -85,10 +100,11 @@ def _module_table(
     module: Any, name: str, parameter: str, ranks: ProcessGroup | None, needs_kernel: str | None
 ) -> Table:
     weight = module.weight
-    if internals.is_a(weight, "DTensor"):
-        raise ConfigError(
-            f"table `{name}` is sharded by FSDP, whose gradients do not say which rows were looked "
-            "up: put it in `ignored_params`, shard it with TorchRec, or make it `sparse=False`"
+    if is_dtensor(weight):
+        raise mistake(
+            "unsupported",
+            f"table `{name}` is sharded by FSDP, whose gradients do not name the looked-up rows",
+            "put it in `ignored_params`, shard it with TorchRec, or make it `sparse=False`",
         )
     facts = TableFacts(
         (name,),
@@ -104,14 +120,13 @@ def _module_table(
 
 def _sharded_table(sharded: Any, config: Any, path: str, managed: bool) -> Table:
     name, holder = config.name, _holder(sharded)
-    sharding, promise = sharded.module_sharding_plan[name], internals.promise_of(config)
+    sharding, attachment = sharded.module_sharding_plan[name], internals.attachment_of(config)
     pieces = []
     if sharding.sharding_type != "data_parallel":
         if sharding.compute_kernel not in _KNOWN_KERNELS:
-            raise ConfigError(
-                f"table `{name}` uses the compute kernel `{sharding.compute_kernel}`, which tzopt "
-                'cannot train: constrain it to `compute_kernels=["fused"]`'
-            )
+            message = f"table `{name}` uses the compute kernel `{sharding.compute_kernel}`"
+            help = 'tzopt cannot train that: constrain it to `compute_kernels=["fused"]`'
+            raise mistake("unsupported", message, help)
         pieces = [
             Piece(tuple(shard.shard_offsets), tuple(shard.shard_sizes), shard.placement.rank())
             for shard in sharding.sharding_spec.shards
@@ -124,11 +139,11 @@ def _sharded_table(sharded: Any, config: Any, path: str, managed: bool) -> Table
         internals.device_of(sharded).type,
         "sharded" if pieces else "data_parallel",
         len({piece.offset[1] for piece in pieces}) or 1,
-        promise.trainable if promise else True,
+        attachment.trainable if attachment else True,
         _MANAGED if managed else _needs_kernel(sharded, config, sharding.compute_kernel),
     )
     weight = getattr(sharded, holder)[name].weight
-    return Table(facts, weight, [], sharded, promise, pieces, internals.ranks_of(sharded))
+    return Table(facts, weight, [], sharded, attachment, pieces, internals.ranks_of(sharded))
 
 
 def _needs_kernel(sharded: Any, config: Any, compute_kernel: str) -> str | None:

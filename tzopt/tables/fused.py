@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from tzopt.config.diagnostics import ConfigError, listing, warn
-from tzopt.plan import catalog
+from tzopt.catalog.sparse import SPARSE, is_row_state
+from tzopt.diagnostics import listing, mistake, warn
 from tzopt.plan.plan import Assignment
-from tzopt.plan.rules import Rule
+from tzopt.resolve.rule import Rule
 from tzopt.tables import internals
 from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
 from tzopt.tables.table import Kernel, Shard, Table
@@ -43,19 +43,21 @@ def verify(kernel: Kernel, assignments: list[Assignment]) -> None:
                     problem = f"they must now be AT_STEP ({assignments[0].update_reason})"
                 break
     if problem:
-        raise ConfigError(
-            f"the tables {listing({table.name: None for table in kernel.tables})} were sharded for "
-            f"another config: {problem}. Give `tzopt.attach` and `tzopt.build` the same config, "
-            "and do not copy the model or call `to_empty` between `attach` and sharding"
+        names = listing({table.name: None for table in kernel.tables})
+        raise mistake(
+            "wrong-order",
+            f"the tables {names} were sharded for another config: {problem}",
+            "give `tzopt.attach` and `tzopt.build` the same config, and do not copy the model or "
+            "call `to_empty` between `attach` and sharding",
         )
 
 
 def _kernel_arguments(assignment: Assignment) -> tuple[Any, dict[str, Any]]:
     rule = assignment.rule
-    if assignment.update == "IN_BACKWARD" and rule.optimizer:
-        return sparse_class_and_kwargs(rule.optimizer, rule.lr, rule.settings)
+    if assignment.update == "IN_BACKWARD":
+        return sparse_class_and_kwargs(rule.sparse_spec, rule.lr, rule.settings)
     # Its backward will never run. This one keeps no state, and would change nothing if it did.
-    return sparse_class_and_kwargs("sgd", 0.0, {})
+    return sparse_class_and_kwargs(SPARSE["sgd"], 0.0, {})
 
 
 def _kernel_type(cls: type) -> Any:
@@ -63,11 +65,10 @@ def _kernel_type(cls: type) -> Any:
 
 
 def _class_with_like_state(rule: Rule) -> Any:
-    assert rule.optimizer
-    state = catalog.SPARSE[rule.optimizer].state
-    like_table = sum(not catalog.is_row_state(name) for name in state)
+    state = rule.sparse_spec.state
+    like_table = sum(not is_row_state(name) for name in state)
     name = ("rowwise_adagrad" if state else "sgd", "adagrad", "adam")[like_table]
-    return sparse_class_and_kwargs(name, 0.0, {})[0]
+    return sparse_class_and_kwargs(SPARSE[name], 0.0, {})[0]
 
 
 def _plain(value: Any) -> Any:
@@ -100,7 +101,7 @@ class FusedKernel(Updater):
         states = kernel.module.split_optimizer_states() or [[]] * len(kernel.tables)
         for table, offset, tensors in zip(kernel.tables, kernel.offsets, states, strict=True):
             columns = (tensor if tensor.dim() == 2 else tensor[:, None] for tensor in tensors)
-            yield Shard(table, offset, dict(zip(self.entry.state, columns, strict=False)))
+            yield Shard(table, offset, dict(zip(self.spec.state, columns, strict=False)))
 
     def steps(self) -> dict[Table, int]:
         return dict.fromkeys(self.tables, internals.kernel_step(self._kernel.module))

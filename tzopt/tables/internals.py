@@ -1,6 +1,6 @@
-"""Every private name of TorchRec, FBGEMM and torch.distributed that we rely on.
+"""Every private name of TorchRec, FBGEMM and torch's `ShardedTensor` that we rely on.
 
-`tests/test_internals.py` says which of them an upgrade has moved.
+`tests/tables/test_internals.py` says which of them an upgrade has moved.
 """
 
 from __future__ import annotations
@@ -14,39 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from tzopt.tables.table import Offset, Piece, Promise
+from tzopt.model.wrappers import is_a
+from tzopt.tables.table import Attachment, Offset, Piece
 
-_PROMISE = "tzopt_promise"
-_WRAPPERS = {
-    "DistributedModelParallel": "_dmp_wrapped_module",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-}
-
-
-def is_a(module: object, *class_names: str) -> bool:
-    """`isinstance` by name, for classes that are slow to import or may not be installed."""
-    return any(
-        cls.__name__ in class_names and cls.__module__.startswith(("torch", "fbgemm"))
-        for cls in type(module).__mro__
-    )
-
-
-def wrapped_child(module: nn.Module) -> str | None:
-    """The name under which a wrapper holds the user's module."""
-    return next((_WRAPPERS[c.__name__] for c in type(module).__mro__ if _is_wrapper(c)), None)
-
-
-def _is_wrapper(cls: type) -> bool:
-    return cls.__name__ in _WRAPPERS and cls.__module__.startswith("torch")
-
-
-def ranks_of_active_ddp() -> ProcessGroup | None:
-    """Inside a forward pass, those of the DDP around it, which a host may have added unseen."""
-    active = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    return None if active is None else active.process_group
+_ATTACHMENT = "tzopt_attachment"
 
 
 def manages_collisions(module: nn.Module) -> bool:
@@ -64,16 +35,16 @@ def _configs_name(collection: nn.Module) -> str:
     return "_embedding_bag_configs" if is_pooled else "_embedding_configs"
 
 
-def leave_promises(collection: nn.Module, promises: dict[str, Promise]) -> None:
+def leave_attachments(collection: nn.Module, attachments: dict[str, Attachment]) -> None:
     """Table configs are all that survives sharding. Copy them, as other models may share them."""
     configs = [copy.copy(config) for config in table_configs(collection)]
     for config in configs:
-        setattr(config, _PROMISE, promises[config.name])
+        setattr(config, _ATTACHMENT, attachments[config.name])
     setattr(collection, _configs_name(collection), configs)
 
 
-def promise_of(config: Any) -> Promise | None:
-    return getattr(config, _PROMISE, None)
+def attachment_of(config: Any) -> Attachment | None:
+    return getattr(config, _ATTACHMENT, None)
 
 
 def is_tagged(weight: nn.Parameter) -> bool:

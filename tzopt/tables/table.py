@@ -13,7 +13,7 @@ from tzopt.plan.facts import TableFacts
 Offset = tuple[int, int]
 
 
-class Promise(NamedTuple):
+class Attachment(NamedTuple):
     """What `attach` knew of a table, which sharding would otherwise forget."""
 
     device: str
@@ -39,9 +39,9 @@ class Table:
     facts: TableFacts
     parameter: nn.Parameter
     modules: list[nn.Module] = field(default_factory=list)
-    """The torch modules that look it up, unless it is in a kernel."""
+    """The torch modules that look it up, if it is not in a kernel."""
     collection: nn.Module | None = None
-    promise: Promise | None = None
+    attachment: Attachment | None = None
     pieces: list[Piece] = field(default_factory=list)
     """Every rank's shards; none unless it is model-parallel."""
     ranks: ProcessGroup | None = None
@@ -50,6 +50,11 @@ class Table:
     @property
     def name(self) -> str:
         return self.facts.names[0]
+
+    @property
+    def is_in_kernel(self) -> bool:
+        """Whether TorchRec's sharding has put it into an FBGEMM module, replicated or not."""
+        return not self.modules
 
     @property
     def world_size(self) -> int:

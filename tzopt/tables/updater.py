@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from tzopt.plan import catalog
-from tzopt.plan.rules import Rule
+from tzopt.catalog.optimizer import Settings
+from tzopt.resolve.rule import Rule
 from tzopt.tables.table import Shard, Table
 
 
@@ -29,20 +29,21 @@ class Hook:
 class Updater:
     """Trains the tables of one kernel or module, all under one rule. This base does nothing."""
 
-    probe: Tensor | None = None
+    scaler_proxy: Tensor | None = None
     """Stands in for gradients that are in no `.grad`, where an outside `GradScaler` can see it."""
 
     def __init__(self, rule: Rule, tables: list[Table]) -> None:
         self.rule, self.tables = rule, list(dict.fromkeys(tables))
-        self.entry = catalog.SPARSE[rule.optimizer or "sgd"]
+        self.spec = rule.sparse_spec
         self.is_superseded = False
         self.has_stale_state = False
         """Whether its state is still that of an earlier build, which a load may yet read."""
         self._hooks: list[RemovableHandle] = []
-        for module in (module for table in tables for module in table.modules):
-            self._take_over(module)
+        for table in tables:
+            for module in table.modules:
+                self._take_over(module)
 
-    def _take_over(self, module: Any) -> bool:
+    def _take_over(self, module: nn.Module) -> bool:
         """Remove the hooks of an earlier build from `module`. Returns whether there was one."""
         retire = vars(module).pop("_tzopt_retire", None)
         if retire:
@@ -55,10 +56,10 @@ class Updater:
             for hook in self._hooks:
                 hook.remove()
 
-    def _own(self, module: Any, hook: RemovableHandle) -> None:
+    def _own(self, module: nn.Module, hook: RemovableHandle) -> None:
         """Keep a hook on `module`, until a later build takes over."""
         self._take_over(module)
-        module._tzopt_retire = Hook(self._retire)
+        vars(module)["_tzopt_retire"] = Hook(self._retire)
         self._hooks.append(hook)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,8 +83,8 @@ class Updater:
         """The summed row gradients of the next update, to be changed in place."""
         return []
 
-    def update(self, lr: float) -> None:
-        """Apply the gathered gradients."""
+    def update(self, options: Settings) -> None:
+        """Apply the gathered gradients, with `lr` and the rest as its group has them now."""
 
     def discard(self) -> None:
         """Drop the gathered gradients."""
@@ -101,6 +102,7 @@ class Updater:
         """Give these tables the state that a run starts with."""
         start, wanted = self.rule.settings.get("initial_accumulator_value", 0.0), set(tables)
         for shard in self.shards():
-            for tensor in shard.state.values() if shard.table in wanted else ():
-                tensor.fill_(start)
+            if shard.table in wanted:
+                for tensor in shard.state.values():
+                    tensor.fill_(start)
         self.set_steps({table: 0 for table in self.tables if table in wanted})

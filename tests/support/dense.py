@@ -1,0 +1,74 @@
+"""A small dense model and its data, for comparing with optimizers wired by hand."""
+
+from collections import OrderedDict
+
+import torch
+from ranks import rank_and_size
+from torch import nn
+
+from tzopt.catalog.dense import DENSE
+
+BUILT_IN = [name for name, spec in DENSE.items() if not spec.is_plugin]
+
+
+def make_model(width=5):
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        layers = OrderedDict(
+            encoder=nn.Linear(4, width), norm=nn.LayerNorm(width), decoder=nn.Linear(width, 1)
+        )
+        return nn.Sequential(layers)
+
+
+def make_batches(count, size=8):
+    return list(torch.randn(count, size, 5, generator=torch.Generator().manual_seed(2)))
+
+
+def loss_of(model, batch):
+    return (model(batch[:, :4]) - batch[:, 4:]).square().mean()
+
+
+def train(model, optimizer, batches):
+    rank, size = rank_and_size()
+    for batch in batches:
+        optimizer.zero_grad()
+        optimizer.scale(loss_of(model, batch[rank::size])).backward()
+        optimizer.step()
+    return weights_of(model)
+
+
+def by_hand(make_optimizer, batches, rates=None, before_step=lambda model: None):
+    model = make_model()
+    optimizer = make_optimizer(model)
+    for step, batch in enumerate(batches):
+        for group in optimizer.param_groups if rates else ():
+            group["lr"] = rates[step]
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        before_step(model)
+        optimizer.step()
+    return weights_of(model)
+
+
+def adam(model):
+    return torch.optim.Adam(model.parameters(), lr=0.1)
+
+
+def weights_of(model):
+    whole = (p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
+    return [parameter.detach().clone() for parameter in whole]
+
+
+def wrap(model, host):
+    if host == "fsdp":
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh("cpu", (rank_and_size()[1],))
+        fully_shard(model.encoder, mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+    return nn.parallel.DistributedDataParallel(model) if host == "ddp" else model
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)

@@ -1,0 +1,334 @@
+"""A setting takes effect or is reported: every field of the schema, wherever it can stand.
+
+A field's case is two configs that differ only in it. Through `build` they must end at different
+weights, with no diagnostic. Through the dispatcher they must too, unless it reports the field.
+"""
+
+import copy
+import inspect
+import json
+import math
+import warnings
+from functools import cache
+from itertools import combinations
+
+import pytest
+import torch
+from optional import need_torchrec
+from torch import nn
+
+import tzopt
+from tzopt import optimizer_builder as dispatcher
+from tzopt.syntax import schema
+
+STEPS, STEPS_AN_EPOCH = 16, 2
+
+
+class PromiseLR(tzopt.BaseLR):
+    def __init__(self, optimizer, power=1, by_epoch=False):
+        self.power = power
+        super().__init__(optimizer, by_epoch)
+
+    def _get_lr(self):
+        return [lr / (1 + self.last_epoch) ** self.power for lr in self.base_lrs]
+
+
+class OtherPromiseLR(tzopt.BaseLR):
+    def _get_lr(self):
+        return [lr / 3**self.last_epoch for lr in self.base_lrs]
+
+
+SGD = {"sgd_optimizer": {"lr": 0.001}}
+ADAM = {"adam_optimizer": {"lr": 0.1, "weight_decay": 0.1}}
+EPOCHS_WARMUP = {"warmup_size": 2, "warmup_learning_rate": 0.01}
+
+# The least that each message needs. An optimizer also gets an `lr`.
+LEAST = {
+    "TrainConfig": {"num_steps": STEPS, "num_epochs": STEPS // STEPS_AN_EPOCH}
+    | {"dense_optimizer": ADAM, "sparse_optimizer": ADAM},
+    "DenseOptimizer": ADAM,
+    "SparseOptimizer": ADAM,
+    "PartOptimizer": {"module": ["head"], "lr": 0.05},
+    "TableOptimizer": {"table": ["users"], "lr": 0.05},
+    "GradClipping": {"clipping_type": "norm"},
+    "SGDOptimizer": {"lr": 0.001},
+    "FusedPartialRowWiseLAMBOptimizer": {"lr": 0.1, "weight_decay": 0.1},
+    "CustomOptimizer": {"type": "NAdam", "lr": 0.1},
+    "ConstantLR": EPOCHS_WARMUP,
+    "ExponentialDecayLR": {"decay_size": 2, "decay_factor": 0.5},
+    "ManualStepLR": {"schedule_sizes": [3], "learning_rates": [0.01]},
+    "CosineAnnealingWarmRestartsLR": {"T_0": 2},
+    "InverseSqrtLR": EPOCHS_WARMUP,
+    "PiecewiseConstantLR": {"boundaries": [2], "factors": [0.5]},
+    "JoinedLR": {"phases": [{"size": 2}, {"lr": 0.02}]},
+    "CustomLR": {"type": "PromiseLR"},
+}
+
+# Each field's new value, and then what must stand beside it; None takes a field out.
+# `Message.field` comes before `field`.
+CASES = {
+    "lr": (0.03,),
+    "lr_scale": (0.5,),
+    "frozen": (True, {"lr": None, "lr_scale": None}),
+    "module": (["body"],),
+    "table": (["items"],),
+    "PartOptimizer.regex_pattern": ("body.*", {"module": None, "regex_pattern": "head.*"}),
+    "TableOptimizer.regex_pattern": ("i.*", {"table": None, "regex_pattern": "u.*"}),
+    "NoDecay.regex_pattern": (["head.*"],),
+    "DenseOptimizer.strict_matching": (True, {"part_optimizers": [
+        {"module": ["head.bias"], "lr": 0.2}, {"module": ["head"], "lr": 0.3}]}),
+    "SparseOptimizer.strict_matching": (True, {"table_optimizers": [
+        {"table": ["users"], "lr": 0.2}, {"regex_pattern": ".*", "lr": 0.3}]}),
+    "enable_state_sharding": (True,),
+    "update": ("IN_BACKWARD",),
+    "decay": (0.5, {"decay": 0.25}),
+    # The run
+    "num_steps": (STEPS + 4, {"dense_optimizer": SGD | {"linear_decay_learning_rate": {}}}),
+    "num_epochs": (
+        12, {"dense_optimizer": SGD | {"linear_decay_learning_rate": {"by_epoch": True}}}),
+    "gradient_accumulation_steps": (2,),
+    "clipping_type": ("value",),
+    "GradClipping.max_gradient": (0.3,),
+    "norm_type": (1,),
+    "enable_global_grad_clip": (True,),
+    "include_tables": (True,),
+    "init_scale": (2,),
+    "growth_factor": (64, {"growth_interval": 2, "init_scale": 1024}),
+    "backoff_factor": (0.01,),
+    "growth_interval": (1, {"init_scale": 1024}),
+    # Optimizers
+    "weight_decay": (0.3,),
+    "FusedRowWiseAdagradOptimizer.weight_decay": (
+        0.3, {"weight_decay": 0.1, "weight_decay_mode": "L2"}),
+    "weight_decay_mode": ("DECOUPLE", {"weight_decay": 0.1, "weight_decay_mode": "L2"}),
+    "gradient_clipping": (True,),
+    "max_gradient": (0.1, {"gradient_clipping": True}),
+    "initial_accumulator_value": (1,),
+    **dict.fromkeys(["momentum", "dampening", "beta1", "beta2", "alpha", "rho", "eta"], (0.5,)),
+    **dict.fromkeys(["eps", "eps_root", "eps1", "clip_threshold"], (0.3,)),
+    **dict.fromkeys(["nesterov", "fused", "scale_parameter"], (True,)),
+    "amsgrad": (True, {"beta2": 0.5}),
+    "relative_step": (True, {"lr": None}),
+    "warmup_init": (True, {"lr": None, "relative_step": True}),
+    "eps2": (1, {"scale_parameter": True}),
+    "decay_rate": (-0.2,),
+    "CustomOptimizer.type": ("Adamax",),
+    "CustomOptimizer.params": ("betas=(0.5, 0.5)",),
+    # Schedules
+    "by_epoch": (True,),
+    "warmup_size": (3,),
+    "warmup_ratio": (0.5, {"warmup_size": None, "warmup_ratio": 0.25}),
+    "warmup_learning_rate": (0.005, {"warmup_size": 3}),
+    "min_learning_rate": (0.019,),
+    **dict.fromkeys(["hold_size", "T_mult", "power"], (3,)),
+    **dict.fromkeys(["decay_size", "T_max", "T_0"], (12, {"min_learning_rate": 0.001})),
+    "decay_factor": (0.25,),
+    "staircase": (False,),
+    "warmup": (True,),
+    **dict.fromkeys(["schedule_sizes", "boundaries"], ([5],)),
+    "ManualStepLR.learning_rates": ([0.02],),
+    "PiecewiseConstantLR.learning_rates": (
+        [0.1, 0.02], {"factors": None, "learning_rates": [0.1, 0.01]}),
+    "factors": ([0.25],),
+    "size": (2,),
+    "CustomLR.type": ("OtherPromiseLR",),
+    "CustomLR.params": ("power=2",),
+}  # fmt: skip
+
+# These leave the weights as they are, by design.
+EQUIVALENT = {
+    "fused": "another kernel for the same formula",
+    "enable_global_grad_clip": "the norm is always over all ranks",
+    "enable_state_sharding": "it moves the state between ranks",
+}
+
+# Here the effect is itself a diagnostic, or the case cannot be written without one.
+REPORTED = {
+    "strict_matching": "conflict",
+    "update": "unsupported",  # a table that is not sharded has no kernel
+    "size": "conflict",  # in the last phase
+    "frozen": "no-effect",  # of the rule without it
+    "relative_step": "default-lr",  # without it
+}
+
+
+def fields(message=schema.ROOT, above=()):
+    """The path to each field, wherever it can stand. A message is not followed into itself."""
+    for field in message.fields:
+        yield (*above, field)
+        if field.message_type and field.message_type not in [f.message_type for f in above]:
+            yield from fields(field.message_type, (*above, field))
+
+
+def dotted(path):
+    return ".".join(field.name for field in path)
+
+
+SETTINGS = [path for path in fields() if not path[-1].message_type]
+ONEOFS = {
+    (path[:-1], path[-1].containing_oneof): None for path in fields() if path[-1].containing_oneof
+}
+
+
+def least(message):
+    has_lr = "lr" in message.fields_by_name and not message.oneofs
+    return copy.deepcopy(LEAST.get(message.name, {"lr": 0.1} if has_lr else {}))
+
+
+def config_with(path, values):
+    """The least config in which the message at `path` has these values."""
+    root = message = least(schema.ROOT)
+    for field in path:
+        if oneof := field.containing_oneof:
+            for rival in oneof.fields:
+                message.pop(rival.name, None)
+            if field.name.endswith("_optimizer") or "learning_rates" in values:
+                message.pop("lr", None)
+        inner = least(field.message_type)
+        # A phase needs one before it, to be more than its schedule.
+        earlier = [{"size": 1}] if field.name == "phases" else []
+        message[field.name] = [*earlier, inner] if schema.is_repeated(field) else inner
+        if field.name == "phases" and values.get("by_epoch"):
+            message["by_epoch"] = True  # a phase cannot differ from the whole
+        message = inner
+    message |= values
+    return json.dumps(root)
+
+
+def case_of(path):
+    field = path[-1]
+    value, *beside = CASES.get(f"{field.containing_type.name}.{field.name}") or CASES[field.name]
+    before = beside[0] if beside else {}
+    return config_with(path[:-1], before), config_with(path[:-1], before | {field.name: value})
+
+
+class Model(nn.Module):
+    def __init__(self, has_tables):
+        super().__init__()
+        torch.manual_seed(1)
+        self.body, self.head = nn.Linear(3, 3), nn.Linear(3, 3)
+        self.users, self.items = (nn.Embedding(2, 3, sparse=has_tables) for _ in range(2))
+
+    def forward(self, step):
+        ids = torch.tensor([0, 1, step % 2])
+        hidden = self.body(self.users(ids) + self.items(ids)).tanh()
+        error = self.head(hidden) - math.sin(step)
+        return 4 * error.half().float().square().sum()  # so that a high loss scale overflows
+
+    def weights(self):
+        return torch.cat([parameter.detach().flatten() for parameter in self.parameters()])
+
+
+def through_build(config):
+    model = Model(has_tables=True)
+    optimizer = tzopt.build(config, model)
+    for step in range(1, STEPS + 1):
+        optimizer.zero_grad()
+        optimizer.scale(model(step)).backward()
+        optimizer.step()
+        if step % STEPS_AN_EPOCH == 0:
+            optimizer.end_epoch()
+    if not config.dense_optimizer.HasField("ema"):
+        return model.weights()
+    with optimizer.averaged_weights():
+        return model.weights()
+
+
+def through_dispatcher(config):
+    """As TorchEasyRec's trainer calls it. Most table kernels need CUDA, so a table's part of the
+    result is what its kernel would be given: the class, the arguments and each rate."""
+    model, dense, sparse = Model(has_tables=False), config.dense_optimizer, config.sparse_optimizer
+    classes, arguments, patterns = dispatcher.create_part_optimizer(dense)
+    rest, parts = dispatcher.group_param_by_regex_pattern(dict(model.named_parameters()), patterns)
+    optimizers, indices = dispatcher.build_part_optimizers(classes, arguments, parts)
+    schedulers = dispatcher.create_part_optim_schedulers(optimizers, dense, indices, STEPS)
+    cls, arguments = dispatcher.create_dense_optimizer(dense)
+    optimizers.append(cls(rest.values(), **arguments))
+    schedulers.append(dispatcher.create_scheduler(optimizers[-1], dense, STEPS))
+
+    table_class, arguments = dispatcher.create_sparse_optimizer(sparse)
+    assert arguments.keys() <= kernel_arguments()
+    optimizers.append(table := torch.optim.SGD([torch.zeros(())], arguments["lr"]))
+    schedulers.append(dispatcher.create_scheduler(table, sparse, STEPS))
+    given = list(repr((table_class, arguments)).encode())
+    for step in range(1, STEPS + 1):
+        given.append(table.param_groups[0]["lr"])
+        model.zero_grad()
+        model(step).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        for scheduler in schedulers:
+            if not scheduler.by_epoch or step % STEPS_AN_EPOCH == 0:
+                scheduler.step()
+    return torch.cat([model.weights(), torch.tensor(given)])
+
+
+@cache
+def kernel_arguments():
+    need_torchrec()
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+
+    return {"lr", *inspect.signature(fbgemm.SplitTableBatchedEmbeddingBagsCodegen).parameters}
+
+
+@cache
+def outcome(route, text):
+    """The weights, or None after an error; and all that was reported."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", tzopt.ConfigWarning)
+        try:
+            weights = route(tzopt.loads(text))
+        except tzopt.ConfigError as error:
+            return None, str(error)
+    assert weights.isfinite().all()
+    return weights, "".join(str(warning.message) for warning in caught)
+
+
+def differ(a, b):
+    return a.shape != b.shape or not torch.allclose(a, b, rtol=0, atol=1e-5)
+
+
+def test_every_case_and_exception_is_of_a_field():
+    names = {path[-1].name for path in SETTINGS}
+    names |= {f"{path[-1].containing_type.name}.{path[-1].name}" for path in SETTINGS}
+    assert {*CASES, *EQUIVALENT, *REPORTED} <= names
+
+
+@pytest.mark.parametrize("path", SETTINGS, ids=dotted)
+def test_under_build_a_setting_changes_the_weights(path, request):
+    name = path[-1].name
+    if name == "enable_state_sharding":
+        request.getfixturevalue("one_rank")
+    (before, said), (after, said_after) = (outcome(through_build, text) for text in case_of(path))
+    if name in REPORTED:
+        assert (f"[{REPORTED[name]}]" in said) != (f"[{REPORTED[name]}]" in said_after)
+    else:
+        assert said == said_after == ""
+    if after is not None:
+        assert differ(before, after) == (name not in EQUIVALENT)
+
+
+# The dispatcher is handed one block, and the rest of the config is its caller's to apply.
+@pytest.mark.parametrize("path", [p for p in SETTINGS if p[0].name in schema.BLOCKS], ids=dotted)
+def test_under_the_dispatcher_a_setting_changes_the_weights_or_is_reported(path):
+    need_torchrec()
+    (before, _), (after, said) = (outcome(through_dispatcher, text) for text in case_of(path))
+    name, is_in_table_rule = path[-1].name, "`table_optimizers`" in said
+    if is_in_table_rule or any(f"`{field.name}`" in said for field in path[1:]):
+        return
+    assert after is not None, said
+    is_equivalent = name in EQUIVALENT or name == "update"  # IN_BACKWARD is what the class does
+    assert differ(before, after) != is_equivalent
+
+
+@pytest.mark.parametrize(
+    ("path", "oneof"), ONEOFS, ids=lambda x: getattr(x, "name", 0) or dotted(x)
+)
+def test_no_two_members_of_a_oneof_train_alike(path, oneof):
+    ends = {}
+    for member in oneof.fields:
+        # Adam and AdamW part only over decay.
+        decay = {"weight_decay": 0.1} if member.name.startswith("adam") else {}
+        ends[member.name], said = outcome(through_build, config_with((*path, member), decay))
+        assert said == ""
+    assert [pair for pair in combinations(ends, 2) if not differ(*map(ends.get, pair))] == []

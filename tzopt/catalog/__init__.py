@@ -1,0 +1,1 @@
+"""One spec for each optimizer and schedule: all that is particular to it."""

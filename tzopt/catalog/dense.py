@@ -1,0 +1,204 @@
+"""The optimizers for dense parameters. A test holds this table and the schema together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tzopt.catalog import registry
+from tzopt.catalog.curves import ScheduleSpec
+from tzopt.catalog.literals import parse_params
+from tzopt.catalog.optimizer import ANYWHERE, OptimizerSpec, Settings, Shape
+from tzopt.catalog.schedule import Schedule
+from tzopt.diagnostics import Report, Section
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseSpec(OptimizerSpec):
+    moments: tuple[str, ...] = ()
+    """Its state, each of the weight's shape."""
+    optional_moments: Mapping[str, str] = field(default_factory=dict)
+    """More of them, each with the setting that turns it on."""
+    step_bytes: int = 4
+    state_is_fp32: bool = False
+    """Whether half-precision weights get fp32 state."""
+    fuses_dtensors: bool = False
+
+    def options(self, settings: Settings) -> dict[str, Any]:
+        options = dict(settings)
+        if {"beta1", "beta2"} <= options.keys():
+            return {"betas": (options.pop("beta1"), options.pop("beta2")), **options}
+        return options
+
+    def from_options(self, options: Mapping[str, Any], known: Settings) -> dict[str, Any]:
+        """The options of a caller's group, by the schema's names."""
+        settings = dict(options)
+        if "betas" in settings and "beta2" in known:
+            settings["beta1"], settings["beta2"] = settings.pop("betas")
+        return settings
+
+    def arguments(self, lr: float, settings: Settings) -> dict[str, Any]:
+        """For its class, in a trainer that sets the rate itself."""
+        return {"lr": lr, **self.options(settings)}
+
+    def state(self, settings: Settings, shape: Shape) -> dict[str, Shape]:
+        """The tensors that it keeps for one parameter, other than the step count."""
+        optional = (name for name, switch in self.optional_moments.items() if settings.get(switch))
+        return dict.fromkeys([*self.moments, *optional], shape)
+
+    def state_itemsize(self, itemsize: int) -> int:
+        return max(itemsize, 4) if self.state_is_fp32 else itemsize
+
+    def state_bytes(self, settings: Settings, shape: Shape, itemsize: int) -> int:
+        values = sum(map(math.prod, self.state(settings, shape).values()))
+        return self.step_bytes + values * self.state_itemsize(itemsize)
+
+    def starts_lazily(self, settings: Settings) -> bool:
+        """Whether only the class's own first step can make its state."""
+        return self.is_plugin
+
+    def may_fuse(self, settings: Settings) -> bool:
+        return True
+
+
+class _SGD(DenseSpec):
+    def starts_lazily(self, settings: Settings) -> bool:
+        # A dampened momentum does not start from zeros, and a scheduler may turn a momentum on.
+        return bool(settings["dampening"] or not settings["momentum"])
+
+    def may_fuse(self, settings: Settings) -> bool:
+        # The kernel wants a momentum for every parameter or for none, which a lazy start breaks.
+        return not settings["dampening"]
+
+    def check(self, written: Section, report: Report) -> None:
+        if written["dampening"] and written.is_off("momentum"):
+            message = "`dampening` does nothing without `momentum`"
+            help = "set `momentum` above 0, or remove it"
+            report.add("no-effect", written.at("dampening"), message, help)
+        if written["nesterov"] and written.is_off("momentum"):
+            message, help = "`nesterov` needs `momentum` above 0", "raise it, or remove `nesterov`"
+            report.add("conflict", written.at("momentum"), message, help)
+        if written["nesterov"] and written["dampening"]:
+            message = "`nesterov` excludes `dampening`"
+            report.add("conflict", written.at("dampening"), message, "keep one")
+
+
+class RelativeStep(ScheduleSpec, kind="relative_step"):
+    """Adafactor's own rate."""
+
+    def rate(self, t: float, lr: float, warmup_init: bool) -> float:
+        step = t + 1
+        return min(1e-6 * step if warmup_init else 1e-2, 1 / math.sqrt(step))
+
+    def own_rates(self, fields: Mapping[str, Any]) -> Sequence[float]:
+        return ()
+
+
+class _Adafactor(DenseSpec):
+    def own_schedule(self, settings: Settings) -> Schedule | None:
+        if not settings["relative_step"]:
+            return None
+        return Schedule("relative_step", (("warmup_init", settings["warmup_init"]),))
+
+    def options(self, settings: Settings) -> dict[str, Any]:
+        # The clock gives the relative step as `lr`. The class would count for each parameter.
+        return {**settings, "relative_step": False, "warmup_init": False}
+
+    def arguments(self, lr: float, settings: Settings) -> dict[str, Any]:
+        return dict(settings) if settings["relative_step"] else {"lr": lr, **settings}
+
+    def state(self, settings: Settings, shape: Shape) -> dict[str, Shape]:
+        state = {} if settings.get("beta1") is None else {"exp_avg": shape}
+        if len(shape) < 2:
+            return state | {"exp_avg_sq": shape}
+        return state | {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": shape[:-2] + shape[-1:]}
+
+    def check(self, written: Section, report: Report) -> None:
+        super().check(written, report)
+        if written["relative_step"] and written.has("lr"):
+            message = "`relative_step` sets the rate itself, so `lr` would be ignored"
+            report.add("conflict", written.at("lr"), message, "keep one; `lr_scale` scales a curve")
+        if written["warmup_init"] and written.is_off("relative_step"):
+            message = "`warmup_init` needs `relative_step: true`"
+            help = "add that, or warm up with a schedule's `warmup_size`"
+            report.add("conflict", written.at("warmup_init"), message, help)
+        if written.has("beta1") and written["beta1"] == 0:
+            message = "`beta1: 0` keeps a momentum as large as the model, and never uses it"
+            help = "leave it out, for the same result"
+            report.add("wasted-state", written.at("beta1"), message, help)
+
+    def check_schedule(self, written: Section, schedule: Schedule, report: Report) -> None:
+        if written["relative_step"]:
+            name = schedule.written.name
+            message = f"`relative_step` sets the rate itself, so `{name}` would be ignored"
+            help = "keep one, or move the schedule into the rules that it is for"
+            report.add("conflict", schedule.written.span, message, help)
+
+
+class _Plugin(DenseSpec):
+    def settings(self, written: Section) -> dict[str, Any]:
+        try:
+            params = parse_params(written["params"] or "")
+        except ValueError:  # `check` reports it
+            params = {}
+        own = {name: v for name, v in written.values.items() if name not in written.defaults}
+        return params | own
+
+    def options(self, settings: Settings) -> dict[str, Any]:
+        return dict(settings)
+
+    def from_options(self, options: Mapping[str, Any], known: Settings) -> dict[str, Any]:
+        return dict(options)
+
+    def check(self, written: Section, report: Report) -> None:
+        registry.check_plugin(written, "optimizer", report)
+
+    def check_schedule(self, written: Section, schedule: Schedule, report: Report) -> None:
+        if written["type"] == "Rprop" and not schedule.is_flat:
+            name = schedule.written.name
+            message = f"Rprop reads its rate only at the first update, so `{name}` is lost"
+            report.add("no-effect", schedule.written.span, message, "remove the schedule")
+
+
+def _adam(class_path: str) -> DenseSpec:
+    return DenseSpec(
+        class_path=class_path,
+        moments=("exp_avg", "exp_avg_sq"),
+        optional_moments={"max_exp_avg_sq": "amsgrad"},
+        fused_on=ANYWHERE,
+        fuses_dtensors=True,
+    )
+
+
+DENSE = {
+    "sgd": _SGD(
+        class_path="torch.optim.SGD",
+        optional_moments={"momentum_buffer": "momentum"},
+        step_bytes=0,
+        fused_on=ANYWHERE,
+    ),
+    "adagrad": DenseSpec(class_path="torch.optim.Adagrad", moments=("sum",), fused_on=("cpu",)),
+    "adam": _adam("torch.optim.Adam"),
+    "adamw": _adam("torch.optim.AdamW"),
+    "adadelta": DenseSpec(class_path="torch.optim.Adadelta", moments=("square_avg", "acc_delta")),
+    "rmsprop": DenseSpec(
+        class_path="torch.optim.RMSprop",
+        moments=("square_avg",),
+        optional_moments={"momentum_buffer": "momentum", "grad_avg": "centered"},
+    ),
+    "adabelief": DenseSpec(
+        class_path="tzopt.algorithms.adabelief.AdaBelief",
+        moments=("exp_avg", "exp_avg_var"),
+        step_bytes=8,
+        state_is_fp32=True,
+    ),
+    "adafactor": _Adafactor(
+        class_path="tzopt.algorithms.adafactor.Adafactor",
+        switches={"eps2": "scale_parameter"},
+        step_bytes=8,
+        state_is_fp32=True,
+    ),
+    "custom": _Plugin(class_path=None, is_plugin=True),
+}

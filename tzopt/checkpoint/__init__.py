@@ -1,0 +1,1 @@
+"""The saved form of an optimizer, restoring it, and the folder on disk."""

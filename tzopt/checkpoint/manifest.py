@@ -1,0 +1,107 @@
+"""What a checkpoint records of the Plan, and how that differs from the Plan of today."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tzopt.catalog.sparse import is_row_state
+from tzopt.diagnostics import listing
+from tzopt.resolve.recipe import Recipe
+from tzopt.runtime.parts import Parts
+from tzopt.stateful import CheckpointError
+
+Reasons = dict[str, str]
+"""For each name whose saved state or weight does not fit, why."""
+
+
+def describe_parameters(parts: Parts) -> dict[str, dict[str, Any]]:
+    """For each name, what decides whether saved state fits it."""
+    shards = {table.facts.parameter: table.facts.column_shards for table in parts.tables.trained}
+    sketches = {
+        parts.names[parameter]: instance.sketch(parameter)
+        for instance in parts.instances
+        if instance.spec.is_plugin
+        for group in instance.groups
+        for parameter in group["params"]
+    }
+    described = {}
+    for assignment in (a for a in parts.plan.assignments if not a.rule.frozen):
+        name, rule = assignment.name, assignment.rule
+        if rule.side == "sparse":
+            state = sorted(rule.sparse_spec.state)
+        else:
+            state = sorted(
+                sketches.get(name, rule.dense_spec.state(rule.settings, assignment.shape))
+            )
+        described[name] = {
+            "optimizer": f"{rule.side} {rule.custom_type or rule.optimizer}",
+            "shape": list(assignment.shape),
+            "state": state,
+            "column_shards": shards[name]
+            if name in shards and any(map(is_row_state, state))
+            else 1,
+        }
+    return described
+
+
+def describe_groups(parts: Parts) -> list[dict[str, str]]:
+    described = []
+    for group, options in zip(parts.plan.groups, parts.as_built, strict=True):
+        rule, settings = group.rule, group.settings
+        if rule.side == "dense":
+            arguments = rule.dense_spec.arguments(rule.lr, settings)
+            settings = {key: value for key, value in arguments.items() if key in options}
+        values = options | settings | {"lr": rule.lr, "lr_scale": rule.lr_scale}
+        described.append({key: repr(value) for key, value in values.items()})
+        described[-1]["schedule"] = str(rule.schedule or "none")
+    return described
+
+
+def describe_run(recipe: Recipe) -> dict[str, str]:
+    stages = {
+        "grad_clipping": recipe.clipping,
+        "grad_scaler": recipe.loss_scaling,
+        "ema": recipe.averaging,
+    }
+    described = {"gradient_accumulation_steps": repr(recipe.window)}
+    for field, stage in stages.items():
+        if stage:
+            values = stage._asdict().items()
+            described |= {
+                f"{field}.{key}": repr(value) for key, value in values if value is not None
+            }
+    return described
+
+
+def mismatches(parts: Parts, manifest: Mapping[str, Any]) -> Reasons:
+    then, now = manifest["parameters"], describe_parameters(parts)
+    found = dict.fromkeys(then.keys() - now.keys(), "in the checkpoint, but not trained here")
+    for name, new in now.items():
+        old = then.get(name)
+        if old is None:
+            found[name] = "not in the checkpoint"
+        elif old["column_shards"] != new["column_shards"] and old["optimizer"] == new["optimizer"]:
+            found[name] = (
+                f"saved in {old['column_shards']} column shards and now in {new['column_shards']}, "
+                "but row statistics are taken over each shard and cannot be converted"
+            )
+        elif key := next((k for k in ("optimizer", "shape", "state") if old[k] != new[k]), None):
+            found[name] = f"saved with {key} {old[key]}, now {new[key]}"
+    return dict(sorted(found.items()))
+
+
+def refuse_mismatches(found: Reasons) -> None:
+    if found:
+        raise CheckpointError(
+            f"the checkpoint does not fit:\n{list_reasons(found)}\n"
+            "To go on without the saved state of just these, load with `reset_mismatched=True`"
+        )
+
+
+def list_reasons(found: Reasons) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in found.items():
+        by_reason.setdefault(reason, []).append(name)
+    lines = [f"  {listing(names)}: {reason}" for reason, names in by_reason.items()]
+    return "\n".join([*lines[:20], "  and more"] if len(lines) > 20 else lines)

@@ -1,1 +1,0 @@
-"""From text to a checked message. Nothing here imports torch."""

@@ -1,0 +1,13 @@
+"""Every diagnostic's code. `docs/diagnostics.md` says what each means."""
+
+ERRORS = (
+    *("unreadable", "too-large", "wrong-format", "syntax", "unknown-field", "duplicate"),
+    *("bad-value", "out-of-range", "missing", "conflict", "bad-list", "bad-regex", "bad-params"),
+    *("bad-override", "bad-plugin", "too-many"),
+    *("untrained", "tied-weight", "bad-group", "wrong-order", "unsupported"),
+)
+WARNINGS = (
+    *("unknown-setting", "default-lr", "unlikely-value", "no-effect", "run-length", "above-lr"),
+    *("hidden-rule", "octal", "backspace", "wasted-state", "unseen-plugin", "changed-meaning"),
+    *("no-match", "upstream-fault"),
+)

@@ -1,0 +1,115 @@
+"""Collecting diagnostics, and raising or warning of them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from tzopt.diagnostics.codes import WARNINGS
+from tzopt.diagnostics.diagnostic import ConfigError, Diagnostic, render, warn
+from tzopt.diagnostics.places import MODEL, Span
+from tzopt.diagnostics.wording import printable
+
+_EXCERPT_WIDTH = 100
+_LAST = ("<override", "<model")
+
+
+class Report:
+    """The diagnostics of one config. Past `most` of them, it gives up."""
+
+    def __init__(self, most: int | None = None) -> None:
+        self._found: dict[tuple[str, int, str, str], Diagnostic] = {}
+        self._most = most
+        self._severity: str | None = None
+
+    @contextmanager
+    def as_severity(self, severity: str | None) -> Iterator[None]:
+        """Inside, this takes the place of each code's own."""
+        self._severity = severity
+        yield
+        self._severity = None
+
+    def add(self, code: str, span: Span, message: str, help: str) -> None:
+        if len(self._found) == self._most:
+            self.abandon("too-many", span, "too many mistakes to go on", "mend those above first")
+        # What several rules inherit is checked once for each, but reported once.
+        if (key := (span.source.path, span.start, code, message)) not in self._found:
+            self._found[key] = _diagnostic(code, span, message, help, self._severity)
+
+    def abandon(self, code: str, span: Span, message: str, help: str) -> NoReturn:
+        """Stop at an error that leaves nothing more to check."""
+        self._most = self._severity = None
+        self.add(code, span, message, help)
+        raise _error(self.diagnostics)
+
+    def withdraw(self, code: str, span: Span) -> bool:
+        """Returns whether there was one."""
+        place, count = (span.source.path, span.start, code), len(self._found)
+        self._found = {key: found for key, found in self._found.items() if key[:3] != place}
+        return len(self._found) < count
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """In the order of the file, with those of overrides and of the model last."""
+        return sorted(self._found.values(), key=lambda d: (d.path.startswith(_LAST), d[:3]))
+
+    def raise_errors(self) -> None:
+        if any(found.severity == "error" for found in self._found.values()):
+            raise _error(self.diagnostics)
+
+    def conclude(self, already_given: Iterable[Diagnostic] = ()) -> None:
+        """Raise if there is an error, and else give each warning that is new."""
+        self.raise_errors()
+        given = Counter((found.code, found.message) for found in already_given)
+        for found in self.diagnostics:
+            given[found.code, found.message] -= 1
+            if given[found.code, found.message] < 0:
+                warn(str(found))
+
+
+def mistake(code: str, message: str, help: str, span: Span = MODEL) -> ConfigError:
+    """The error to raise where no report is being collected."""
+    return _error([_diagnostic(code, span, message, help)])
+
+
+@contextmanager
+def blaming(span: Span) -> Iterator[None]:
+    """Give a place to a `mistake` from code that knows of none."""
+    try:
+        yield
+    except ConfigError as error:
+        for found in error.diagnostics:
+            raise mistake(found.code, found.message, found.help, span) from error.__cause__
+        raise
+
+
+def _error(diagnostics: list[Diagnostic]) -> ConfigError:
+    return ConfigError("\n".join(render(diagnostics)).rstrip(), diagnostics)
+
+
+def _diagnostic(
+    code: str, span: Span, message: str, help: str, severity: str | None = None
+) -> Diagnostic:
+    severity = severity or ("warning" if code in WARNINGS else "error")
+    place, end = (span.source.path, span.line, span.column), span.source.span(span.end)
+    found = Diagnostic(*place, severity, code, printable(message), printable(help), _excerpt(span))
+    found.end_line, found.end_column = end.line, end.column
+    return found
+
+
+def _excerpt(span: Span) -> str:
+    text = span.source.text
+    line_start = span.start - span.column + 1
+    start = max(line_start, span.start - _EXCERPT_WIDTH * 2 // 3)
+    line, *rest = text[start : start + _EXCERPT_WIDTH + 1].split("\n")
+    if not line.strip():
+        return ""
+    more = "..." if not rest and len(line) > _EXCERPT_WIDTH else ""
+    # One character for one, so that the carets stay in place.
+    line = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in line)
+    lead = "..." if start > line_start else ""
+    offset = span.start - start
+    carets = "^" * max(1, min(span.end - span.start, len(line) - offset))
+    return f"{lead}{line}{more}\n{' ' * (len(lead) + offset)}{carets}"

@@ -1,0 +1,85 @@
+"""Seeing through DDP, DMP, FSDP2 and `torch.compile`, with the private names that this takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import nn
+from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
+
+_WRAPPERS = {
+    "DistributedModelParallel": "_dmp_wrapped_module",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
+
+
+class Visit(NamedTuple):
+    module: nn.Module
+    path: str = ""
+    """As its author named it, with a final dot unless it is the model."""
+    ranks: ProcessGroup | None = None
+    """Those of the DDP around it."""
+    parents: tuple[nn.Module, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"`{self.path.removesuffix('.')}`" if self.path else "the model"
+
+    def parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Those that it holds directly."""
+        return ((self.path + n, p) for n, p in self.module._parameters.items() if p is not None)
+
+
+def walk(visit: Visit, is_leaf: Callable[[nn.Module], bool]) -> Iterator[Visit]:
+    """Each module under each of its names, parents first."""
+    module, path, ranks, parents = visit
+    if is_a(module, "FSDPModule"):
+        reshard(module)
+    yield visit
+    if isinstance(module, DistributedDataParallel):
+        ranks = module.process_group
+    if not is_leaf(module):
+        wrapped, parents = _wrapped_child(module), (*parents, module)
+        for name, child in module._modules.items():
+            if child is not None and child not in parents:
+                inner = path if name == wrapped else f"{path}{name}."
+                yield from walk(Visit(child, inner, ranks, parents), is_leaf)
+
+
+def unwrappings(model: nn.Module) -> list[nn.Module]:
+    """The model, and what is inside each of DDP and `torch.compile`, which prefix its names."""
+    inner = _wrapped_child(model)
+    if inner is None or is_a(model, "DistributedModelParallel"):
+        return [model]
+    return [model, *unwrappings(getattr(model, inner))]
+
+
+def is_a(module: object, *class_names: str) -> bool:
+    """`isinstance` by name, for classes that are slow to import or may not be installed."""
+    return any(
+        cls.__name__ in class_names and cls.__module__.startswith(("torch", "fbgemm"))
+        for cls in type(module).__mro__
+    )
+
+
+def _wrapped_child(module: nn.Module) -> str | None:
+    """The name under which a wrapper holds the user's module."""
+    names = (cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("torch"))
+    return next((_WRAPPERS[name] for name in names if name in _WRAPPERS), None)
+
+
+def ranks_of_active_ddp() -> ProcessGroup | None:
+    """Inside a forward pass, those of the DDP around it, which a host may have added unseen."""
+    active = DistributedDataParallel._get_active_ddp_module()
+    return None if active is None else active.process_group
+
+
+def reshard(fsdp_module: nn.Module) -> None:
+    """After a forward pass with no backward, FSDP2 shows gathered copies of its parameters."""
+    fsdp_module.reshard()  # type: ignore[operator]

@@ -1,0 +1,60 @@
+"""A Plan as plain data: what `explain --format json` prints, and the text is made from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tzopt.plan.plan import Assignment, Plan
+from tzopt.plan.trace import RateTrace
+from tzopt.resolve.rule import Rule
+
+Summary = dict[str, Any]
+
+
+def summarize(plan: Plan, has_model: bool = True) -> Summary:
+    rules, owned = [], plan.by_rule()
+    for rule in plan.rules:
+        own, summary = owned[rule.name], summarize_rule(rule, plan)
+        ways = dict.fromkeys((a.update, a.update_reason) for a in own if a.update)
+        summary["table_updates"] = [{"update": update, "reason": reason} for update, reason in ways]
+        if has_model:
+            summary |= _totals(own) | {"parameters": list(map(summarize_parameter, own))}
+        rules.append(summary)
+    totals = {**_totals(plan.assignments), "bytes_by_kind": plan.bytes_by_kind} if has_model else {}
+    length = {"updates": plan.updates, "epochs": plan.epochs}
+    return {**length, **totals, "rules": rules, "notes": list(plan.notes)}
+
+
+def summarize_rule(rule: Rule, plan: Plan) -> Summary:
+    trace = RateTrace.of(rule, plan.updates, plan.epochs)
+    try:
+        rates: tuple[float | None, ...] = trace.first, trace.peak, trace.last
+    except Exception:  # a plugin's curve may end before a run of guessed length does
+        rates = None, None, None
+    return {
+        "name": rule.name,
+        "frozen": rule.frozen,
+        "optimizer": None if rule.frozen else rule.optimizer_class,
+        "lr": rule.lr if rule.uses_lr else None,
+        "settings": rule.settings,
+        "lr_scale": rule.lr_scale,
+        "schedule": None if rule.frozen else str(rule.schedule or "constant"),
+        "unit": trace.unit,
+        **dict(zip(("first_lr", "peak_lr", "last_lr"), rates, strict=True)),
+        "needs": trace.option if trace.is_guess and not trace.is_flat else None,
+    }
+
+
+def summarize_parameter(assignment: Assignment) -> Summary:
+    fields = ("name", "aliases", "shape", "state_bytes", "no_decay", "update", "update_reason")
+    return {field: getattr(assignment, field) for field in (*fields, "why")}
+
+
+def _totals(assignments: Sequence[Assignment]) -> Summary:
+    sizes = [assignment.state_bytes for assignment in assignments]
+    return {
+        "weights": sum(math.prod(assignment.shape) for assignment in assignments),
+        "state_bytes": None if None in sizes else sum(filter(None, sizes)),
+    }

@@ -1,0 +1,91 @@
+"""The tables' part of the Plan: each one's owner, and whether the kernel updates it or we do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tzopt.diagnostics import Report
+from tzopt.plan.facts import TableFacts
+from tzopt.plan.matching import Owner, match
+from tzopt.plan.plan import Assignment
+from tzopt.resolve.recipe import Recipe, Update
+from tzopt.resolve.rule import Origin, Rule
+
+UNTRAINABLE = Rule("sparse/requires_grad=False", "sparse", Origin.MODEL)
+
+
+def plan_tables(recipe: Recipe, tables: Sequence[TableFacts], report: Report) -> list[Assignment]:
+    trainable = [table for table in tables if table.trainable]
+    untrainable = [table for table in tables if not table.trainable]
+    nobody = Owner(UNTRAINABLE, "it has `requires_grad=False`")
+    assignments = [assign(recipe, table, nobody, report) for table in untrainable]
+    if recipe.rules_of("sparse") and not trainable:
+        report.add(
+            "no-match",
+            recipe.at("sparse_optimizer"),
+            "`sparse_optimizer` has no table to train",
+            "a table is one of a TorchRec collection, or an `nn.Embedding` or `nn.EmbeddingBag` "
+            "with `sparse=True`",
+        )
+        return assignments
+    others = (name for table in untrainable for name in table.names)
+    owners = match(recipe, "sparse", [table.names for table in trainable], report, others)
+    pairs = zip(trainable, owners, strict=True)
+    return assignments + [assign(recipe, table, owner, report) for table, owner in pairs]
+
+
+def assign(recipe: Recipe, table: TableFacts, owner: Owner, report: Report) -> Assignment:
+    assignment = Assignment(table.parameter, table.names, table.shape, *owner)
+    if owner.rule.frozen:
+        return assignment
+    update, reason = _choose_update(recipe, owner.rule, table, report)
+    size = owner.rule.sparse_spec.state_bytes(table.shape, table.itemsize, table.column_shards)
+    return replace(assignment, state_bytes=size, update=update, update_reason=reason)
+
+
+def _choose_update(
+    recipe: Recipe, rule: Rule, table: TableFacts, report: Report
+) -> tuple[Update, str]:
+    name, obstacle = table.names[0], _obstacle(recipe, rule, table)
+    if recipe.table_update == "IN_BACKWARD":
+        if obstacle:
+            report.abandon(
+                "unsupported",
+                recipe.at("sparse_optimizer", "update"),
+                f"`update: IN_BACKWARD` cannot train table `{name}`: {obstacle}",
+                "remove `update`, and AUTO will choose AT_STEP for it",
+            )
+        return "IN_BACKWARD", "the config asks for it"
+    if recipe.table_update == "AT_STEP":
+        obstacle = "the config asks for it"
+    elif not obstacle and recipe.window > 1:
+        obstacle = "the fused kernel cannot accumulate gradients"
+    if not obstacle:
+        return "IN_BACKWARD", "the fused kernel honours every setting"
+    if table.needs_kernel:
+        report.abandon(
+            "unsupported",
+            rule.written.optimizer.span,
+            f"table `{name}` would be updated AT_STEP ({obstacle}), which cannot be done right, "
+            f"since {table.needs_kernel}",
+            "give it settings that the fused kernel can honour",
+        )
+    return "AT_STEP", obstacle
+
+
+def _obstacle(recipe: Recipe, rule: Rule, table: TableFacts) -> str | None:
+    """Why the fused kernel cannot do what the config says, if it cannot."""
+    if table.placement != "sharded":
+        return "it is not sharded" if table.placement == "unsharded" else "it is data-parallel"
+    if table.device not in rule.spec.fused_on:
+        return f"TorchRec has no fused {rule.optimizer} on {table.device}"
+    if fault := rule.sparse_spec.kernel_fault(rule.settings, table.device):
+        return fault
+    if rule.varying:
+        return f"the fused kernel cannot vary `{rule.varying[0][0]}`"
+    if recipe.loss_scaling:
+        return "the fused kernel cannot unscale gradients"
+    if recipe.clips_tables:
+        return "`include_tables` needs every gradient before any update"
+    return None

@@ -1,0 +1,52 @@
+"""The class of a dense optimizer, and holding a plugin's `params` against the plugin itself."""
+
+from __future__ import annotations
+
+import inspect
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from tzopt.catalog import registry
+from tzopt.diagnostics import listing, mistake, nearest, quote
+from tzopt.diagnostics.report import blaming
+from tzopt.resolve.rule import Rule
+
+OptimizerClass = type[torch.optim.Optimizer]
+
+
+def dense_class(rule: Rule) -> OptimizerClass:
+    written = rule.written.optimizer
+    with blaming(written.at("type")):
+        path, name = rule.spec.class_path, rule.custom_type or ""
+        cls = pkgutil.resolve_name(path) if path else registry.load("optimizer", name)
+    if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
+        message = f"{quote(name)} is not a subclass of `torch.optim.Optimizer`"
+        raise mistake("bad-plugin", message, "mend its entry point", written.at("type"))
+    _, *arguments = inspect.signature(cls).parameters.values()
+    if all(argument.kind is not argument.VAR_KEYWORD for argument in arguments):
+        known = [argument.name for argument in arguments]
+        for unknown in rule.dense_spec.arguments(rule.lr, rule.settings).keys() - known:
+            near = nearest(unknown, known)
+            help = f"did you mean `{near[0]}`?" if near else f"it takes {listing(known, 20)}"
+            span = written.at(unknown if written.has(unknown) else "params")
+            raise mistake(
+                "bad-plugin", f"{quote(name)} has no argument {quote(unknown)}", help, span
+            )
+    return cls
+
+
+def construct(
+    rule: Rule, cls: OptimizerClass, params: ParamsT, arguments: Mapping[str, Any]
+) -> torch.optim.Optimizer:
+    try:
+        return cls(params, **arguments)
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        help = "check them against the class"
+        if "parameter with" in str(error):
+            help = "a rule can give those parameters another optimizer"
+        message = f"`{cls.__name__}` refuses its settings: {error}"
+        raise mistake("bad-plugin", message, help, rule.written.optimizer.at("params")) from error

@@ -1,0 +1,101 @@
+"""A schedule: its own consistency, and its fit to the rate and the run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tzopt.catalog.curves import SHORTEN, Misfit
+from tzopt.catalog.schedule import OPEN, Schedule
+from tzopt.diagnostics import Report, Section
+
+
+def check_schedule(schedule: Schedule, lr: float | None, report: Report, noun: str = "run") -> None:
+    """`lr` is None where it is unknown. `noun` is what the schedule's length is that of."""
+    written = schedule.written
+    if written.has("by_epoch") and written["by_epoch"] != schedule.by_epoch:
+        message = "a phase's `by_epoch` differs from that of `joined_learning_rate`"
+        report.add("conflict", written.at("by_epoch"), message, "set it there only")
+    _check_warmup(schedule, report)
+    schedule.spec.check(written, report)
+    for field in ("min_learning_rate", "warmup_learning_rate"):
+        if lr and written.has(field) and written[field] > lr:
+            message = f"`{field}` ({written[field]:g}) is above `lr` ({lr:g})"
+            report.add("above-lr", written.at(field), message, "lower it, or raise `lr`")
+    if 0 < schedule.length < OPEN and not written.damaged:
+        whole = f"the {noun} has {schedule.length} {'epochs' if schedule.by_epoch else 'updates'}"
+        if misfit := next(_misfits(schedule, int(schedule.length)), None):
+            message = f"`{misfit.field}` {misfit.problem}: {whole}"
+            report.add("run-length", written.at(misfit.field, misfit.item), message, misfit.help)
+    _check_phases(schedule, lr, report)
+
+
+def check_lr_is_used(owner: Section, schedule: Schedule, report: Report) -> None:
+    """Warn where `schedule` and the `lr` that `owner` has cancel each other."""
+    lr, rates, name = owner["lr"], schedule.own_rates, schedule.written.name
+    if lr == 0 and not schedule.is_flat:
+        help = "set it above 0; to freeze parameters, use a rule with `frozen: true`"
+        report.add("no-effect", owner.at("lr"), f"`lr` is 0, which stays 0 under `{name}`", help)
+    elif rates and lr not in rates:
+        message = f"`lr` does nothing, since `{name}` has rates of its own"
+        report.add("no-effect", owner.at("lr"), message, "remove it; `lr_scale` scales a curve")
+
+
+def check_length_is_known(schedule: Schedule | None, remedy: str, report: Report) -> None:
+    """Only what will train needs it: `check` and `explain` leave it open."""
+    if schedule and schedule.is_open and (part := schedule.fitted_part()):
+        field, length = part.fitted_field, "num_epochs" if part.by_epoch else "num_steps"
+        how = f"without `{field}`" if field == part.spec.span else f"with `{field}`"
+        instead = field if field == part.spec.span else "warmup_size"
+        message = f"`{part.written.name}` {how} needs the length of the run, `{length}`"
+        report.add("missing", part.written.span, message, f"{remedy}, or write `{instead}`")
+
+
+def _check_warmup(schedule: Schedule, report: Report) -> None:
+    written = schedule.written
+    given = [field for field in ("warmup_size", "warmup_ratio") if written[field]]
+    if len(given) > 1:
+        message = "`warmup_ratio` and `warmup_size` both set the warmup's length"
+        report.add("conflict", written.at("warmup_ratio"), message, "keep one of them")
+    if given and schedule.by_epoch and written.lacks("warmup_learning_rate"):
+        message = f"with `by_epoch`, `{given[0]}` holds the rate at 0 for a whole epoch"
+        help = "set `warmup_learning_rate`, to 0 if you mean that; or remove `by_epoch`"
+        report.add("no-effect", written.at(given[0]), message, help)
+    if written["warmup_ratio"] == 1 and not schedule.spec.is_constant:
+        message = "`warmup_ratio` is 1, so the warmup never ends and the decay never begins"
+        report.add("run-length", written.at("warmup_ratio"), message, "it is a share, such as 0.01")
+    if given or written.damaged:
+        return
+    help = "add `warmup_size` or `warmup_ratio`"
+    if schedule.spec.reads_warmup:
+        report.add("missing", written.span, f"`{written.name}` needs a warmup above 0", help)
+    elif written["warmup_learning_rate"]:
+        message = "`warmup_learning_rate` does nothing without a warmup"
+        report.add("no-effect", written.at("warmup_learning_rate"), message, help)
+
+
+def _misfits(schedule: Schedule, length: int) -> Iterator[Misfit]:
+    written, start = schedule.written, schedule.warmup_size + schedule.hold_size
+    # With nothing after it, a warmup may take the whole run.
+    longest_warmup = length if schedule.spec.is_constant else length - 1
+    if (warmup := written["warmup_size"] or 0) > longest_warmup:
+        yield Misfit("warmup_size", f"is {warmup}, so the warmup never ends", SHORTEN)
+    if schedule.hold_size and start >= length:
+        yield Misfit("hold_size", f"lasts until {start:g}, so the decay never begins", SHORTEN)
+    yield from schedule.spec.misfits(written, start, length)
+
+
+def _check_phases(schedule: Schedule, lr: float | None, report: Report) -> None:
+    sections, length = schedule.written.children.get("phases", []), schedule.length
+    for written, phase in zip(sections, schedule.phases, strict=True):
+        if written is sections[-1] and written.has("size"):
+            message = "the last phase takes the rest of the run, so it has no `size`"
+            report.add("conflict", written.at("size"), message, "remove it, or add a phase")
+        elif written is not sections[-1] and written.lacks("size"):
+            help = "only the last has none"
+            report.add("missing", written.span, "this phase needs a `size`", help)
+        if 0 < length <= phase.start:
+            message = f"`phases` has one that begins at {phase.start}, but the run ends at {length}"
+            report.add("run-length", written.span, message, "shorten the phases before it")
+        check_schedule(phase.schedule, lr if phase.lr is None else phase.lr, report, "phase")
+        if written.has("lr"):
+            check_lr_is_used(written, phase.schedule, report)

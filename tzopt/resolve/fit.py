@@ -1,0 +1,44 @@
+"""From a schedule's section to a `Schedule`, fitted to the length of the run."""
+
+from __future__ import annotations
+
+from tzopt.catalog.curves import SCHEDULES
+from tzopt.catalog.schedule import OPEN, Phase, Schedule
+from tzopt.diagnostics import Section
+
+
+def schedule_of(
+    owner: Section, updates: float, epochs: float, by_epoch: bool | None = None
+) -> Schedule | None:
+    """The schedule of a block, rule or phase, if it has one. `by_epoch` overrules its own."""
+    written = owner.child("learning_rate")
+    if written is None:
+        return None
+    kind, fields = written.name.removesuffix("_learning_rate"), written.settings()
+    own_by_epoch = fields.pop("by_epoch")
+    by_epoch = own_by_epoch if by_epoch is None else by_epoch
+    spec, length, fitted = SCHEDULES[kind], epochs if by_epoch else updates, None
+
+    warmup, hold = fields.pop("warmup_size", 0), fields.pop("hold_size", 0)
+    warmup_from = fields.pop("warmup_learning_rate", 0)
+    if ratio := fields.pop("warmup_ratio", 0):
+        warmup, fitted = ratio * length, "warmup_ratio"
+    if spec.span and spec.span not in fields:
+        rest = OPEN if length == OPEN else length - warmup - hold
+        fields, fitted = {spec.span: rest if rest > 0 else 1, **fields}, fitted or spec.span
+    if spec.reads_warmup:
+        fields["warmup_size"] = warmup or 1
+    phases, arguments = _phases(written, length, by_epoch), tuple(fields.items())
+    return Schedule(
+        kind, arguments, by_epoch, warmup, warmup_from, hold, phases, length, fitted, written
+    )
+
+
+def _phases(written: Section, length: float, by_epoch: bool) -> tuple[Phase, ...]:
+    phases, start = [], 0
+    for phase in written.children.get("phases", []):
+        size = phase["size"] or max(0, length - start)
+        schedule = schedule_of(phase, size, size, by_epoch) or Schedule(by_epoch=by_epoch)
+        phases.append(Phase(start, phase["lr"], schedule))
+        start += phase["size"] or 0
+    return tuple(phases)

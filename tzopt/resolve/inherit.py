@@ -1,0 +1,94 @@
+"""From sections to the Recipe. This is the one place where anything is inherited."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from tzopt.catalog.schedule import OPEN, Schedule
+from tzopt.diagnostics import Section
+from tzopt.resolve.fit import schedule_of
+from tzopt.resolve.recipe import Averaging, Clipping, LossScaling, Recipe
+from tzopt.resolve.rule import Origin, Rule, Side, Written
+from tzopt.resolve.selector import Selector
+
+SIDES: tuple[Side, ...] = ("sparse", "dense")
+_RULES_FIELD = {"sparse_optimizer": "table_optimizers", "dense_optimizer": "part_optimizers"}
+
+
+def rule_sections(block: Section) -> list[Section]:
+    return block.children.get(_RULES_FIELD.get(block.name, ""), [])
+
+
+def resolve(root: Section) -> Recipe:
+    """It takes a config with mistakes too, so that the checks can report them all."""
+    blocks = {side: root.child(f"{side}_optimizer") or Section() for side in SIDES}
+    window, steps = root["gradient_accumulation_steps"] or 1, root["num_steps"] or None
+    updates, epochs = steps and steps // window, root["num_epochs"] or None
+    lengths = (OPEN if updates is None else updates, epochs or OPEN)
+    scaler, ema = root.child("grad_scaler"), blocks["dense"].child("ema")
+    no_decay, update = blocks["dense"].child("no_decay"), blocks["sparse"]["update"]
+    return Recipe(
+        rules=tuple(rule for side in SIDES for rule in _rules(blocks[side], side, lengths)),
+        steps=steps,
+        updates=updates,
+        epochs=epochs,
+        window=window,
+        clipping=_clipping(root.child("grad_clipping")),
+        loss_scaling=LossScaling(**scaler.settings()) if scaler else None,
+        averaging=Averaging(**ema.settings()) if ema else None,
+        no_decay=no_decay["regex_pattern"] if no_decay else None,
+        strict_sides=tuple(side for side in SIDES if blocks[side]["strict_matching"]),
+        shards_state=bool(blocks["dense"]["enable_state_sharding"]),
+        table_update=None if update == "AUTO" else update,
+        written=root,
+    )
+
+
+def _clipping(written: Section | None) -> Clipping | None:
+    if written is None or (kind := written["clipping_type"].lower()) == "none":
+        return None
+    return Clipping(**written.settings() | {"clipping_type": kind})
+
+
+def _rules(block: Section, side: Side, lengths: tuple[float, float]) -> list[Rule]:
+    optimizer, schedule = block.child("optimizer"), schedule_of(block, *lengths)
+    rules, uses = [], Counter[str]()
+    for section in rule_sections(block):
+        selector = Selector.of(section)
+        uses[name := f"{side}/{selector.label}"] += 1
+        name = name if uses[name] == 1 else f"{name}#{uses[name]}"
+        rule = Rule(name, side, Origin.RULE, selector, written=Written(section))
+        if not section["frozen"]:
+            is_own = not section.lacks("learning_rate")
+            rule = inherit(rule, optimizer, schedule_of(section, *lengths) if is_own else schedule)
+        rules.append(rule)
+    if optimizer:
+        rules.append(
+            inherit(Rule(side, side, Origin.BLOCK, written=Written(block)), None, schedule)
+        )
+    return rules
+
+
+def inherit(rule: Rule, block_optimizer: Section | None, schedule: Schedule | None) -> Rule:
+    """`rule`, with the optimizer of its own section or else its block's, under `schedule`."""
+    section = rule.written.rule
+    optimizer = section.child("optimizer")
+    if block_optimizer and section.lacks("optimizer"):
+        # A caller's group may replace any setting, and a config's rule only these two.
+        replaced = section.values if rule.origin is Origin.CALLER else ("lr", "weight_decay")
+        optimizer = block_optimizer.overridden(section, *(n for n in replaced if n != "lr_scale"))
+    if optimizer is None:  # the checks report it
+        return replace(rule, written=Written(section, schedule=schedule))
+    rule = replace(rule, optimizer=optimizer.name.removesuffix("_optimizer"))
+    settings = rule.spec.settings(optimizer)
+    own_schedule = rule.spec.own_schedule(settings)
+    return replace(
+        rule,
+        custom_type=optimizer["type"] if rule.spec.is_plugin else None,
+        lr=1.0 if own_schedule else optimizer["lr"],
+        lr_scale=section.values.get("lr_scale", 1.0),
+        schedule=own_schedule or schedule,
+        values=tuple(settings.items()),
+        written=Written(section, optimizer, schedule),
+    )

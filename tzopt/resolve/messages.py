@@ -1,0 +1,79 @@
+"""From a message that a program hands us, ours or TorchEasyRec's, to a checked Recipe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from google.protobuf import text_format
+from google.protobuf.message import Message
+
+from tzopt.catalog.schedule import OPEN, Schedule
+from tzopt.diagnostics import Report, Section, Source
+from tzopt.diagnostics.places import from_python
+from tzopt.protos.train_pb2 import TrainConfig
+from tzopt.resolve import loaded
+from tzopt.resolve.check_run import check_pipeline, check_recipe
+from tzopt.resolve.check_schedules import check_length_is_known, check_schedule
+from tzopt.resolve.fit import schedule_of
+from tzopt.resolve.inherit import resolve
+from tzopt.resolve.recipe import Recipe
+from tzopt.syntax import files
+from tzopt.syntax.bind import bind
+from tzopt.syntax.scan_text import scan_text
+
+
+def as_text(message: Message, field: str | None = None) -> str:
+    # Text, not bytes: TorchEasyRec's rates are `float`, and ours would skip them as unknown.
+    if field is None:
+        return text_format.MessageToString(message)
+    return f"{field} {{\n{text_format.MessageToString(message, indent=2)}}}"
+
+
+def whole_config_text(config: object) -> str:
+    if not isinstance(config, Message):
+        kind = type(config).__name__
+        raise TypeError(f"expected a config message, not a {kind}: read it with tzopt.load(path)")
+    if config.DESCRIPTOR.name in ("DenseOptimizer", "SparseOptimizer"):
+        raise TypeError(f"expected the whole config, not its {config.DESCRIPTOR.name}")
+    is_foreign = config.DESCRIPTOR.name == "TrainConfig" and not isinstance(config, TrainConfig)
+    return as_text(config, "train_config" if is_foreign else None)
+
+
+@contextmanager
+def checking(
+    message: Message, num_steps: int | None = None, block: str | None = None
+) -> Iterator[tuple[Recipe, Report]]:
+    """The Recipe of a config, or of one `block` of it, and a report for the caller to add to.
+
+    On leaving, the report's errors are raised, or else its new warnings given.
+    """
+    text = as_text(message, block) if block else whole_config_text(message)
+    report, (root, already_given), is_pipeline = Report(), loaded.recall(message), False
+    if root is None:
+        tree = files.scan(Source("<config>", text), report)
+        ours = files.train_config(tree, report)
+        root, is_pipeline = bind("train_config", ours, TrainConfig(), report), ours is not tree
+    elif block:
+        root = Section(spans={block: [root.span]}, children={block: [root]})
+    if num_steps:
+        root = root.overridden(from_python("<call>", {"num_steps": num_steps}), "num_steps")
+    recipe = resolve(root)
+    check_recipe(recipe, report)
+    if is_pipeline:
+        check_pipeline(recipe, report)
+    report.raise_errors()
+    yield recipe, report
+    report.conclude(already_given)
+
+
+def checked_schedule(owner: Message, length: int | None) -> Schedule:
+    """That of a message which holds nothing else, as a scheduler's constructor makes one."""
+    report = Report()
+    tree = scan_text(Source("<config>", as_text(owner)), report, wanted=None)
+    schedule = schedule_of(bind("", tree, type(owner)(), report), length or OPEN, length or OPEN)
+    assert schedule
+    check_schedule(schedule, None, report)
+    check_length_is_known(schedule, "pass `num_steps`", report)
+    report.raise_errors()
+    return schedule

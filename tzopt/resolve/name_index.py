@@ -1,0 +1,50 @@
+"""A model's names: which of them a pattern or a prefix takes, and which a slip was meant for."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from tzopt.diagnostics import listing, nearest
+
+# The plain text that a pattern starts with, perhaps after `.*`.
+_LITERAL_START = re.compile(r"(?P<anywhere>\.[*+])?(?P<text>(?:(?:\w|\\\.)(?![*?{]))*)")
+
+
+class NameIndex:
+    """Sorted, so that a rule need only look at the names that start as it does."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._sorted = sorted(set(names))
+
+    def matching(self, pattern: str) -> list[str]:
+        candidates = self._sorted
+        if "|" not in pattern and (start := _LITERAL_START.match(pattern)):
+            text = start["text"].replace("\\", "")
+            if start["anywhere"]:
+                candidates = [name for name in candidates if text in name]
+            else:
+                candidates = self._starting(text)
+        return list(filter(re.compile(pattern).fullmatch, candidates))
+
+    def named(self, given: str, is_module: bool) -> list[str]:
+        """The name itself, and for a module all under it."""
+        ends = ("", ".") if is_module else ("",)
+        return [name for name in self._starting(given) if name[len(given) :][:1] in ends]
+
+    def near(self, wanted: str, is_pattern: bool = False, modules: bool = False) -> str:
+        """Advice for a name or pattern that matches nothing."""
+        names = self._sorted
+        if is_pattern and (inside := list(filter(re.compile(wanted).search, names))):
+            return f"a pattern must match the whole name; it is found inside {listing(inside, 3)}"
+        if modules:
+            names = sorted({n[: dot.start()] for n in names for dot in re.finditer(r"\.|$", n)})
+        plain = re.sub(r"\.[*+]|[\\^$()]", "", wanted) if is_pattern else wanted
+        related = [n for n in names if n.endswith(f".{plain}") or plain.endswith(f".{n}")]
+        found = related[:3] or nearest(plain, names, most=3, cutoff=0.3) or names[:3]
+        return f"the nearest names are {listing(found)}" if found else "the model has none"
+
+    def _starting(self, prefix: str) -> list[str]:
+        first = bisect_left(self._sorted, prefix)
+        return self._sorted[first : bisect_left(self._sorted, prefix + "\U0010ffff")]

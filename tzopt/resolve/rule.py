@@ -1,0 +1,121 @@
+"""A rule, with all that it inherits filled in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from tzopt.catalog.curves import Curve
+from tzopt.catalog.dense import DENSE, DenseSpec
+from tzopt.catalog.optimizer import OptimizerSpec
+from tzopt.catalog.schedule import Schedule
+from tzopt.catalog.sparse import SPARSE, SparseSpec
+from tzopt.diagnostics import Section
+from tzopt.resolve.selector import Selector
+
+Side = Literal["dense", "sparse"]
+
+
+class Origin(Enum):
+    BLOCK = auto()
+    """A block's own settings, which take what no rule selects."""
+    RULE = auto()
+    CALLER = auto()
+    """One of the groups in `build(params=...)`."""
+    MODEL = auto()
+    """What has `requires_grad=False`."""
+
+
+class Written(NamedTuple):
+    """Where a rule's settings came from, for diagnostics to point at."""
+
+    rule: Section = Section()
+    optimizer: Section = Section()
+    """Its own or the block's, under the settings that the rule replaces."""
+    schedule: Schedule | None = None
+    """Its own or the block's, even where the optimizer has one that takes its place."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How some parameters train."""
+
+    name: str
+    """`dense` or `sparse` for a block, and such as `dense/encoder` for a rule."""
+    side: Side
+    origin: Origin
+    selector: Selector = field(default_factory=Selector)
+    optimizer: str | None = None
+    """Such as `adam` or `custom`; None for a frozen rule."""
+    custom_type: str | None = None
+    lr: float = 0.0
+    lr_scale: float = 1.0
+    schedule: Schedule | None = None
+    values: tuple[tuple[str, Any], ...] = ()
+    """`settings`, in a form that cannot be changed."""
+    varying: tuple[tuple[str, Schedule], ...] = ()
+    """The settings that follow a curve, as `lr` does `schedule`, each from its own value."""
+    written: Written = field(default_factory=Written, compare=False, repr=False)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The optimizer's settings other than `lr`, by the schema's names."""
+        return dict(self.values)
+
+    @property
+    def frozen(self) -> bool:
+        return self.optimizer is None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The modules or tables that it selects."""
+        return self.selector.names
+
+    @property
+    def pattern(self) -> str | None:
+        return self.selector.pattern
+
+    @property
+    def spec(self) -> OptimizerSpec:
+        return self.dense_spec if self.side == "dense" else self.sparse_spec
+
+    @property
+    def dense_spec(self) -> DenseSpec:
+        assert self.optimizer
+        return DENSE[self.optimizer]
+
+    @property
+    def sparse_spec(self) -> SparseSpec:
+        """A frozen table has SGD's, which keeps no state."""
+        return SPARSE[self.optimizer or "sgd"]
+
+    @property
+    def uses_lr(self) -> bool:
+        return not self.frozen and (self.schedule is None or self.schedule.uses_lr)
+
+    @property
+    def needs_epochs(self) -> bool:
+        """Whether its settings would be wrong if nothing called `end_epoch()`."""
+        schedules = (self.schedule, *dict(self.varying).values())
+        return any(schedule.by_epoch and not schedule.is_flat for schedule in schedules if schedule)
+
+    @property
+    def optimizer_class(self) -> str:
+        """The class or update rule, for people to read."""
+        if self.frozen:
+            return "frozen"
+        return self.custom_type or self.spec.class_path or f"sparse {self.optimizer}"
+
+    def curve(self) -> Curve:
+        """The rate as a function of the update, or with `by_epoch` of the epoch."""
+        return partial(_scaled, (self.schedule or Schedule()).curve(self.lr), self.lr_scale)
+
+
+def with_settings(rule: Rule, **settings: Any) -> Rule:
+    return replace(rule, values=tuple((rule.settings | settings).items()))
+
+
+def _scaled(curve: Curve, scale: float, t: int) -> float:
+    return scale * curve(t)

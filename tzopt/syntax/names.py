@@ -1,0 +1,169 @@
+"""What an unknown name was probably meant to be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tzopt.diagnostics import listing, nearest
+from tzopt.syntax import schema
+
+# In a TorchEasyRec `train_config`, these are the trainer's business.
+_TRAINER_FIELDS = frozenset(
+    {
+        "save_checkpoints_steps",
+        "save_checkpoints_epochs",
+        "keep_checkpoint_max",
+        "fine_tune_checkpoint",
+        "fine_tune_ckpt_param_map",
+        "log_step_count_steps",
+        "is_profiling",
+        "use_tensorboard",
+        "tensorboard_summaries",
+        "cudnn_allow_tf32",
+        "cuda_matmul_allow_tf32",
+        "global_embedding_constraints",
+        "mixed_precision",
+        "delta_embedding_dump_config",
+    }
+)
+
+# What other libraries call our fields, by order of likelihood.
+_SYNONYMS = {
+    "learning_rate": ("lr",),
+    "epsilon": ("eps",),
+    "b1": ("beta1",),
+    "b2": ("beta2",),
+    "wd": ("weight_decay",),
+    "gamma": ("decay_factor",),
+    "decay_rate": ("decay_factor",),
+    "decay_steps": ("decay_size", "T_max"),
+    "step_size": ("decay_size",),
+    "transition_steps": ("decay_size",),
+    "warmup_steps": ("warmup_size",),
+    "num_warmup_steps": ("warmup_size",),
+    "eta_min": ("min_learning_rate",),
+    "min_lr": ("min_learning_rate",),
+    "end_value": ("min_learning_rate",),
+    "milestones": ("boundaries", "schedule_sizes"),
+    "max_norm": ("max_gradient",),
+    "max_grad_norm": ("grad_clipping", "max_gradient"),
+    "max_steps": ("num_steps",),
+    "grad_accum": ("gradient_accumulation_steps",),
+    "accumulation_steps": ("gradient_accumulation_steps",),
+    "accumulate_grad_batches": ("gradient_accumulation_steps",),
+    "epochs": ("num_epochs",),
+    "regex": ("regex_pattern",),
+    "pattern": ("regex_pattern",),
+    "freeze": ("frozen",),
+    "part_optimizers": ("table_optimizers",),
+    "table_optimizers": ("part_optimizers",),
+    "module": ("table",),
+}
+_ADVICE = {
+    "betas": "write `beta1` and `beta2`, each on its own",
+    "gradient_clipping": "it is for sparse optimizers; `grad_clipping { }` clips dense gradients",
+    "num_training_steps": "set `num_steps` for the run, or the decay's length without the warmup",
+}
+_CHOICES = {
+    "optimizer": ("optimizers", ("optimizer", "optimiser")),
+    "learning_rate": ("schedules", ("learning_rate", "_lr", "schedule", "scheduler")),
+}
+_OTHER_SIDE = {
+    "SparseOptimizer": "dense",
+    "TableOptimizer": "dense",
+    "DenseOptimizer": "sparse",
+    "PartOptimizer": "sparse",
+}
+
+
+class Guess(NamedTuple):
+    help: str
+    field: str | None = None
+    """The field or oneof of this message that was meant."""
+    is_ours: bool = True
+    """Whether the name is, or is close to, one of the schema's."""
+    is_misplaced: bool = False
+    """Whether the name is right, and only stands at the wrong depth."""
+
+
+def snake_case(name: str) -> str:
+    return "".join(f"_{c.lower()}" if c.isupper() else c for c in name)
+
+
+def belongs_to_trainer(name: str) -> bool:
+    return name in _TRAINER_FIELDS or name.startswith("save_checkpoints_")
+
+
+def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Guess:
+    """Advice on a name that `descriptor` has no field for, and that stands `beside` others."""
+    names = [field.name for field in descriptor.fields]
+    for known in names:
+        if known.lower() == name.lower():
+            return Guess(f"letter case matters: write `{known}`", known)
+    if name in _ADVICE:
+        return Guess(_ADVICE[name])
+    for known in _SYNONYMS.get(name, ()):
+        if known in names:
+            return Guess(f"here it is called `{known}`", known)
+    if choice := _guess_choice(descriptor, name):
+        return choice
+    for neighbour in beside:
+        field = schema.field_named(descriptor, neighbour)
+        if field and field.message_type and schema.field_named(field.message_type, name):
+            return Guess(f"it belongs inside `{neighbour}`")
+    home = _home(schema.ROOT, name)
+    is_root = descriptor is schema.ROOT
+    if home is None and (near := nearest(name, names, cutoff=0.8 if is_root else 0.7)):
+        return Guess(f"did you mean `{near[0]}`?", near[0])
+    if home is not None and (is_root or schema.members(descriptor, "optimizer")):
+        inside = _home(descriptor, name) or home
+        place = f"inside a block such as `{inside}`" if inside else "beside the optimizer blocks"
+        return Guess(f"it belongs {place}", is_misplaced=True)
+    if not is_root and schema.members(descriptor, "optimizer"):
+        for known in _SYNONYMS.get(name, ()):
+            if block := _home(descriptor, known):
+                return Guess(f"here it is called `{known}`, inside a block such as `{block}`")
+    if is_root:
+        near = nearest(name, _TRAINER_FIELDS, cutoff=0.8)
+        help = f"did you mean `{near[0]}`?" if near else "remove it, unless your trainer reads it"
+        return Guess(help, is_ours=False)
+    if name in schema.ROOT.fields_by_name["dense_optimizer"].message_type.fields_by_name:
+        return Guess("it belongs beside this block, not in it", is_misplaced=True)
+    if name == "lr":
+        return Guess("it belongs in the optimizer, and the schedule starts from it")
+    return Guess(f"its fields are {listing(names, len(names))}")
+
+
+def _home(under: schema.Descriptor, name: str) -> str | None:
+    """The path of the nearest message that has this field."""
+    return next((path for path, d in schema.messages(under) if schema.field_named(d, name)), None)
+
+
+def _guess_choice(descriptor: schema.Descriptor, name: str) -> Guess | None:
+    """Advice on what looks like an optimizer or a schedule, with a list of all that exist."""
+    for oneof, (noun, endings) in _CHOICES.items():
+        members = schema.members(descriptor, oneof)
+        if not members:
+            continue
+        every = f"the {noun} here are {listing(members, len(members))}"
+        other = _OTHER_SIDE.get(descriptor.name)
+        if other and oneof == "optimizer":
+            other_block = schema.ROOT.fields_by_name[f"{other}_optimizer"].message_type
+            if name in schema.members(other_block, oneof):
+                return Guess(f"that is a {other} optimizer; {every}", oneof)
+        if any(schema.field_named(d, name) for _, d in schema.messages()):
+            continue
+        # The shared suffix would make every member look close, so compare what precedes it.
+        stem = name.lower().removesuffix(f"_{oneof}").removesuffix("_lr")
+        stems = [member.removesuffix(f"_{oneof}") for member in members]
+        near = nearest(stem, stems) or [s for s in stems if s.startswith(stem + "_")]
+        near = [f"{s}_{oneof}" for s in near]
+        closest = nearest(name, descriptor.fields_by_name, cutoff=0.9)
+        if closest and closest[0] not in members:
+            continue
+        if near := near or closest:
+            return Guess(f"did you mean `{near[0]}`? {every.capitalize()}", oneof)
+        if name.endswith(endings):
+            return Guess(every, oneof)
+    return None

@@ -1,0 +1,296 @@
+"""Text format to a tree. Unlike protobuf's parser, it keeps places and reads on past a mistake."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Container
+
+from google.protobuf import text_encoding
+
+from tzopt.diagnostics import Report, Source, Span, quote
+from tzopt.syntax.tree import (
+    MAX_DEPTH,
+    MAX_VALUES,
+    TOO_DEEP,
+    TOO_MANY_VALUES,
+    Braces,
+    Entry,
+    Scalar,
+)
+
+# Beside \s: the zero-width characters that come with pasted text, and Latin-1's no-break space.
+_TOKEN = re.compile(
+    r"""(?:[\s\u200b\ufeff\udca0]+|\#[^\n]*)*
+    (?:(?P<word>[\w.+-]+)
+      |(?P<string>"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*')
+      |(?P<unclosed>["'][^\n}]*)
+      |(?P<curly>[“”‘’„][^“”‘’"'\n]*[“”‘’"']?)
+      |(?P<slashes>//[^\n]*|/\*(?s:.*?)(?:\*/|\Z))
+      |(?P<end>\Z)
+      |(?P<mark>.))""",  # noqa: RUF001
+    re.VERBOSE,
+)
+_NEXT_BRACE = re.compile(
+    r"""[^{}<>"'#]*(?:(?:"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?|#[^\n]*)"""
+    r"""[^{}<>"'#]*)*(.?)"""
+)
+_GLUED = re.compile(r"(?!//)[*/\\|^$?%][^\s{}]*")
+_CLOSERS = {"{": "}", "<": ">"}
+_MAX_SURPRISES = 5
+_MAX_MISTAKES = 50
+
+
+def scan_text(source: Source, report: Report, wanted: Container[str] | None) -> Braces:
+    """The tree of a file. Top-level blocks that are not `wanted` are skipped, and left empty."""
+    scanner = _Scanner(source, wanted)
+    try:
+        tree = scanner.file()
+        if scanner.unclosed:
+            # Braces alone blame the outermost block; the indentation knows which one it was.
+            retry = _Scanner(source, wanted, by_indent=True)
+            retried = retry.file()
+            if retry.unclosed == scanner.unclosed and len(retry.mistakes) <= len(scanner.mistakes):
+                scanner, tree = retry, retried
+    except _GiveUp as stop:
+        _report(scanner, report)
+        report.abandon(*stop.args)
+    _report(scanner, report)
+    return tree
+
+
+def scan_value(source: Source, start: int, name: str, report: Report) -> Entry:
+    """The one value that makes up the rest of `source`."""
+    scanner = _Scanner(source, None, start)
+    try:
+        scanner.advance()
+        entry = scanner.value(name, source.span(0, start - 1), depth=1)
+        if scanner.kind != "end":
+            scanner.surprise("the end of the value")
+    except _GiveUp as stop:
+        report.abandon(*stop.args)
+    _report(scanner, report)
+    return entry
+
+
+def _report(scanner: _Scanner, report: Report) -> None:
+    for span, message, help in scanner.mistakes:
+        report.add("syntax", span, message, help)
+
+
+class _GiveUp(Exception):
+    pass
+
+
+class _Scanner:
+    def __init__(
+        self, source: Source, wanted: Container[str] | None, start: int = 0, by_indent: bool = False
+    ) -> None:
+        self.source, self.wanted, self.by_indent = source, wanted, by_indent
+        self.mistakes: list[tuple[Span, str, str]] = []
+        self.unclosed = self.surprises = self.values = 0
+        self.kind, self.token, self.start, self.end = "", "", start, start
+        self.previous_end = start
+
+    @property
+    def span(self) -> Span:
+        return Span(self.source, self.start, self.end)
+
+    def advance(self) -> None:
+        self.previous_end = self.end
+        while True:
+            match = _TOKEN.match(self.source.text, self.end)
+            assert match and match.lastgroup
+            self.kind = match.lastgroup
+            self.token, (self.start, self.end) = match[self.kind], match.span(self.kind)
+            if self.kind != "slashes":
+                return
+            message = f"{quote(self.token[:2])} does not start a comment"
+            self.mistake(self.span, message, "comments start with `#`")
+
+    def take(self, *marks: str) -> bool:
+        if self.token in marks:
+            self.advance()
+            return True
+        return False
+
+    def mistake(self, span: Span, message: str, help: str) -> None:
+        self.mistakes.append((span, message, help))
+        if len(self.mistakes) > _MAX_MISTAKES:
+            raise _GiveUp("too-many", span, "too many mistakes to go on", "mend those above first")
+
+    def surprise(self, expected: str, help: str = "write `name: value` or `name { ... }`") -> None:
+        """A mistake that says little about what was meant. A few of them end the reading."""
+        found = "the end of the text" if self.kind == "end" else quote(self.token, 30)
+        self.mistake(self.span, f"expected {expected}, found {found}", help)
+        self.surprises += 1
+        if self.surprises == _MAX_SURPRISES:
+            help = "mend those above first, and check that this is a text-format config"
+            raise _GiveUp("too-many", self.span, "too many syntax errors to go on", help)
+
+    def skip_line(self) -> None:
+        """Move on to the next line or brace, so that one slip is one mistake."""
+        line_end = self.source.text.find("\n", self.start)
+        self.advance()
+        while self.kind != "end" and self.token not in "{}" and not 0 <= line_end < self.start:
+            self.count_value()
+            self.advance()
+
+    def file(self) -> Braces:
+        entries: list[Entry] = []
+        self.advance()
+        while self.kind != "end":
+            self.entry(entries, depth=0)
+        return Braces(entries, self.source.span())
+
+    def entry(self, entries: list[Entry], depth: int) -> None:
+        if self.token in ("}", ">"):
+            self.surprise("a name", "this closes nothing: remove it, or an earlier one")
+            self.advance()
+            return
+        if self.kind != "word" or not (self.token[0].isalpha() or self.token[0] == "_"):
+            self.surprise("a name")
+            if self.token in _CLOSERS:
+                self.braces("{", self.span, depth + 1)
+            else:
+                self.skip_line()
+            return
+        name, span = self.token, self.span
+        self.advance()
+        if self.token in ("=", "\uff1a"):
+            help = f"write {quote(name + ': ...')}, with a plain colon"
+            self.mistake(self.span, f"{quote(self.token)} after {quote(name)}", help)
+        if not self.take(":", "=", "\uff1a") and self.token not in ("{", "<", "["):
+            self.surprise(f"`:` or `{{` after {quote(name)}")
+        entries.append(self.value(name, span, depth))
+        self.take(",", ";")
+
+    def value(self, name: str, span: Span, depth: int) -> Entry:
+        if self.token not in ("[", "("):
+            return Entry(name, span, [self.item(name, span, depth, listed=False)])
+        if self.token == "(":
+            message = f"the list for {quote(name)} is in round brackets"
+            self.mistake(self.span, message, "use square ones: `[1, 2]`")
+        self.advance()
+        values: list[Scalar | Braces] = []
+        while self.token not in ("]", ")"):
+            values.append(self.item(name, span, depth, listed=True))
+            if not self.take(","):
+                break
+            if self.token == "]":
+                self.mistake(self.span, f"a comma ends the list for {quote(name)}", "remove it")
+        if not self.take("]", ")"):
+            self.surprise(f"`,` or `]` in the list for {quote(name)}", "write `[1, 2]`")
+            values.append(Scalar("broken", "", self.span))
+            if "\n" not in self.source.text[self.previous_end : self.start]:
+                self.skip_line()
+        return Entry(name, span, values, listed=True)
+
+    def item(self, name: str, span: Span, depth: int, listed: bool) -> Scalar | Braces:
+        self.count_value()
+        if self.token in _CLOSERS:
+            if depth == 0 and self.wanted is not None and name not in self.wanted:
+                return self.skipped_braces(name, span)
+            return self.braces(name, span, depth + 1)
+        if self.kind == "string":
+            return self.string()
+        if self.kind == "word" and not self.is_next_name():
+            return self.word(name, listed)
+        broken = Scalar("broken", "", self.span)
+        if self.kind == "curly":
+            self.mistake(self.span, f"curly quotes in {quote(name)}", 'use straight ones: "..."')
+            self.advance()
+        elif self.kind == "unclosed":
+            message = f"the string for {quote(name)} is not closed"
+            self.mistake(self.span, message, f"end it with {self.token[0]} on the same line")
+            self.advance()
+        elif self.kind in ("word", "end") or self.token in ("}", ">"):
+            self.mistake(span, f"{quote(name)} has no value", "give it one, or remove it")
+        else:
+            self.surprise(f"a value for {quote(name)}")
+            self.skip_line()
+        return broken
+
+    def count_value(self) -> None:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise _GiveUp("too-large", self.span, *TOO_MANY_VALUES)
+
+    def is_next_name(self) -> bool:
+        following = self.source.text[self.end : self.end + 20].lstrip(" ")
+        return self.token[0].isalpha() and following.startswith((":", "{"))
+
+    def word(self, name: str, listed: bool) -> Scalar:
+        text, start = self.source.text, self.start
+        if glued := _GLUED.match(text, self.end):  # such as a pattern with no quotes, or `1/3`
+            self.end = glued.end()
+        scalar = Scalar("word", self.span.text, self.span)
+        if text.startswith(",", self.end) and self.token[-1].isdigit():
+            # In a list `[1,2]` is two numbers, but no number is written as `000` or `05`.
+            pattern = r"(?:,0\d[\w.+-]*)+" if listed else r"(?:,\d[\w.+-]*)+"
+            if rest := re.compile(pattern).match(text, self.end):
+                self.end = rest.end()
+                scalar = Scalar("broken", "", self.source.span(start, self.end))
+                self.mistake(
+                    scalar.span,
+                    f"the number {quote(scalar.span.text)} for {quote(name)} has a comma in it",
+                    "use a decimal point (`0.001`) and no thousands separator (`1000`)",
+                )
+        self.advance()
+        return scalar
+
+    def string(self) -> Scalar:
+        start, pieces = self.start, []
+        while self.kind == "string":  # neighbouring strings are one, as in C
+            pieces.append(self.token[1:-1])
+            self.count_value()
+            self.advance()
+        span = self.source.span(start, self.previous_end)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Python's, about "\." and the like
+                text = b"".join(map(text_encoding.CUnescape, pieces)).decode()
+        except UnicodeError:
+            return Scalar("undecodable", "", span)  # an error only if the field is ours
+        return Scalar("string", text, span)
+
+    def braces(self, name: str, span: Span, depth: int) -> Braces:
+        if depth > MAX_DEPTH:
+            raise _GiveUp("too-large", self.span, *TOO_DEEP)
+        closer, entries = _CLOSERS[self.token], list[Entry]()
+        indent = self.indent(span.start) if self.by_indent else 0
+        self.advance()
+        while self.kind != "end" and not (self.by_indent and self.has_left(indent, closer)):
+            if self.take(closer):
+                return Braces(entries, span)
+            self.entry(entries, depth)
+        self.never_closed(name, span, closer)
+        return Braces(entries, span)
+
+    def skipped_braces(self, name: str, span: Span) -> Braces:
+        depth, closer = 0, _CLOSERS[self.token]
+        for match in _NEXT_BRACE.finditer(self.source.text, self.start):
+            depth += 1 if match[1] in _CLOSERS else -1 if match[1] else 0
+            if depth == 0:
+                break
+            if depth > MAX_DEPTH:
+                raise _GiveUp("too-large", self.source.span(match.start(1)), *TOO_DEEP)
+        else:
+            self.never_closed(name, span, closer)
+        self.end = match.end()
+        self.advance()
+        return Braces([], span)
+
+    def never_closed(self, name: str, span: Span, closer: str) -> None:
+        self.unclosed += 1
+        self.mistake(span, f"{quote(name)} is never closed", f"add `{closer}` where it ends")
+
+    def indent(self, position: int) -> int:
+        line = self.source.text[max(0, position - 200) : position].rpartition("\n")[2].expandtabs()
+        return len(line) - len(line.lstrip())
+
+    def has_left(self, indent: int, closer: str) -> bool:
+        """Whether this token starts a line that is too far left to be in a block at `indent`."""
+        if "\n" not in self.source.text[self.previous_end : self.start]:
+            return False
+        return self.indent(self.start) < indent + (self.token != closer)

@@ -1,0 +1,38 @@
+"""A config as it was written: names and values with their places, not yet held to the schema."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from tzopt.diagnostics import Span
+
+MAX_DEPTH = 100
+MAX_VALUES = 200_000
+TOO_DEEP = (f"blocks are nested more than {MAX_DEPTH} deep", "look for braces that never close")
+TOO_MANY_VALUES = (f"more than {MAX_VALUES:,} values", "check that this is a config")
+
+
+class Scalar(NamedTuple):
+    """A bare word or number, a string (unescaped), or something already reported as broken."""
+
+    kind: Literal["word", "string", "undecodable", "broken"]
+    text: str
+    span: Span
+    json: bool = False
+
+
+class Braces(NamedTuple):
+    """The entries inside one pair of braces, or of a whole file."""
+
+    entries: list[Entry]
+    span: Span
+
+
+class Entry(NamedTuple):
+    """`name: value`, `name { }`, or (`listed`) `name: [values]`. The span is the name's."""
+
+    name: str
+    span: Span
+    values: list[Scalar | Braces]
+    listed: bool = False
+    json: bool = False
