@@ -50,6 +50,7 @@ LEAST = {
     "SparseOptimizer": ADAM,
     "PartOptimizer": {"module": ["head"], "lr": 0.05},
     "TableOptimizer": {"table": ["users"], "lr": 0.05},
+    "EMAConfig": {"decay": 0.5},
     "GradClipping": {"clipping_type": "norm"},
     "SGDOptimizer": {"lr": 0.001},
     "FusedPartialRowWiseLAMBOptimizer": {"lr": 0.1, "weight_decay": 0.1},
@@ -81,12 +82,20 @@ CASES = {
         {"table": ["users"], "lr": 0.2}, {"regex_pattern": ".*", "lr": 0.3}]}),
     "enable_state_sharding": (True,),
     "update": ("IN_BACKWARD",),
-    "decay": (0.5, {"decay": 0.25}),
+    "decay": (0.25,),
     # The run
     "num_steps": (STEPS + 4, {"dense_optimizer": SGD | {"linear_decay_learning_rate": {}}}),
     "num_epochs": (
         12, {"dense_optimizer": SGD | {"linear_decay_learning_rate": {"by_epoch": True}}}),
     "gradient_accumulation_steps": (2,),
+    "partial_window": ("FLUSH", {"gradient_accumulation_steps": 4}),
+    "on_nonfinite": ("SKIP", {"grad_clipping": {"clipping_type": "value"}}),
+    "max_skipped_updates": (0, {"on_nonfinite": "SKIP"}),
+    "track_grad_norms": (True,),
+    "min_scale": (65536,),
+    "half_precision": ("MASTER_WEIGHTS", {"half_precision": "NATIVE"}),
+    "stochastic_rounding": (False, {"stochastic_rounding": True}),
+    "buffers": (True, {"buffers": False}),
     "clipping_type": ("value",),
     "GradClipping.max_gradient": (0.3,),
     "norm_type": (1,),
@@ -113,6 +122,8 @@ CASES = {
     "eps2": (1, {"scale_parameter": True}),
     "decay_rate": (-0.2,),
     "CustomOptimizer.type": ("Adamax",),
+    "library": ("pytorch_optimizer", {"type": "RAdam"}),
+    "share_instance": (True,),
     "CustomOptimizer.params": ("betas=(0.5, 0.5)",),
     # Schedules
     "by_epoch": (True,),
@@ -140,6 +151,8 @@ EQUIVALENT = {
     "fused": "another kernel for the same formula",
     "enable_global_grad_clip": "the norm is always over all ranks",
     "enable_state_sharding": "it moves the state between ranks",
+    "track_grad_norms": "it only measures",
+    "share_instance": "with no rule to share it; tests/plugins shows it with one",
 }
 
 # Here the effect is itself a diagnostic, or the case cannot be written without one.
@@ -149,6 +162,8 @@ REPORTED = {
     "size": "conflict",  # in the last phase
     "frozen": "no-effect",  # of the rule without it
     "relative_step": "default-lr",  # without it
+    "share_instance": "no-effect",
+    "max_skipped_updates": "FloatingPointError",
 }
 
 
@@ -203,24 +218,36 @@ def case_of(path):
 
 
 class Model(nn.Module):
-    def __init__(self, has_tables):
+    """It has what a config's settings are about, if they need more than a plain model."""
+
+    def __init__(self, config, has_tables):
         super().__init__()
         torch.manual_seed(1)
         self.body, self.head = nn.Linear(3, 3), nn.Linear(3, 3)
         self.users, self.items = (nn.Embedding(2, 3, sparse=has_tables) for _ in range(2))
+        self.register_buffer("count", torch.zeros(1))
+        if config.dense_optimizer.HasField("half_precision"):
+            self.head.bfloat16()
+        if config.sparse_optimizer.HasField("stochastic_rounding"):
+            self.users.bfloat16()
+        self.has_bad_batch = config.HasField("grad_clipping") or config.HasField("on_nonfinite")
+        self.has_bad_batch &= config.grad_clipping.clipping_type != "norm"
 
     def forward(self, step):
+        self.count += 1
         ids = torch.tensor([0, 1, step % 2])
         hidden = self.body(self.users(ids) + self.items(ids)).tanh()
-        error = self.head(hidden) - math.sin(step)
+        error = self.head(hidden.to(self.head.weight.dtype)) - math.sin(step)
+        if self.has_bad_batch and step == 3:
+            return math.inf * self.head.bias.sum()
         return 4 * error.half().float().square().sum()  # so that a high loss scale overflows
 
     def weights(self):
-        return torch.cat([parameter.detach().flatten() for parameter in self.parameters()])
+        return torch.cat([tensor.flatten() for tensor in self.state_dict().values()])
 
 
 def through_build(config):
-    model = Model(has_tables=True)
+    model = Model(config, has_tables=True)
     optimizer = tzopt.build(config, model)
     for step in range(1, STEPS + 1):
         optimizer.zero_grad()
@@ -237,7 +264,8 @@ def through_build(config):
 def through_dispatcher(config):
     """As TorchEasyRec's trainer calls it. Most table kernels need CUDA, so a table's part of the
     result is what its kernel would be given: the class, the arguments and each rate."""
-    model, dense, sparse = Model(has_tables=False), config.dense_optimizer, config.sparse_optimizer
+    model = Model(config, has_tables=False)
+    dense, sparse = config.dense_optimizer, config.sparse_optimizer
     classes, arguments, patterns = dispatcher.create_part_optimizer(dense)
     rest, parts = dispatcher.group_param_by_regex_pattern(dict(model.named_parameters()), patterns)
     optimizers, indices = dispatcher.build_part_optimizers(classes, arguments, parts)
@@ -280,6 +308,8 @@ def outcome(route, text):
             weights = route(tzopt.loads(text))
         except tzopt.ConfigError as error:
             return None, str(error)
+        except FloatingPointError:
+            return None, "[FloatingPointError]"
     assert weights.isfinite().all()
     return weights, "".join(str(warning.message) for warning in caught)
 

@@ -27,7 +27,7 @@ from tzopt.resolve.messages import checking
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
 from tzopt.runtime.dense import measure_plugin_state
-from tzopt.runtime.inventory import Inventory
+from tzopt.runtime.inventory import Inventory, facts_of
 from tzopt.runtime.parts import Parts
 from tzopt.tables.attach import attach_tables, check_attachable, check_attached, once_sharded
 
@@ -46,7 +46,7 @@ def attach(config: TrainConfig, model: nn.Module, device: torch.device | str) ->
         report = Report()  # only its errors count, since `build` will give the warnings
         assignments = plan_tables(recipe, [once_sharded(t, device) for t in tables], report)
         report.raise_errors()
-    attach_tables(tables, assignments, device)
+    attach_tables(tables, assignments, recipe, device)
 
 
 def build(
@@ -70,10 +70,12 @@ def build(
         raise mistake("out-of-range", f"`num_steps` is {num_steps}", help)
     with _collector_paused(), checking(config, num_steps) as (recipe, report):
         inventory = Inventory(model)
+        groups = []
         if params is not None:
             groups = [CallerGroup(*group) for group in inventory.name_groups(params)]
             recipe = with_caller_groups(recipe, groups, report)
         optimizer = build_recipe(recipe, inventory, report)
+        _keep_tensor_rates(optimizer, groups)
     if is_first_rank():
         logger.info("%s", optimizer.plan)
     return optimizer
@@ -102,6 +104,14 @@ def preview(recipe: Recipe, model: nn.Module, device: str) -> Plan:
     return plan
 
 
+def _keep_tensor_rates(optimizer: Optimizer, given: list[CallerGroup]) -> None:
+    """A caller's rate that is a tensor stays one: compiled code reads it without recompiling."""
+    rates = {name: group.options.get("lr") for group in given for name in group.parameters}
+    for planned, group in zip(optimizer.plan.groups, optimizer.param_groups, strict=True):
+        if isinstance(rate := rates.get(planned.parameters[0]), torch.Tensor):
+            group["lr"] = torch.full_like(rate, float(group["lr"]))
+
+
 def _facts(inventory: Inventory) -> ModelFacts:
     sizes: dict[tuple[object, ...], int | None] = {}
 
@@ -115,6 +125,8 @@ def _facts(inventory: Inventory) -> ModelFacts:
         [table.facts for table in inventory.tables],
         [name for names in inventory.untrainable.values() for name in names],
         measure,
+        [facts_of(slot.get(), (name,)) for name, slot in inventory.floating_buffers().items()],
+        inventory.renormalised,
     )
 
 

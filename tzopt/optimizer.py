@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tzopt.checkpoint import format
 from tzopt.checkpoint.restore import restore
+from tzopt.diagnostics import warn
 from tzopt.plan.plan import Plan
 from tzopt.runtime import step
 from tzopt.runtime.clock import PassiveScheduler
@@ -59,53 +60,113 @@ class Optimizer(MadeOfParts):
         """The rate of the next update, by rule name."""
         return self._parts.learning_rates()
 
-    def scale(self, loss: Tensor) -> Tensor:
-        """The loss to call `backward()` on. Without a `grad_scaler`, it is the loss itself."""
-        if (loss_scale := self._parts.loss_scale) is None:
-            return loss
-        loss_scale.was_applied = True
-        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * loss_scale.scale
+    def metrics(self) -> dict[str, float]:
+        """About the last update, for a logger. Only this call waits for the device.
+
+        It has `updates`, `skipped_updates` and `lr/RULE`; `loss_scale` with a `grad_scaler`;
+        `grad_norm` where the step measures it; and `grad_norm/RULE` with `track_grad_norms`.
+        """
+        parts = self._parts
+        parts.norm_watch.look()
+        found: dict[str, float] = {"updates": self.updates, "skipped_updates": parts.skips.total}
+        if parts.loss_scale:
+            found["loss_scale"] = parts.loss_scale.scale
+        found |= (parts.last.settings or parts.settings()) | parts.last.measured()
+        return {name: float(value) for name, value in found.items()}
+
+    def scale(self, loss: Tensor, weight: float | Tensor | None = None) -> Tensor:
+        """The loss to call `backward()` on. With no `grad_scaler` or `weight`, it is `loss`.
+
+        `weight` is the number of tokens or examples that `loss` is the mean of. The update is then
+        that of the mean over all of them, in the whole window and on all ranks.
+        """
+        parts = self._parts
+        if parts.loss_scale or weight is not None:
+            loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        if weight is not None and loss.requires_grad:
+            self._guards.before_weighing()
+            loss = parts.loss_weights.weigh(loss, float(weight))
+        if parts.loss_scale:
+            parts.loss_scale.was_applied = True
+            loss = loss * parts.loss_scale.scale
+        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self._parts.frozen:
+        parts = self._parts
+        for parameter in parts.frozen:
             parameter.grad = None
-        for updater in self._parts.tables.updaters:
+        for updater in parts.tables.updaters:
             updater.zero_grad()
+        if parts.window:
+            parts.window.zero_grad()
+        parts.loss_weights.zero_grad()
         super().zero_grad(set_to_none)
 
     @torch.compiler.disable  # the rates are Python floats, so each would compile it anew
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take this micro-batch's gradients, and update if the accumulation window is full."""
-        parts, loss, updates = self._parts, None, self.updates
-        was_lazy = any(instance.unstarted for instance in parts.instances)
-        if parts.closure_instance:
-            if closure is None:
-                raise RuntimeError("this optimizer evaluates the loss itself: use `step(closure)`")
+        parts, use = self._parts, self._parts.closure_use
+        if use == "needed" and closure is None:
+            raise RuntimeError("this optimizer evaluates the loss itself: use `step(closure)`")
+        if use and closure and not parts.closure_obstacles():
             self._guards.before_step(has_outside_scaler=False)
-            loss = step.update(parts, closure)
-        else:
-            if closure:
-                with torch.enable_grad():
-                    loss = closure()
-            # An outside `GradScaler` sets these two for the length of the call.
-            found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-            self._guards.before_step(has_outside_scaler=found_inf is not None)
-            step.take_micro_batch(
-                parts, 1.0 if scale is None else 1 / float(scale), bool(found_inf)
-            )
-        if self.updates != updates and (updates == 0 or was_lazy):
-            self._publish_state()
+            with self._publishing_state():
+                return step.step_with_closure(parts, closure)
+        if use and closure:
+            obstacles = " and ".join(parts.closure_obstacles())
+            warn(f"the optimizer would call the closure again, but cannot beside {obstacles}")
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        # An outside `GradScaler` sets these two for the length of the call.
+        found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        self._guards.before_step(has_outside_scaler=found_inf is not None)
+        unscale = 1.0 if scale is None else 1 / float(scale)
+        with self._publishing_state():
+            step.take_micro_batch(parts, unscale, bool(found_inf))
         return loss
+
+    def flush(self) -> None:
+        """Update now, from the mean of a window that is not full. An empty one changes nothing."""
+        if self._parts.clock.micro_batches:
+            self._guards.before_flush()
+            with self._publishing_state():
+                step.flush(self._parts)
+
+    def train(self) -> None:
+        """Passed on to optimizers that have it, such as the schedule-free ones."""
+        self._switch_to("train")
+
+    def eval(self) -> None:
+        """As `train`. Call it before evaluating or saving such an optimizer's weights."""
+        self._switch_to("eval")
+
+    @torch.no_grad()
+    def _switch_to(self, mode: str) -> None:
+        parts = self._parts
+        for instance in parts.instances:
+            if callable(getattr(instance.optimizer, mode, None)):
+                if parts.averages and parts.averages.is_swapped_in:
+                    raise RuntimeError(f"call `{mode}()` outside `averaged_weights()`")
+                parts.follow_model()
+                instance.switch_to(mode)
+                torch.clear_autocast_cache()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """Asks a `GradScaler` to leave unscaling and skipping to us, where it would err."""
         parts = self._parts
-        return bool(parts.tables.trained or parts.recipe.window > 1 or parts.loss_scale)
+        recipe = parts.recipe
+        return bool(
+            parts.tables.trained or parts.window or recipe.checks_gradients or recipe.widens
+        )
 
     def end_epoch(self) -> None:
-        """Advance the `by_epoch` schedules."""
-        self._parts.reach_epoch(self.epoch + 1)
+        """Advance the `by_epoch` schedules, after any update that `partial_window: FLUSH` asks."""
+        if self._parts.recipe.flushes and self._parts.clock.micro_batches:
+            self._guards.before_flush()
+            with self._publishing_state():
+                step.flush_epoch(self._parts)
+        step.reach_epoch(self._parts, self.epoch + 1)
 
     def averaged_weights(self) -> AbstractContextManager[None]:
         """A context in which the model has the moving averages as its dense weights."""
@@ -150,6 +211,15 @@ class Optimizer(MadeOfParts):
 
     def _publish_state(self) -> None:
         self.state.update(self._parts.live_state())
+
+    @contextmanager
+    def _publishing_state(self) -> Iterator[None]:
+        """Around what may start some state, which replaces its placeholder."""
+        instances = self._parts.instances
+        waiting = [len(instance.moments.placeholders) for instance in instances]
+        yield
+        if self.updates == 1 or waiting != [len(i.moments.placeholders) for i in instances]:
+            self._publish_state()
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(self.__dict__)

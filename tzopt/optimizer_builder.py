@@ -68,7 +68,11 @@ def create_dense_optimizer(optimizer_config: Message) -> tuple[OptimizerClass, d
         if rules[-1].origin is not Origin.BLOCK:
             message = "`dense_optimizer` names no optimizer of its own"
             raise mistake("missing", message, "add one", block.span)
-        _refuse_all_but(block, "part_optimizers", "strict_matching", "ema")
+        is_native = block["half_precision"] == "NATIVE"  # which is what the class does
+        carried = ["part_optimizers", "strict_matching", "ema"]
+        _refuse_all_but(block, *carried, *(["half_precision"] if is_native else []))
+        if (optimizer := rules[-1].written.optimizer)["share_instance"]:
+            raise _cannot_carry("share_instance", optimizer.at("share_instance"))
         # TorchEasyRec's trainer reads `ema` from its own message.
         if block.has("ema") and isinstance(optimizer_config, optimizer_pb2.DenseOptimizer):
             message = "a class and its arguments do not carry `ema`"
@@ -163,6 +167,8 @@ def _checking(
     if field is None or expected not in (None, field):
         wanted = f"config.{expected or 'dense_optimizer'}"
         raise TypeError(f"expected an optimizer block, such as `{wanted}`, not a {kind}")
+    if num_steps is not None and num_steps < 0:
+        raise mistake("out-of-range", f"`num_steps` is {num_steps}", "give the number of updates")
     block = _as_block(message) if kind in _RULES else message
     with checking(block, num_steps, field) as (recipe, report):
         yield recipe.written.children[field][0], recipe.rules, report

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 Entry = dict[str, Any]
 """One parameter's state."""
 
-RESERVED_KEYS = ("ema", "keys", "started")
+MASTER_KEY = "tzopt_master"
+RESERVED_KEYS = ("ema", "keys", "started", MASTER_KEY)
 """In an entry, these are ours rather than its optimizer's."""
 
 USE_DCP = (
@@ -30,6 +31,8 @@ class Snapshot:
     """Plain values, the same on every rank."""
     fresh: Collection[str] = ()
     """In a load, the names that start afresh instead."""
+    buffer_averages: dict[str, Any] = field(default_factory=dict)
+    """Apart from the entries, in which torch's helpers take nothing but parameters."""
 
 
 class Stateful(Protocol):

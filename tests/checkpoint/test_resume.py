@@ -419,8 +419,8 @@ class TestMismatches:
         with pytest.raises(tzopt.CheckpointError, match=r"norm\.bias\.exp_avg"):
             optimizer.load_state_dict(saved)
         group = saved["param_groups"][0]
-        group["manifest"] = json.dumps(json.loads(group["manifest"]) | {"format": 2})
-        with pytest.raises(tzopt.CheckpointError, match="format 2"):
+        group["manifest"] = json.dumps(json.loads(group["manifest"]) | {"format": 3})
+        with pytest.raises(tzopt.CheckpointError, match="format 3"):
             optimizer.load_state_dict(saved)
         assert not optimizer.state[optimizer.param_groups[0]["params"][0]]["exp_avg"].any()
 

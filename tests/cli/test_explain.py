@@ -116,7 +116,8 @@ DENSE = [f"{name}_optimizer {{ lr: 0.1 }}" for name in BUILT_IN] + [
 )
 def test_state_bytes_are_those_of_the_real_optimizer(config, facts):
     model = Small()
-    optimizer = tzopt.build(tzopt.loads(config), model)
+    with pytest.warns(tzopt.ConfigWarning, match="`cube`: in bfloat16"):
+        optimizer = tzopt.build(tzopt.loads(config), model)
     model().backward()
     optimizer.step()
     real = {
@@ -224,7 +225,8 @@ def test_a_model_that_the_config_does_not_fit_gets_a_diagnostic(explain):
 
 
 def test_it_prints_what_the_plan_prints(explain):
-    config = f"num_steps: 9 gradient_accumulation_steps: 3 {ADAM[:-1]} ema {{}} }} {SGD_TABLES}"
+    config = f"num_steps: 9 gradient_accumulation_steps: 3 {SGD_TABLES}"
+    config += f" {ADAM[:-1]} ema {{ decay: 0.5 }} half_precision: MASTER_WEIGHTS }}"
     printed = str(tzopt.build(tzopt.loads(config), Small()).plan)
     assert explain(config, model="Small") == printed.replace("Plan", "a.config on cpu", 1) + "\n"
 
@@ -242,7 +244,7 @@ def test_wrong_use(wrong, capsys):
 
 
 def test_a_models_warnings_are_plain(capsys):
-    rule = "part_optimizers { module: 'haed' lr: 1 }"
+    rule = "part_optimizers { module: 'haed' lr: 1 } half_precision: NATIVE"
     Path("a.config").write_text(ADAM.replace("} }", f"}} {rule} }}") + SGD_TABLES)
     assert main(["explain", "a.config", "--model", f"{__name__}:Small"]) == 0
     assert capsys.readouterr().err.startswith("a.config:1:72: warning[no-match]: `haed` in rule")

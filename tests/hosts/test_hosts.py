@@ -99,15 +99,6 @@ def test_state_sharding_needs_a_process_group():
         tzopt.build(config(ADAM + "enable_state_sharding: true"), make_model())
 
 
-def test_no_sync_beside_accumulation_is_refused(one_rank):
-    model = wrap(make_model(), "ddp")
-    optimizer = tzopt.build(config(ADAM, "gradient_accumulation_steps: 2"), model)
-    with model.no_sync():
-        loss_of(model, BATCHES[0]).backward()
-    with pytest.raises(RuntimeError, match="no_sync"):
-        optimizer.step()
-
-
 def test_a_compiled_model_and_a_compiled_step():
     model = torch.compile(make_model(), backend="aot_eager")
     optimizer = tzopt.build(config(WARMUP + 'part_optimizers { module: "norm" lr: 0.1 }'), model)
@@ -215,6 +206,11 @@ class TestFrameworks:
     def test_the_configs_accumulation(self, host, tmp_path):
         actual = host(tmp_path, config(WARMUP, "gradient_accumulation_steps: 2"), HALVES)
         assert_same(actual, by_hand(adam, BATCHES, WARMUP_RATES))
+
+    def test_flush_ends_each_epochs_last_window(self, host, tmp_path):
+        rest = "gradient_accumulation_steps: 2 partial_window: FLUSH"
+        actual = host(tmp_path, config(ADAM, rest), HALVES[:3], epochs=2)
+        assert_same(actual, by_hand(adam, [torch.cat(HALVES[:2]), HALVES[2]] * 2))
 
     def test_the_callback_ends_epochs(self, host, tmp_path):
         actual = host(tmp_path, config(BY_EPOCH), BATCHES[:2], epochs=3)

@@ -270,7 +270,8 @@ class TestPlan:
         [
             ("adamw_optimizer { lr: 1 }", torch.float32, True),
             ("adamw_optimizer { lr: 1 fused: false }", torch.float32, False),
-            ("adamw_optimizer { lr: 1 }", torch.bfloat16, None),
+            ("adamw_optimizer { lr: 1 } half_precision: NATIVE", torch.bfloat16, None),
+            ("adamw_optimizer { lr: 1 } half_precision: MASTER_WEIGHTS", torch.bfloat16, True),
             ("sgd_optimizer { lr: 1 dampening: 0.5 }", torch.float32, None),
         ],
     )

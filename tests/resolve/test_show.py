@@ -15,6 +15,7 @@ from tzopt.resolve.read import read
 from tzopt.syntax import schema
 
 STRINGS = {
+    "library": ["timm"],
     "regex_pattern": ["enc\\..*", '[a"]+', "名前.*", "x\x1b\x9b\u202e\xa0“y”", "a#b\n'"],
     "module": ["head", "body.0"],
     "table": ["user", "item"],

@@ -55,7 +55,7 @@ def test_so_can_a_tables():
     assert [decay_alone(table, optimizer) for _ in range(3)] == pytest.approx([1, 0.9, 0.72])
 
 
-@pytest.mark.parametrize("name", ["adam", "sgd"])
+@pytest.mark.parametrize("name", ["adam", "sgd", "rowwise_adagrad"])
 def test_a_write_to_a_tables_group_takes_effect_or_is_reported(name):
     table = table_of_ones()
     config = tzopt.loads(f"sparse_optimizer {{ {name}_optimizer {{ lr: 0.1 }} }}")
@@ -80,6 +80,25 @@ def test_the_relative_step_that_is_reported_is_used_after_a_reset():
     expected = new.weight.detach() - 1e-4
     optimizer.step()
     assert_same(new.weight, expected, 1e-9)
+
+
+def test_a_loop_that_would_undo_a_groups_lr_scale_is_reported():
+    model, config = make_model(), tzopt.loads("dense_optimizer { sgd_optimizer { lr: 0.1 } }")
+    optimizer = tzopt.build(config, model, params=[{"params": model.parameters(), "lr_scale": 0.5}])
+    for group in optimizer.param_groups:
+        group["lr"] = 0.1 * group.get("lr_scale", 1)
+    with pytest.warns(tzopt.ConfigWarning, match="over its `lr_scale`"):
+        train(model, optimizer, BATCHES)
+
+
+def test_what_a_hook_saves_comes_back_from_a_folder(tmp_path):
+    model, found = make_model(), []
+    optimizer = tzopt.build(tzopt.loads("dense_optimizer { adam_optimizer { lr: 0.1 } }"), model)
+    optimizer.register_state_dict_post_hook(lambda _, state: state.update(mine=torch.tensor(7)))
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: found.append(state.pop("mine")))
+    tzopt.save_checkpoint(tmp_path, model, optimizer)
+    tzopt.load_checkpoint(tmp_path, model, optimizer)
+    assert found == [7]
 
 
 def test_state_dict_hooks_fire_and_may_replace_the_state():

@@ -50,8 +50,10 @@ def assert_nothing_grows(step, steps):
     """Even one pointer a step would show."""
 
     def bytes_after_a_run():
-        for _ in range(steps):
+        for _ in range(steps - 1):
             step()
+        gc.collect()  # or a dict from Python's free list would count for whoever first made it
+        step()
         gc.collect()
         sys._clear_type_cache()  # it holds on to attribute names that C code has made
         ours = tracemalloc.Filter(True, f"{tzopt.__path__[0]}/*")

@@ -192,7 +192,8 @@ def test_accumulation_applies_the_mean_and_the_schedule_counts_updates():
 def test_half_precision_gradients_accumulate_in_fp32():
     model = nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
     model.weight.data.zero_()
-    config = "dense_optimizer { sgd_optimizer { lr: 1 } } gradient_accumulation_steps: 1024"
+    config = "dense_optimizer { sgd_optimizer { lr: 1 } half_precision: NATIVE }"
+    config += " gradient_accumulation_steps: 1024"
     optimizer = tzopt.build(tzopt.loads(config), model)
     for _ in range(1024):
         model.weight.grad = torch.ones_like(model.weight)
@@ -349,7 +350,7 @@ def test_a_norm_too_large_for_a_half_still_clips():
     model = nn.Linear(250_000, 1, bias=False, dtype=torch.float16)
     model.weight.data.zero_()
     model.weight.grad = torch.full_like(model.weight, 300)
-    text = "dense_optimizer { sgd_optimizer { lr: 1 } }"
+    text = "dense_optimizer { sgd_optimizer { lr: 1 } half_precision: NATIVE }"
     clip = 'grad_clipping { clipping_type: "norm" max_gradient: 500 }'
     tzopt.build(tzopt.loads(text + clip), model).step()
     assert_same(model.weight, torch.full_like(model.weight, -1), 1e-2)

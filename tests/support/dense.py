@@ -6,6 +6,7 @@ import torch
 from ranks import rank_and_size
 from torch import nn
 
+import tzopt
 from tzopt.catalog.dense import DENSE
 
 BUILT_IN = [name for name, spec in DENSE.items() if not spec.is_plugin]
@@ -20,12 +21,30 @@ def make_model(width=5):
         return nn.Sequential(layers)
 
 
+def build(inside, model, rest="", **arguments):
+    return tzopt.build(tzopt.loads(f"dense_optimizer {{ {inside} }} {rest}"), model, **arguments)
+
+
+def ones(*shape, dtype=torch.float32):
+    """A model whose only parameter, `w`, is all ones."""
+    return nn.ParameterDict({"w": nn.Parameter(torch.ones(*shape, dtype=dtype))})
+
+
+def push(optimizer, weight, gradient, times=1):
+    """Steps in which `weight` has this gradient."""
+    for _ in range(times):
+        optimizer.zero_grad()
+        optimizer.scale((weight.float() * gradient).sum()).backward()
+        optimizer.step()
+
+
 def make_batches(count, size=8):
     return list(torch.randn(count, size, 5, generator=torch.Generator().manual_seed(2)))
 
 
 def loss_of(model, batch):
-    return (model(batch[:, :4]) - batch[:, 4:]).square().mean()
+    inputs = batch[:, :4].to(next(model.parameters()).dtype)
+    return (model(inputs) - batch[:, 4:]).square().mean()
 
 
 def train(model, optimizer, batches):

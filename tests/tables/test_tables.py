@@ -340,6 +340,38 @@ def test_a_zero_row_moves_with_a_trust_ratio_of_one(name, moved):
     assert table.weight[0].tolist() == pytest.approx(moved)
 
 
+class TestHalfPrecisionKernels:
+    SGD = "sgd_optimizer { lr: 0.01 }"
+
+    @staticmethod
+    def ends(sparse, placement):
+        config = tzopt.loads(config_text(sparse))
+        model = make_model(config, placement, dtype="FP16")
+        train(model, optimizer := tzopt.build(config, model), BATCHES)
+        return set(updates_of(optimizer).values()), weights_of(model)
+
+    def test_left_out_keeps_the_kernel_and_says_that_it_rounds_to_the_nearest(self):
+        with pytest.warns(tzopt.ConfigWarning, match="add `stochastic_rounding: true`"):
+            assert self.ends(self.SGD, "table_wise")[0] == {"IN_BACKWARD"}
+        assert self.ends(f"{self.SGD} stochastic_rounding: false", "table_wise")[0] == {
+            "IN_BACKWARD"
+        }
+
+    def test_true_takes_at_step_with_the_same_draws_on_any_sharding(self):
+        text = f"{self.SGD} stochastic_rounding: true"
+        updates, by_table = self.ends(text, "table_wise")
+        assert updates == {"AT_STEP"}
+        assert_same(self.ends(text, "column_wise")[1], by_table, 1e-6)
+        nearest = self.ends(f"{self.SGD} stochastic_rounding: false update: AT_STEP", "table_wise")
+        assert not torch.equal(nearest[1]["item"], by_table["item"])
+
+
+def test_a_frozen_table_that_its_lookup_would_change_is_reported():
+    model = nn.ModuleList([nn.Embedding(2, 4, max_norm=1, sparse=True), nn.Linear(4, 1)])
+    with pytest.warns(tzopt.ConfigWarning, match="`max_norm` changes it"):
+        tzopt.build(tzopt.loads(config_text('table_optimizers { table: "0" frozen: true }')), model)
+
+
 def test_a_write_that_a_fused_kernel_cannot_follow_is_reported():
     model, optimizer = built(config_text(SPARSE["adagrad"]), "table_wise")
     optimizer.param_groups[-1]["eps"] = 1.0

@@ -95,6 +95,7 @@ class AdaBelief(ParameterwiseOptimizer):
         tensors = local(param), grad, moments["exp_avg"], moments["exp_avg_var"]
         fuses = grad.is_cpu and scalars.gain > _LEAST_FUSED_GAIN
         fuses = fuses and all(tensor.is_contiguous() for tensor in tensors)
+        torch.autograd.graph.increment_version(param)
         update = _by_fused_kernels if fuses else _by_plain_operations
         for scratch, weights, gradient, mean, variance in Chunks(grad, workspace).of(*tensors):
             with widened(weights) as wide:

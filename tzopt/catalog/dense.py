@@ -14,6 +14,8 @@ from tzopt.catalog.optimizer import ANYWHERE, OptimizerSpec, Settings, Shape
 from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import Report, Section
 
+HALVES = ("torch.bfloat16", "torch.float16")
+
 
 @dataclass(frozen=True, kw_only=True)
 class DenseSpec(OptimizerSpec):
@@ -48,12 +50,15 @@ class DenseSpec(OptimizerSpec):
         optional = (name for name, switch in self.optional_moments.items() if settings.get(switch))
         return dict.fromkeys([*self.moments, *optional], shape)
 
-    def state_itemsize(self, itemsize: int) -> int:
-        return max(itemsize, 4) if self.state_is_fp32 else itemsize
+    def state_dtype(self, weights: str, half_precision: str | None) -> str:
+        is_widened = half_precision == "MASTER_WEIGHTS" or self.state_is_fp32
+        if half_precision == "STOCHASTIC" and weights == "torch.float16":
+            is_widened = True  # squared gradients are out of its range
+        return "torch.float32" if is_widened and weights in HALVES else weights
 
     def state_bytes(self, settings: Settings, shape: Shape, itemsize: int) -> int:
         values = sum(map(math.prod, self.state(settings, shape).values()))
-        return self.step_bytes + values * self.state_itemsize(itemsize)
+        return self.step_bytes + values * itemsize
 
     def starts_lazily(self, settings: Settings) -> bool:
         """Whether only the class's own first step can make its state."""
@@ -71,6 +76,10 @@ class _SGD(DenseSpec):
     def may_fuse(self, settings: Settings) -> bool:
         # The kernel wants a momentum for every parameter or for none, which a lazy start breaks.
         return not settings["dampening"]
+
+    def decay_per_rate(self, settings: Settings) -> float:
+        momentum = settings["momentum"]
+        return float(settings["weight_decay"] / (1 - momentum)) if momentum < 1 else 0.0
 
     def check(self, written: Section, report: Report) -> None:
         if written["dampening"] and written.is_off("momentum"):
@@ -162,9 +171,10 @@ class _Plugin(DenseSpec):
             report.add("no-effect", schedule.written.span, message, "remove the schedule")
 
 
-def _adam(class_path: str) -> DenseSpec:
+def _adam(class_path: str, decouples_decay: bool = False) -> DenseSpec:
     return DenseSpec(
         class_path=class_path,
+        decouples_decay=decouples_decay,
         moments=("exp_avg", "exp_avg_sq"),
         optional_moments={"max_exp_avg_sq": "amsgrad"},
         fused_on=ANYWHERE,
@@ -181,7 +191,7 @@ DENSE = {
     ),
     "adagrad": DenseSpec(class_path="torch.optim.Adagrad", moments=("sum",), fused_on=("cpu",)),
     "adam": _adam("torch.optim.Adam"),
-    "adamw": _adam("torch.optim.AdamW"),
+    "adamw": _adam("torch.optim.AdamW", decouples_decay=True),
     "adadelta": DenseSpec(class_path="torch.optim.Adadelta", moments=("square_avg", "acc_delta")),
     "rmsprop": DenseSpec(
         class_path="torch.optim.RMSprop",
@@ -191,12 +201,14 @@ DENSE = {
     "adabelief": DenseSpec(
         class_path="tzopt.algorithms.adabelief.AdaBelief",
         moments=("exp_avg", "exp_avg_var"),
+        decouples_decay=True,
         step_bytes=8,
         state_is_fp32=True,
     ),
     "adafactor": _Adafactor(
         class_path="tzopt.algorithms.adafactor.Adafactor",
         switches={"eps2": "scale_parameter"},
+        decouples_decay=True,
         step_bytes=8,
         state_is_fp32=True,
     ),

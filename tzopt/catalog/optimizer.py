@@ -26,6 +26,8 @@ class OptimizerSpec:
     switches: Mapping[str, str] = field(default_factory=dict)
     """Settings that do nothing while another is off, and so must not be written then."""
     is_plugin: bool = False
+    decouples_decay: bool = False
+    """Whether an update shrinks each weight by `lr * weight_decay`, whatever the gradient."""
 
     def settings(self, written: Section) -> dict[str, Any]:
         return {name: value for name, value in written.settings().items() if name != "lr"}
@@ -33,6 +35,10 @@ class OptimizerSpec:
     def options(self, settings: Settings) -> dict[str, Any]:
         """The same, as its parameter groups hold them."""
         return dict(settings)
+
+    def decay_per_rate(self, settings: Settings) -> float:
+        """The share of a weight that an update takes away, over the rate; 0 if that varies."""
+        return float(settings["weight_decay"]) if self.decouples_decay else 0.0
 
     def own_schedule(self, settings: Settings) -> Schedule | None:
         """With these settings, what takes the place of both `lr` and the config's schedule."""

@@ -26,6 +26,16 @@ TORCH_OPTIMIZERS = (
     *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
 )
 
+# For each `library`: the module that has its optimizers, and its name for pip.
+LIBRARIES = {
+    "bitsandbytes": ("bitsandbytes.optim", "bitsandbytes"),
+    "optimi": ("optimi", "torch-optimi"),
+    "pytorch_optimizer": ("pytorch_optimizer", "pytorch_optimizer"),
+    "schedulefree": ("schedulefree", "schedulefree"),
+    "timm": ("timm.optim", "timm"),
+    "torchao": ("torchao.optim", "torchao"),
+}
+
 _registered: dict[Kind, dict[str, type]] = {"optimizer": {}, "schedule": {}}
 
 
@@ -73,7 +83,13 @@ def check_plugin(written: Section, kind: Kind, report: Report) -> None:
         report.add("bad-params", written.at("params"), f"`params` {error}", help)
         written.damaged.add("params")
     is_torchs = kind == "optimizer" and name in TORCH_OPTIMIZERS
-    if written.has("type") and not is_torchs and name not in names(kind):
+    if not written.has("type"):
+        return
+    if not written.lacks("library"):
+        if not name.isidentifier():
+            message = f"`type` is {quote(name)}, which is not the name of a class"
+            report.add("bad-value", written.at("type"), message, "write that name alone")
+    elif not is_torchs and name not in names(kind):
         message = f"no {kind} of `type` {quote(name)} is in sight"
         report.add("unseen-plugin", written.at("type"), message, _advise(kind, name))
 
@@ -90,8 +106,26 @@ def load(kind: Kind, name: str) -> Any:
     return cls
 
 
+def load_from_library(library: str, name: str) -> Any:
+    path, package = LIBRARIES[library]
+    try:
+        module = importlib.import_module(path)
+    except Exception as error:  # a library may raise anything
+        message = f"`{library}` does not load: {error}"
+        raise mistake("bad-plugin", message, f"run `pip install {package}`") from error
+    base = importlib.import_module("torch.optim").Optimizer
+    known = {n: c for n, c in vars(module).items() if isinstance(c, type) and issubclass(c, base)}
+    if name not in known:
+        near = nearest(name, known, most=3, cutoff=0.5)
+        help = f"the nearest are {listing(near)}" if near else f"it has {listing(known, 20)}"
+        raise mistake("bad-plugin", f"`{library}` has no optimizer {quote(name)}", help)
+    return known[name]
+
+
 def _advise(kind: Kind, name: str) -> str:
     how = f"yours must be {_HOW_TO_ADD[kind]} before the build"
+    if kind == "optimizer":
+        how += f", or add `library`: {listing(LIBRARIES)}"
     if "." in name or ":" in name:
         how = f"`type` is a name, never an import path; {how}"
     if near := nearest(name.rpartition(".")[2], names(kind), most=3, cutoff=0.6):

@@ -54,6 +54,9 @@ class _RowWiseAdagrad(SparseSpec):
         decays = settings["weight_decay_mode"] != "NONE" and settings["weight_decay"]
         return "FBGEMM's CPU kernel drops `weight_decay`" if decays and device == "cpu" else None
 
+    def decay_per_rate(self, settings: Settings) -> float:
+        return settings["weight_decay"] if settings["weight_decay_mode"] == "DECOUPLE" else 0.0
+
     def check(self, written: Section, report: Report) -> None:
         super().check(written, report)
         if written["weight_decay"] and written.is_off("weight_decay_mode"):
@@ -78,6 +81,7 @@ def _like_adam(name: str, second_moment: str, has_trust_ratio: bool = False) -> 
         state=("exp_avg", second_moment),
         counts_steps=True,
         has_trust_ratio=has_trust_ratio,
+        decouples_decay=not has_trust_ratio,
     )
 
 

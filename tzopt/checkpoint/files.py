@@ -19,11 +19,15 @@ from torch.optim import Optimizer
 from tzopt.checkpoint import format
 from tzopt.checkpoint.folder import commit, prepare, read_metadata
 from tzopt.checkpoint.manifest import Reasons, list_reasons, mismatches, refuse_mismatches
+from tzopt.diagnostics import listing, warn
+from tzopt.model.shards import local
 from tzopt.model.wrappers import unwrappings
-from tzopt.runtime.parts import parts_of
+from tzopt.runtime.parts import Parts, parts_of
 from tzopt.stateful import RESERVED_KEYS, CheckpointError
 
 logger = logging.getLogger("tzopt")
+
+_OUR_KEYS = ("state", "param_groups", "format")
 
 
 def save_checkpoint(
@@ -37,7 +41,7 @@ def save_checkpoint(
     Whenever the process dies, `path` is the old checkpoint or the new one. `extra` is anything
     else that a resume needs, such as the position in the data; it should be equal on all ranks.
     """
-    parts_of(optimizer)
+    _warn_of_ruined_weights(parts_of(optimizer))
     folder = Path(path).resolve()
     staging = folder.with_name(f"{folder.name}.partial")
     state = {
@@ -91,6 +95,9 @@ def load_checkpoint(
     live = {name: entry for name, entry in state.pop("state", {}).items() if name not in fresh}
     if template := _template(metadata, live):
         state["state"] = template
+    for key, place in metadata.planner_data.items():
+        if place[0] == "optimizer" and place[1] not in _OUR_KEYS and key in stored:  # a hook's
+            _put(state, place[1:], _room_for(stored[key]))
     with _quiet():
         dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
     model.load_state_dict(weights, strict=False)
@@ -111,12 +118,25 @@ def _template(metadata: dcp.Metadata, live: dict[str, Any]) -> dict[str, Any]:
         if name not in entry and not may_have_grown:  # it is another rank's, or no longer wanted
             continue
         room = entry.get(name) if len(path) == 4 else None
-        if not isinstance(item, dcp.TensorStorageMetadata):
-            room = None
-        elif not (isinstance(room, torch.Tensor) and room.size() == item.size):
-            room = torch.empty(item.size, dtype=item.properties.dtype)
-        _put(template, path[2:], room)
+        _put(template, path[2:], _room_for(item, room))
     return template
+
+
+def _room_for(item: Any, live: Any = None) -> Any:
+    if not isinstance(item, dcp.TensorStorageMetadata):
+        return None
+    if isinstance(live, torch.Tensor) and live.size() == item.size:
+        return live
+    return torch.empty(item.size, dtype=item.properties.dtype)
+
+
+@torch.no_grad()
+def _warn_of_ruined_weights(parts: Parts) -> None:
+    if ruined := [name for name, weight in parts.dense.items() if local(weight).isnan().any()]:
+        warn(
+            f"this checkpoint has NaN in {listing(ruined, 4)}: keep an earlier one, and add "
+            "`on_nonfinite: SKIP` or RAISE to keep bad gradients from the weights"
+        )
 
 
 def _put(tree: Any, path: tuple[str | int, ...], value: Any) -> None:

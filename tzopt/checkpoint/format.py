@@ -9,19 +9,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
 
 from tzopt.checkpoint.manifest import describe_groups, describe_parameters, describe_run
 from tzopt.diagnostics import warn
 from tzopt.model.shards import is_dtensor
-from tzopt.runtime.parts import Parts
+from tzopt.runtime.parts import HALF_APPLIED, Parts
 from tzopt.stateful import CheckpointError, Snapshot
 
-VERSION = 1
+VERSION = 2
 
 
 def save(parts: Parts) -> dict[str, Any]:
     # The manifest is the same on every rank, since a distributed checkpoint keeps only one rank's.
     snapshot = Snapshot(manifest={"format": VERSION, "loss_scale": None, "ema_unstarted": None})
+    parts.follow_model()
     for part in parts.stateful:
         part.save(snapshot)
     snapshot.manifest["parameters"] = describe_parameters(parts)
@@ -32,6 +34,8 @@ def save(parts: Parts) -> dict[str, Any]:
         groups.append(group | {key: list(planned.parameters) for key in ("params", "param_names")})
     # Inside a group, since torch's state-dict helpers keep only these two keys.
     groups[0]["manifest"] = json.dumps(snapshot.manifest)
+    if snapshot.buffer_averages:
+        groups[0]["buffer_averages"] = snapshot.buffer_averages
     # A distributed checkpoint stores a tuple whole, so it loads whatever the groups are now.
     saved: dict[str, Any] = OrderedDict(state=snapshot.entries, param_groups=tuple(groups))
     saved["format"] = torch.tensor(VERSION)
@@ -63,9 +67,14 @@ def warn_of_losses(parts: Parts) -> None:
         )
     if parts.averages and parts.averages.is_swapped_in:
         warn("inside `averaged_weights()` the model has the averages: it will not resume exactly")
-    for instance in parts.instances:
-        if any(isinstance(key, str) for key in instance.local.state):
-            name = type(instance.local).__name__
+    if parts.is_half_applied:
+        warn(HALF_APPLIED)
+    parts.norm_watch.look()
+    for optimizer in (instance.optimizer for instance in parts.instances):
+        inner = (held for held in vars(optimizer).values() if isinstance(held, Optimizer))
+        has_inner_state = any(other.state and other.state is not optimizer.state for other in inner)
+        if has_inner_state or any(isinstance(key, str) for key in optimizer.state):
+            name = type(optimizer).__name__
             warn(f"`{name}` keeps state that belongs to no parameter, and that is not saved")
 
 
@@ -82,4 +91,7 @@ def read_manifest(saved: Mapping[str, Any]) -> dict[str, Any]:
         raise CheckpointError(
             f"the checkpoint has format {version}, and this tzopt reads up to {VERSION}: upgrade it"
         )
+    if manifest["format"] == 1:
+        settings = manifest["run_settings"]
+        manifest["steps"] = manifest["updates"] * int(settings["gradient_accumulation_steps"])
     return manifest

@@ -19,7 +19,7 @@ def describe_parameters(parts: Parts) -> dict[str, dict[str, Any]]:
     """For each name, what decides whether saved state fits it."""
     shards = {table.facts.parameter: table.facts.column_shards for table in parts.tables.trained}
     sketches = {
-        parts.names[parameter]: instance.sketch(parameter)
+        parts.names[parameter]: instance.moments.sketch(parameter)
         for instance in parts.instances
         if instance.spec.is_plugin
         for group in instance.groups
@@ -65,6 +65,11 @@ def describe_run(recipe: Recipe) -> dict[str, str]:
         "ema": recipe.averaging,
     }
     described = {"gradient_accumulation_steps": repr(recipe.window)}
+    described |= {
+        "partial_window": "FLUSH" if recipe.flushes else "CARRY",
+        "on_nonfinite": recipe.on_nonfinite,
+        "half_precision": recipe.half_precision or "NATIVE",
+    }
     for field, stage in stages.items():
         if stage:
             values = stage._asdict().items()
@@ -77,8 +82,11 @@ def describe_run(recipe: Recipe) -> dict[str, str]:
 def mismatches(parts: Parts, manifest: Mapping[str, Any]) -> Reasons:
     then, now = manifest["parameters"], describe_parameters(parts)
     found = dict.fromkeys(then.keys() - now.keys(), "in the checkpoint, but not trained here")
+    plugins = {a.name for a in parts.plan.assignments if a.rule.custom_type}
     for name, new in now.items():
         old = then.get(name)
+        if old and not old["state"] and manifest["format"] == 1 and name in plugins:
+            old = old | {"state": new["state"]}  # its form was unknown then
         if old is None:
             found[name] = "not in the checkpoint"
         elif old["column_shards"] != new["column_shards"] and old["optimizer"] == new["optimizer"]:

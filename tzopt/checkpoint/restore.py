@@ -19,7 +19,9 @@ from tzopt.checkpoint.manifest import (
 )
 from tzopt.diagnostics import listing, warn
 from tzopt.model.shards import is_first_rank
-from tzopt.runtime.groups import ParamGroup, options_of
+from tzopt.resolve.rule import Origin
+from tzopt.runtime.groups import ParamGroup, options_of, set_option
+from tzopt.runtime.metrics import LastUpdate
 from tzopt.runtime.parts import Parts
 from tzopt.runtime.step import drop_window
 from tzopt.stateful import USE_DCP, CheckpointError, Snapshot
@@ -45,19 +47,25 @@ def restore(parts: Parts, saved: Mapping[str, Any], reset_mismatched: bool) -> N
         raise CheckpointError(
             f"the checkpoint is damaged: {listing(extra)} are not in its manifest"
         )
-    snapshot = Snapshot(entries, manifest, fresh)
+    buffer_averages = saved["param_groups"][0].get("buffer_averages", {})
+    snapshot = Snapshot(entries, manifest, fresh, buffer_averages)
+    parts.follow_model()
     if misfits := [name for part in parts.stateful for name in part.check(snapshot)]:
         raise CheckpointError(
             f"{listing(misfits)} are missing or cut short. If this is one rank's share: {USE_DCP}"
         )
 
     drop_window(parts)
+    parts.last, parts.is_half_applied = LastUpdate(), False
     with torch.no_grad():
         for part in parts.stateful:
             part.reset(fresh)
             part.load(snapshot)
-    changes = _changes("", manifest["run_settings"], describe_run(parts.recipe))
+    changes = _run_changes(manifest, describe_run(parts.recipe))
     changes += _restore_groups(parts, saved["param_groups"], manifest["group_settings"])
+    if manifest["format"] == 1:
+        changes += _unite_groups(parts)
+    parts.follow_model(anyway=True)  # the groups may have been given another run's kernel
     if is_first_rank():
         for change in dict.fromkeys(changes):
             logger.warning("resuming with the config's %s", change)
@@ -87,16 +95,50 @@ def _restore_groups(
             is_rate = key in ("lr", "initial_lr")
             causes = ("lr", "lr_scale", "schedule") if is_rate else (key,)
             was_written = is_rate or repr(value) != old.get(key)
-            if was_written and all(old.get(cause) == new.get(cause) for cause in causes):
-                group[key] = copy.deepcopy(value)
+            if was_written and all(_is_same(old.get(cause), new.get(cause)) for cause in causes):
+                set_option(group, key, copy.deepcopy(value))
             elif key in built:
-                group[key] = built[key]
+                set_option(group, key, copy.deepcopy(built[key]))
     parts.follow_clock()
     for prefix, group, source, lr_was_edited in continued:
         if group["lr"] != source["lr"]:
-            changes.append(f"{prefix}next rate: {source['lr']:g} -> {group['lr']:g}")
+            changes.append(f"{prefix}next rate: {float(source['lr']):g} -> {float(group['lr']):g}")
         if lr_was_edited:
             _check_edit_holds(group, source)
+    return changes
+
+
+def _run_changes(manifest: Mapping[str, Any], new: dict[str, str]) -> list[str]:
+    old = manifest["run_settings"]
+    if manifest["format"] == 1:
+        old = {"partial_window": "CARRY", "on_nonfinite": "APPLY", "half_precision": "NATIVE"} | old
+        if (kind := old.pop("grad_clipping.clipping_type", "'none'").lower()) == "'none'":
+            old = {key: value for key, value in old.items() if not key.startswith("grad_clipping")}
+        else:
+            old["grad_clipping.clipping_type"] = kind
+        if "grad_scaler.init_scale" in old and "grad_scaler.min_scale" in new:
+            old["grad_scaler.min_scale"] = new["grad_scaler.min_scale"]
+    return _changes("", old, new)
+
+
+def _unite_groups(parts: Parts) -> list[str]:
+    """In format 1, each rule had a plugin to itself, which wrote its own values to its groups."""
+    built = {
+        id(group): options for group, options in zip(parts.groups, parts.as_built, strict=True)
+    }
+    changes = []
+    for instance in (instance for instance in parts.instances if instance.spec.is_plugin):
+        first, *others = instance.groups
+        written = {
+            key: value
+            for key, value in options_of(first).items()
+            if key not in ("lr", "initial_lr") and repr(value) != repr(built[id(first)].get(key))
+        }
+        for planned, group in zip(instance.planned.groups[1:], others, strict=True):
+            keys = [key for key in written if repr(group.get(key)) != repr(written[key])]
+            if keys and planned.rule.origin is Origin.RULE and not instance.sharding:
+                group.update({key: copy.deepcopy(written[key]) for key in keys})
+                changes.append(f"one instance: `{planned.name}` takes the block's {listing(keys)}")
     return changes
 
 
@@ -113,5 +155,10 @@ def _changes(prefix: str, old: dict[str, str], new: dict[str, str]) -> list[str]
         f"{prefix}{key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
         + (", only for state that starts afresh" if key == "initial_accumulator_value" else "")
         for key in {**old, **new}
-        if old.get(key) != new.get(key) and key != "fused"
+        if not _is_same(old.get(key), new.get(key)) and key != "fused"
     ]
+
+
+def _is_same(old: str | None, new: str | None) -> bool:
+    """Of two recorded settings. A caller's 0 is the config's 0.0."""
+    return str(old).removesuffix(".0") == str(new).removesuffix(".0")

@@ -61,6 +61,9 @@ class Choice(NamedTuple):
                 block.ClearField(field.name)
             elif field.name != name:
                 value.CopyFrom(type(value)(lr=value.lr))
+        for field, _ in config.ListFields():
+            if field.has_default_value:
+                config.ClearField(field.name)
         return to_text(config)
 
 

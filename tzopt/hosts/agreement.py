@@ -58,9 +58,7 @@ def check_host(parts: Parts, accumulation: Setting, clipping: Setting, steps: fl
             "the host saves only rank 0's share of the sharded state, from which nothing resumes",
             "save with `tzopt.save_checkpoint`, or remove `enable_state_sharding`",
         )
-    schedules = (rule.schedule for rule in recipe.rules if rule.schedule)
-    is_fitted = any(not schedule.by_epoch and schedule.fitted_part() for schedule in schedules)
-    if is_fitted and steps and steps != recipe.steps:
+    if recipe.is_fitted_to_steps and steps and steps != recipe.steps:
         message = (
             f"the schedules are fitted to `num_steps` {recipe.steps}, but the host takes {steps}"
         )

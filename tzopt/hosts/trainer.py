@@ -12,6 +12,7 @@ from tzopt.diagnostics import listing, warn
 from tzopt.hosts.agreement import Setting, check_host, ours_among
 from tzopt.plan.plan import Plan
 from tzopt.runtime.clock import PassiveScheduler
+from tzopt.runtime.step import flush_epoch, reach_epoch
 
 # Trainer's arguments, each with the setting of a rule that could have the same value.
 _FOR_ITS_OPTIMIZER = {
@@ -37,13 +38,14 @@ class TrainerCallback(transformers.TrainerCallback):
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # By the host's count, since a checkpoint may be from just before its epoch ended.
         (ours,) = ours_among([parts["optimizer"]])
-        ours.reach_epoch(int(state.epoch or 0))
+        reach_epoch(ours, int(state.epoch or 0))
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # Over a data set of unknown length, the host's count is still a fraction here.
         (ours,) = ours_among([parts["optimizer"]])
         round_to = math.floor if control.should_training_stop else math.ceil
-        ours.reach_epoch(round_to(state.epoch or 0))
+        flush_epoch(ours)
+        reach_epoch(ours, round_to(state.epoch or 0))
 
 
 def _check_arguments(args: Any, plan: Plan, scheduler: Any) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -27,9 +28,33 @@ def is_dtensor(tensor: Tensor) -> TypeGuard[DTensor]:
     return hasattr(tensor, "placements")
 
 
+def is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.bfloat16, torch.float16)
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
+    return dtype
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, or a plain tensor itself."""
     return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
+def sharded_as(shard: Tensor, like: Tensor) -> Tensor:
+    """The reverse of `local`."""
+    if not is_dtensor(like):
+        return shard
+    from torch.distributed.tensor import DTensor
+
+    layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
+    return DTensor.from_local(shard, like.device_mesh, like.placements, **layout)
+
+
+def shard_coordinates(tensor: Tensor) -> tuple[int, ...]:
+    """Which shard this rank has. They are equal on ranks that have the same one."""
+    return tuple(ranks.rank() for ranks in spread_of(tensor))
 
 
 def spread_of(tensor: Tensor) -> Spread:

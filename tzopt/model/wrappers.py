@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
@@ -17,6 +17,20 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
+
+
+class BufferSlot(NamedTuple):
+    """A module may replace its buffer, as `model.to` does, so we keep its place instead."""
+
+    module: nn.Module
+    attribute: str
+
+    def get(self) -> Tensor:
+        return self.module.get_buffer(self.attribute)
+
+    def put_back(self, earlier: Tensor) -> None:
+        """On the device of today's, in case the whole model has moved since."""
+        setattr(self.module, self.attribute, earlier.to(self.get()))
 
 
 class Visit(NamedTuple):
@@ -34,6 +48,13 @@ class Visit(NamedTuple):
     def parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Those that it holds directly."""
         return ((self.path + n, p) for n, p in self.module._parameters.items() if p is not None)
+
+    def buffers(self) -> Iterator[tuple[BufferSlot, str]]:
+        """Those that it holds directly, and that are in its state dict."""
+        module = self.module
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                yield BufferSlot(module, name), self.path + name
 
 
 def walk(visit: Visit, is_leaf: Callable[[nn.Module], bool]) -> Iterator[Visit]:

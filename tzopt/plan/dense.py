@@ -32,8 +32,8 @@ def plan_dense(
 
     owned = defaultdict(list)
     for parameter, owner in zip(parameters, owners, strict=True):
-        owned[owner.rule.name].append(parameter)
-    final = {rule.name: _fused_where_legal(rule, owned[rule.name]) for rule in rules}
+        owned[owner.rule.name].append(parameter.as_optimized(recipe.widens))
+    final = {rule.name: _with_kernel(rule, owned[rule.name]) for rule in rules}
     exempt, assignments = _exempt_from_decay(recipe, parameters, report), []
     for parameter, owner in zip(parameters, owners, strict=True):
         rule, name = final[owner.rule.name], parameter.names[0]
@@ -41,40 +41,79 @@ def plan_dense(
         if rule.frozen:
             assignments.append(Assignment(*identity))
             continue
-        if rule.spec.is_plugin:
-            size = model.measure_plugin_state(base_of(rule, recipe), rule, parameter)
-        else:
-            size = rule.dense_spec.state_bytes(rule.settings, parameter.shape, parameter.itemsize)
-        others = tuple(_other_bytes(recipe, parameter))
-        assignments.append(Assignment(*identity, size, name in exempt, other_bytes=others))
+        size, master = _state_bytes(recipe, rule, parameter, model), 0
+        if parameter.is_half and recipe.half_precision == "MASTER_WEIGHTS":
+            master = fp32_bytes(parameter)
+        assignments.append(
+            Assignment(
+                *identity,
+                state_bytes=None if size is None else size + master,
+                no_decay=name in exempt,
+                other_bytes=tuple(_other_bytes(recipe, parameter)),
+                master_bytes=master,
+            )
+        )
     _check_decays_are_used(recipe, assignments, report)
     return list(final.values()), assignments
 
 
 def base_of(rule: Rule, recipe: Recipe) -> Rule:
-    """The rule whose settings its class is constructed with."""
-    return (recipe.block("dense") or rule) if rule.origin is Origin.CALLER else rule
+    """The rule whose settings its class is constructed with: the block, if they share an instance.
+
+    A plugin may keep state across its groups, so a rule that inherits one stays with the block.
+    Only where their rates differ, which some classes refuse, does that need `share_instance`.
+    """
+    block = recipe.block("dense")
+    if block is None or not rule.inherits_optimizer:
+        return rule
+    has_blocks_rates = (rule.lr, rule.lr_scale, rule.schedule) == (block.lr, 1, block.schedule)
+    may_share = has_blocks_rates or rule.written.optimizer["share_instance"]
+    return block if rule.origin is Origin.CALLER or (rule.spec.is_plugin and may_share) else rule
+
+
+def fp32_bytes(tensor: ParameterFacts) -> int:
+    return math.prod(tensor.shape) * max(tensor.itemsize, 4)
+
+
+def _state_bytes(
+    recipe: Recipe, rule: Rule, parameter: ParameterFacts, model: ModelFacts
+) -> int | None:
+    spec = rule.dense_spec
+    seen = parameter.as_optimized(
+        spec.state_dtype(parameter.dtype, recipe.half_precision) != parameter.dtype
+    )
+    if spec.is_plugin:
+        return model.measure_plugin_state(base_of(rule, recipe), rule, seen)
+    return spec.state_bytes(rule.settings, seen.shape, seen.itemsize)
 
 
 def _other_bytes(recipe: Recipe, parameter: ParameterFacts) -> Iterator[tuple[str, int]]:
-    in_fp32 = math.prod(parameter.shape) * max(parameter.itemsize, 4)
     if recipe.averaging:
-        yield "averages", in_fp32
+        yield "averages", fp32_bytes(parameter)
     if recipe.window > 1:
-        yield "accumulation", in_fp32
+        yield "accumulation", fp32_bytes(parameter)
 
 
-def _fused_where_legal(rule: Rule, parameters: list[ParameterFacts]) -> Rule:
-    if rule.frozen or not parameters or {"fused", "foreach"} & rule.settings.keys():
-        return rule
+def _with_kernel(rule: Rule, parameters: list[ParameterFacts]) -> Rule:
+    if parameters and leaves_kernel_to_us(rule) and may_fuse(rule, parameters):
+        return with_settings(rule, fused=True)
+    return rule
+
+
+def leaves_kernel_to_us(rule: Rule) -> bool:
+    is_free = rule.written.optimizer.lacks("fused", "foreach")
+    return not rule.frozen and bool(rule.spec.fused_on) and is_free
+
+
+def may_fuse(rule: Rule, parameters: Sequence[ParameterFacts]) -> bool:
+    """Whether torch's fused kernel would give these the result of its plain one."""
     spec, distributed = rule.dense_spec, {parameter.is_distributed for parameter in parameters}
     if True in distributed and (False in distributed or not spec.fuses_dtensors):
-        return rule
-    is_legal = spec.may_fuse(rule.settings) and all(
+        return False
+    return spec.may_fuse(rule.settings) and all(
         p.is_plain and p.device in spec.fused_on and (p.itemsize >= 4 or p.device != "cpu")
         for p in parameters
     )
-    return with_settings(rule, fused=True) if is_legal else rule
 
 
 def _exempt_from_decay(

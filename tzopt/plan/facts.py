@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from tzopt.catalog.dense import HALVES
 from tzopt.catalog.optimizer import Shape
 from tzopt.resolve.rule import Rule
 
@@ -24,6 +25,16 @@ class ParameterFacts:
     is_plain: bool = True
     """Contiguous and of a real floating type, as fused kernels assume."""
     is_distributed: bool = False
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype in HALVES
+
+    def as_optimized(self, widens: bool) -> ParameterFacts:
+        """Those of the tensor that its optimizer sees."""
+        if widens and self.is_half:
+            return replace(self, dtype="torch.float32", itemsize=4)
+        return self
 
 
 @dataclass(frozen=True)
@@ -50,3 +61,7 @@ class ModelFacts:
     untrainable: Sequence[str] = ()
     measure_plugin_state: Callable[[Rule, Rule, ParameterFacts], int | None] = lambda *_: None
     """The bytes for a parameter, under an instance made from one rule and in a group of another."""
+    buffers: Sequence[ParameterFacts] = ()
+    """Those that `ema.buffers` would average."""
+    renormalised: Sequence[str] = ()
+    """The weights of embeddings with `max_norm`, which a lookup changes."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tzopt.plan.dense import base_of
 from tzopt.plan.plan import Assignment, Group, Instance, Plan
+from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule
 
 
@@ -27,12 +28,12 @@ def group(plan: Plan, dtypes: Mapping[str, str]) -> tuple[tuple[Group, ...], tup
         if rule.side == "sparse":
             groups.append(Group(rule.name, rule, tuple(a.name for a in owned[rule.name])))
             continue
-        # State sharding takes one dtype at a time.
+        # Format 1 has these groups, and the ranks' shares follow from them.
         kinds = _by_kind(rule, owned[rule.name], dtypes if recipe.shards_state else {})
         is_mixed = len({kind.dtype for kind in kinds}) > 1
         for kind in sorted(kinds, key=lambda kind: kind.no_decay):
             groups.append(Group(_name(rule, kind, is_mixed), rule, (*kinds[kind],), kind.no_decay))
-            shared[_instance_key(rule, recipe.shards_state), kind.dtype].append(groups[-1])
+            shared[_instance_key(rule, recipe), kind.dtype].append(groups[-1])
     instances = (Instance(base_of(own[0].rule, recipe), (*own,)) for own in shared.values())
     return tuple(groups), tuple(instances)
 
@@ -56,13 +57,11 @@ def _name(rule: Rule, kind: _Kind, is_mixed: bool) -> str:
     return str(rule.settings.get("name", name))
 
 
-def _instance_key(rule: Rule, shards_state: bool) -> Hashable:
-    """A rule has an optimizer to itself, but sharding balances best over many parameters."""
-    if rule.origin is Origin.CALLER:
-        return Origin.CALLER
-    if not shards_state:
-        return rule.name
+def _instance_key(rule: Rule, recipe: Recipe) -> Hashable:
+    """Sharding balances best over many parameters, so there all that are alike share one."""
+    if rule.origin is Origin.CALLER or not recipe.shards_state:
+        return base_of(rule, recipe).name
     alike = rule.settings
     if "weight_decay" in alike:
         alike["weight_decay"] = None  # each group may have its own
-    return rule.optimizer, rule.custom_type, repr(alike)
+    return rule.optimizer, rule.optimizer_class, repr(alike)

@@ -5,14 +5,34 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tzopt.diagnostics import listing
+from tzopt.plan.dense import base_of
 from tzopt.plan.facts import TableFacts
 from tzopt.plan.plan import Assignment
 from tzopt.resolve.recipe import Recipe
+from tzopt.resolve.rule import Origin
 
 
 def step_notes(recipe: Recipe) -> Iterator[str]:
     if recipe.window > 1:
         yield f"each update applies the mean gradient of {recipe.window} calls to step()"
+    if recipe.flushes:
+        yield "the end of an epoch or of the run updates from a window that is not full"
+    if recipe.on_nonfinite != "APPLY":
+        what = "skips its update" if recipe.on_nonfinite == "SKIP" else "raises FloatingPointError"
+        yield f"a gradient that is not finite {what}"
+    if recipe.half_precision == "MASTER_WEIGHTS":
+        yield "any bf16 or fp16 weights are updated through fp32 copies"
+    if recipe.half_precision == "STOCHASTIC":
+        yield "any bf16 or fp16 weights are updated in fp32, and rounded at random"
+    for rule in recipe.rules:
+        if rule.custom_type and rule.inherits_optimizer and not recipe.shards_state:
+            if base_of(rule, recipe) is rule:
+                yield (
+                    f"`{rule.name}` has other rates than its block, so it has a {rule.custom_type} "
+                    "of its own; `share_instance: true` makes it a group of the block's"
+                )
+            elif rule.origin is Origin.RULE:
+                yield f"`{rule.name}` is a group of the block's {rule.custom_type}"
     if recipe.loss_scaling:
         yield f"the loss is scaled, at first by {recipe.loss_scaling.init_scale:g}"
     if clipping := recipe.clipping:
@@ -23,24 +43,28 @@ def step_notes(recipe: Recipe) -> Iterator[str]:
     if recipe.no_decay is not None:
         yield f"weight decay passes over {listing(recipe.no_decay) or 'biases and norms'}"
     if recipe.averaging:
-        yield f"an average of the dense weights is kept too, with decay {recipe.averaging.decay:g}"
+        what = "dense weights and buffers" if recipe.averaging.buffers else "dense weights"
+        yield f"an average of the {what} is kept too, with decay {recipe.averaging.decay:g}"
     if recipe.shards_state:
         yield "the dense state is split between the ranks"
     if any(rule.needs_epochs for rule in recipe.rules):
         yield "`by_epoch` schedules move only when the loop calls end_epoch()"
 
 
-def table_notes(table: TableFacts, assignment: Assignment) -> Iterator[str]:
+def table_notes(recipe: Recipe, table: TableFacts, assignment: Assignment) -> Iterator[str]:
     """The ways in which this table trains otherwise than it would somewhere else."""
     spec = assignment.rule.sparse_spec
     if assignment.update == "IN_BACKWARD":
         yield "IN_BACKWARD updates a table once for each time that a step looks it up"
+        if recipe.tracks_norms:
+            yield "the gradients of IN_BACKWARD tables are in no norm of `metrics()`"
         if spec.counts_steps:
             yield "the fused kernel's step count includes evaluation passes"
         if spec.has_trust_ratio:
             yield "fused LAMB has no guard for a zero row or a zero update"
     elif assignment.update and table.itemsize < 4:
-        yield "AT_STEP rounds half-precision rows to the nearest value, not stochastically"
+        how = "to the nearest value" if recipe.rounds_tables_at_random is False else "at random"
+        yield f"AT_STEP rounds half-precision rows {how}"
     if spec.is_row_wise and table.column_shards > 1:
         yield (
             f"row statistics of `{table.names[0]}` are taken over each of its "

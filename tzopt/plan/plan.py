@@ -30,6 +30,8 @@ class Assignment:
     update_reason: str | None = None
     other_bytes: tuple[tuple[str, int], ...] = ()
     """What the other stages of a step keep for it, by kind."""
+    master_bytes: int = 0
+    """The part of `state_bytes` that is its fp32 copy."""
 
 
 class Group(NamedTuple):
@@ -68,20 +70,23 @@ class Plan:
     groups: tuple[Group, ...] = ()
     instances: tuple[Instance, ...] = ()
     diagnostics: tuple[Diagnostic, ...] = field(default=(), compare=False)
+    averaged_buffer_bytes: int = 0
 
     @property
     def state_bytes(self) -> int:
-        """Those of the optimizers themselves. `bytes_by_kind` has the rest too."""
+        """Those of the optimizers, with master weights. `bytes_by_kind` has the rest too."""
         return sum(assignment.state_bytes or 0 for assignment in self.assignments)
 
     @property
     def bytes_by_kind(self) -> dict[str, int]:
-        """All state: `moments`, and `averages` and `accumulation` where there are any."""
-        total = {"moments": self.state_bytes}
+        """All state: `moments`, and any `master_weights`, `averages` and `accumulation`."""
+        masters = sum(assignment.master_bytes for assignment in self.assignments)
+        total = {"moments": self.state_bytes - masters, "master_weights": masters}
+        total["averages"] = self.averaged_buffer_bytes
         for assignment in self.assignments:
             for kind, size in assignment.other_bytes:
                 total[kind] = total.get(kind, 0) + size
-        return total
+        return {kind: size for kind, size in total.items() if size or kind == "moments"}
 
     def by_rule(self) -> dict[str, list[Assignment]]:
         """What each rule owns, by the rule's name."""

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from tzopt.diagnostics import Report, listing
 from tzopt.diagnostics.report import blaming
-from tzopt.plan.dense import plan_dense
+from tzopt.plan.dense import fp32_bytes, plan_dense
 from tzopt.plan.facts import ModelFacts, TableFacts
 from tzopt.plan.grouping import group
 from tzopt.plan.matching import Owner
 from tzopt.plan.notes import step_notes, table_notes
 from tzopt.plan.plan import Assignment, Plan
+from tzopt.plan.rounding import check_rounding
 from tzopt.plan.tables import UNTRAINABLE, assign, plan_tables
 from tzopt.resolve.name_index import NameIndex
 from tzopt.resolve.recipe import Recipe
@@ -24,19 +25,25 @@ def make_plan(recipe: Recipe, model: ModelFacts, report: Report) -> Plan:
     tables = plan_tables(recipe, model.tables, report)
     dense, parameters = plan_dense(recipe, model, report)
     _check_frozen_modules(dense, tables, report)
+    _check_frozen_stay(model, [*tables, *parameters], report)
     _check_local_norm(recipe, model, report)
+    _check_last_window(recipe, report)
+    _check_running_statistics(recipe, model, report)
+    check_rounding(recipe, model, [*tables, *parameters], report)
     report.raise_errors()
 
     sparse, notes = recipe.rules_of("sparse"), list(step_notes(recipe))
     if any(table.rule is UNTRAINABLE for table in tables):
         sparse.append(UNTRAINABLE)
     facts = {table.parameter: table for table in model.tables}
-    notes += (note for table in tables for note in table_notes(facts[table.name], table))
+    notes += (note for table in tables for note in table_notes(recipe, facts[table.name], table))
     if len(dense) > 1:
         for tied in [parameter for parameter in parameters if len(parameter.aliases) > 1][:8]:
             notes.append(f"{listing(tied.aliases)} are one tied weight, under `{tied.rule.name}`")
     plan = _plan(recipe, (*sparse, *dense), (*tables, *parameters), notes)
     groups, instances = group(plan, {p.names[0]: p.dtype for p in model.parameters})
+    if recipe.averaging and recipe.averaging.buffers:
+        plan = replace(plan, averaged_buffer_bytes=sum(map(fp32_bytes, model.buffers)))
     return replace(plan, groups=groups, instances=instances, diagnostics=(*report.diagnostics,))
 
 
@@ -48,7 +55,7 @@ def plan_without_model(recipe: Recipe, device: str) -> Plan:
         name = rule.selector.label or "*"
         table = TableFacts((name,), name, (0, 0), device=device, placement="sharded")
         tables.append(assign(recipe, table, Owner(rule, ""), Report()))
-        notes += table_notes(table, tables[-1])
+        notes += table_notes(recipe, table, tables[-1])
     if any(table.update == "IN_BACKWARD" for table in tables):
         notes.append("a table that is not sharded, or is data-parallel, cannot be IN_BACKWARD")
     return _plan(recipe, recipe.rules, tuple(tables), notes)
@@ -82,6 +89,30 @@ def _check_frozen_modules(dense: list[Rule], tables: list[Assignment], report: R
                 f"rule `{rule.name}` does not freeze {listing(found)}: they are tables",
                 "freeze them in `table_optimizers`, or select only the dense parameters",
             )
+
+
+def _check_frozen_stay(model: ModelFacts, assignments: list[Assignment], report: Report) -> None:
+    for assignment in assignments:
+        rule = assignment.rule
+        if rule.frozen and rule is not UNTRAINABLE and assignment.name in model.renormalised:
+            message = f"`{assignment.name}` is frozen, but its `max_norm` changes it in each lookup"
+            help = "set the module's `max_norm` to None"
+            report.add("no-effect", rule.written.rule.at("frozen"), message, help)
+
+
+def _check_last_window(recipe: Recipe, report: Report) -> None:
+    if not recipe.flushes and (left := (recipe.steps or 0) % recipe.window):
+        message = f"the last {left} of the {recipe.steps} calls to `step()` would train nothing"
+        help = f"add `partial_window: FLUSH`, or make `num_steps` a multiple of {recipe.window}"
+        report.add("run-length", recipe.at("gradient_accumulation_steps"), message, help)
+
+
+def _check_running_statistics(recipe: Recipe, model: ModelFacts, report: Report) -> None:
+    names = [buffer.names[0] for buffer in model.buffers if "running_" in buffer.names[0]]
+    if names and recipe.averaging and recipe.averaging.buffers is None:
+        message = f"the averaged weights would go with the live {listing(names, 2)}"
+        help = "add `buffers: true` to `ema`; or `buffers: false`, if you recompute them"
+        report.add("unaveraged", recipe.at("dense_optimizer", "ema"), message, help)
 
 
 def _check_local_norm(recipe: Recipe, model: ModelFacts, report: Report) -> None:

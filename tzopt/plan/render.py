@@ -19,7 +19,11 @@ def render_plan(plan: Summary, title: str, screen: Screen = PIPE) -> str:
     numbers, has_model = [f"{which} lr" for which in _RATES], "weights" in plan
     if has_model:
         headline += [f"{plan['weights']:,} weights", f"state {_bytes(plan['state_bytes'])}"]
-        headline += [f"{k} {_bytes(n)}" for k, n in plan["bytes_by_kind"].items() if k != "moments"]
+        for kind, size in plan["bytes_by_kind"].items():
+            if kind == "master_weights":
+                headline[-1] += f" ({_bytes(size)} of it master weights)"
+            elif kind != "moments":
+                headline.append(f"{kind} {_bytes(size)}")
         numbers += ["tensors", "weights", "state"]
     overview = screen.table(map(_summary_row, plan["rules"]), ["rule", *numbers], numbers)
     parts = {", ".join(headline): overview}

@@ -74,6 +74,10 @@ def _choose_update(
     return "AT_STEP", obstacle
 
 
+def kernel_rounds_to_nearest(table: TableFacts) -> bool:
+    return table.itemsize == 2 and table.device == "cpu"
+
+
 def _obstacle(recipe: Recipe, rule: Rule, table: TableFacts) -> str | None:
     """Why the fused kernel cannot do what the config says, if it cannot."""
     if table.placement != "sharded":
@@ -86,6 +90,10 @@ def _obstacle(recipe: Recipe, rule: Rule, table: TableFacts) -> str | None:
         return f"the fused kernel cannot vary `{rule.varying[0][0]}`"
     if recipe.loss_scaling:
         return "the fused kernel cannot unscale gradients"
+    if recipe.on_nonfinite != "APPLY":
+        return "`on_nonfinite` needs every gradient before any update"
+    if recipe.rounds_tables_at_random and kernel_rounds_to_nearest(table):
+        return "FBGEMM's CPU kernel has no `stochastic_rounding`"
     if recipe.clips_tables:
         return "`include_tables` needs every gradient before any update"
     return None

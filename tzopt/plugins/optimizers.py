@@ -22,7 +22,10 @@ def dense_class(rule: Rule) -> OptimizerClass:
     written = rule.written.optimizer
     with blaming(written.at("type")):
         path, name = rule.spec.class_path, rule.custom_type or ""
-        cls = pkgutil.resolve_name(path) if path else registry.load("optimizer", name)
+        if rule.library:
+            cls = registry.load_from_library(rule.library, name)
+        else:
+            cls = pkgutil.resolve_name(path) if path else registry.load("optimizer", name)
     if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
         message = f"{quote(name)} is not a subclass of `torch.optim.Optimizer`"
         raise mistake("bad-plugin", message, "mend its entry point", written.at("type"))

@@ -7,36 +7,57 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tzopt.catalog.optimizer import Shape
+from tzopt.model.shards import is_dtensor
+from tzopt.plugins.trials import Make, closure_for, on_trial, requires_closure, scratch
 from tzopt.stateful import Entry
 
-Make = Callable[[nn.Parameter], torch.optim.Optimizer]
+
+def is_packed(value: object) -> bool:
+    """Whether it is a tensor subclass that holds other tensors, as quantized state is."""
+    is_subclass = isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
+    return is_subclass and not is_dtensor(value)  # type: ignore[arg-type]
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """A plugin may nest its tensors in containers."""
+def unpack(packed: Any) -> dict[str, Tensor]:
+    return {name: getattr(packed, name) for name in packed.__tensor_flatten__()[0]}
+
+
+def repack(inner: dict[str, Tensor], like: Any) -> Any:
+    return like.__tensor_unflatten__(inner, like.__tensor_flatten__()[1], like.shape, like.stride())
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A plugin may nest its tensors in containers, and in tensors."""
     if isinstance(value, dict):
         return {key: map_tensors(function, item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map_tensors(function, item) for item in value)
+    if is_packed(value):
+        return repack(map_tensors(function, unpack(value)), value)
     return function(value) if isinstance(value, Tensor) else value
 
 
+def plain_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    return {name: value for name, value in vars(optimizer).items() if type(value) in (int, float)}
+
+
 def sketch(make: Make, shape: Shape, dtype: torch.dtype, may_allocate: bool = True) -> Entry | None:
-    """The state that `make(parameter)` would keep, on the meta device; None if no step works."""
+    """The state that it would keep for a parameter, on the meta device; None if no step works."""
     for device in ("meta", "cpu") if may_allocate else ("meta",):
-        scratch = nn.Parameter(torch.ones(shape, dtype=dtype, device=device))
-        scratch.grad = torch.ones_like(scratch)
-        try:
-            with torch.random.fork_rng(devices=[]):
-                optimizer = make(scratch)
-                optimizer.step()
-        except Exception:  # it may read a value, need a closure or a GPU, or refuse the shape
-            continue
-        entry: Entry = map_tensors(lambda tensor: tensor.to("meta"), optimizer.state[scratch])
-        return entry
+        for has_closure in (False, True):
+            weight = scratch(shape, dtype, device)
+            try:
+                with on_trial(make, [weight]) as optimizer:
+                    if requires_closure(optimizer):  # LBFGS keeps it all under its first parameter
+                        return None
+                    optimizer.step(*[closure_for(weight, [])] if has_closure else [])  # type: ignore[arg-type]
+            except Exception:  # it may read a value, need a closure or a GPU, or refuse the shape
+                continue
+            entry: Entry = map_tensors(lambda tensor: tensor.to("meta"), optimizer.state[weight])
+            return entry
     return None
 
 
@@ -48,6 +69,13 @@ def placeholder(sketched: Entry, parameter: Tensor) -> Entry:
             return torch.zeros_like(parameter, dtype=like.dtype)
         return torch.zeros_like(like, device=parameter.device if like.dim() else "cpu")
 
+    if is_dtensor(parameter):  # the class packs each shard, where the sketch is of the whole
+        sketched = {
+            key: torch.empty(value.shape, dtype=value.dtype, device="meta")
+            if is_packed(value)
+            else value
+            for key, value in sketched.items()
+        }
     entry: Entry = map_tensors(zeros, sketched)
     return entry
 
@@ -56,5 +84,10 @@ def measure(make: Make, shape: Shape, dtype: torch.dtype) -> int | None:
     # A plan may be for a model that fits in no memory.
     sketched = sketch(make, shape, dtype, may_allocate=math.prod(shape) <= 2**24)
     sizes: list[int] = []
-    map_tensors(lambda tensor: sizes.append(tensor.nbytes), sketched)
+
+    def note(tensor: Tensor) -> Tensor:
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    map_tensors(note, sketched)
     return None if sketched is None else sum(sizes)

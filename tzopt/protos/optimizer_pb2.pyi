@@ -20,6 +20,12 @@ from tzopt.protos.schedule_pb2 import CustomLR as CustomLR
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class HalfPrecision(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NATIVE: _ClassVar[HalfPrecision]
+    MASTER_WEIGHTS: _ClassVar[HalfPrecision]
+    STOCHASTIC: _ClassVar[HalfPrecision]
+
 class TableUpdate(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     AUTO: _ClassVar[TableUpdate]
@@ -31,6 +37,9 @@ class WeightDecayMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     NONE: _ClassVar[WeightDecayMode]
     L2: _ClassVar[WeightDecayMode]
     DECOUPLE: _ClassVar[WeightDecayMode]
+NATIVE: HalfPrecision
+MASTER_WEIGHTS: HalfPrecision
+STOCHASTIC: HalfPrecision
 AUTO: TableUpdate
 IN_BACKWARD: TableUpdate
 AT_STEP: TableUpdate
@@ -39,7 +48,7 @@ L2: WeightDecayMode
 DECOUPLE: WeightDecayMode
 
 class SparseOptimizer(_message.Message):
-    __slots__ = ("sgd_optimizer", "adagrad_optimizer", "adam_optimizer", "lars_sgd_optimizer", "lamb_optimizer", "partial_rowwise_lamb_optimizer", "partial_rowwise_adam_optimizer", "rowwise_adagrad_optimizer", "adadelta_optimizer", "rmsprop_optimizer", "constant_learning_rate", "exponential_decay_learning_rate", "manual_step_learning_rate", "cosine_annealing_learning_rate", "cosine_annealing_warm_restarts_learning_rate", "linear_decay_learning_rate", "polynomial_decay_learning_rate", "inverse_sqrt_learning_rate", "piecewise_constant_learning_rate", "joined_learning_rate", "custom_learning_rate", "table_optimizers", "strict_matching", "update")
+    __slots__ = ("sgd_optimizer", "adagrad_optimizer", "adam_optimizer", "lars_sgd_optimizer", "lamb_optimizer", "partial_rowwise_lamb_optimizer", "partial_rowwise_adam_optimizer", "rowwise_adagrad_optimizer", "adadelta_optimizer", "rmsprop_optimizer", "constant_learning_rate", "exponential_decay_learning_rate", "manual_step_learning_rate", "cosine_annealing_learning_rate", "cosine_annealing_warm_restarts_learning_rate", "linear_decay_learning_rate", "polynomial_decay_learning_rate", "inverse_sqrt_learning_rate", "piecewise_constant_learning_rate", "joined_learning_rate", "custom_learning_rate", "table_optimizers", "strict_matching", "update", "stochastic_rounding")
     SGD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     ADAGRAD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     ADAM_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +73,7 @@ class SparseOptimizer(_message.Message):
     TABLE_OPTIMIZERS_FIELD_NUMBER: _ClassVar[int]
     STRICT_MATCHING_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
+    STOCHASTIC_ROUNDING_FIELD_NUMBER: _ClassVar[int]
     sgd_optimizer: FusedSGDOptimizer
     adagrad_optimizer: FusedAdagradOptimizer
     adam_optimizer: FusedAdamOptimizer
@@ -88,7 +98,8 @@ class SparseOptimizer(_message.Message):
     table_optimizers: _containers.RepeatedCompositeFieldContainer[TableOptimizer]
     strict_matching: bool
     update: TableUpdate
-    def __init__(self, sgd_optimizer: _Optional[_Union[FusedSGDOptimizer, _Mapping]] = ..., adagrad_optimizer: _Optional[_Union[FusedAdagradOptimizer, _Mapping]] = ..., adam_optimizer: _Optional[_Union[FusedAdamOptimizer, _Mapping]] = ..., lars_sgd_optimizer: _Optional[_Union[FusedLarsSGDOptimizer, _Mapping]] = ..., lamb_optimizer: _Optional[_Union[FusedLAMBOptimizer, _Mapping]] = ..., partial_rowwise_lamb_optimizer: _Optional[_Union[FusedPartialRowWiseLAMBOptimizer, _Mapping]] = ..., partial_rowwise_adam_optimizer: _Optional[_Union[FusedPartialRowWiseAdamOptimizer, _Mapping]] = ..., rowwise_adagrad_optimizer: _Optional[_Union[FusedRowWiseAdagradOptimizer, _Mapping]] = ..., adadelta_optimizer: _Optional[_Union[FusedAdadeltaOptimizer, _Mapping]] = ..., rmsprop_optimizer: _Optional[_Union[FusedRMSpropOptimizer, _Mapping]] = ..., constant_learning_rate: _Optional[_Union[_schedule_pb2.ConstantLR, _Mapping]] = ..., exponential_decay_learning_rate: _Optional[_Union[_schedule_pb2.ExponentialDecayLR, _Mapping]] = ..., manual_step_learning_rate: _Optional[_Union[_schedule_pb2.ManualStepLR, _Mapping]] = ..., cosine_annealing_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingLR, _Mapping]] = ..., cosine_annealing_warm_restarts_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingWarmRestartsLR, _Mapping]] = ..., linear_decay_learning_rate: _Optional[_Union[_schedule_pb2.LinearDecayLR, _Mapping]] = ..., polynomial_decay_learning_rate: _Optional[_Union[_schedule_pb2.PolynomialDecayLR, _Mapping]] = ..., inverse_sqrt_learning_rate: _Optional[_Union[_schedule_pb2.InverseSqrtLR, _Mapping]] = ..., piecewise_constant_learning_rate: _Optional[_Union[_schedule_pb2.PiecewiseConstantLR, _Mapping]] = ..., joined_learning_rate: _Optional[_Union[_schedule_pb2.JoinedLR, _Mapping]] = ..., custom_learning_rate: _Optional[_Union[_schedule_pb2.CustomLR, _Mapping]] = ..., table_optimizers: _Optional[_Iterable[_Union[TableOptimizer, _Mapping]]] = ..., strict_matching: bool = ..., update: _Optional[_Union[TableUpdate, str]] = ...) -> None: ...
+    stochastic_rounding: bool
+    def __init__(self, sgd_optimizer: _Optional[_Union[FusedSGDOptimizer, _Mapping]] = ..., adagrad_optimizer: _Optional[_Union[FusedAdagradOptimizer, _Mapping]] = ..., adam_optimizer: _Optional[_Union[FusedAdamOptimizer, _Mapping]] = ..., lars_sgd_optimizer: _Optional[_Union[FusedLarsSGDOptimizer, _Mapping]] = ..., lamb_optimizer: _Optional[_Union[FusedLAMBOptimizer, _Mapping]] = ..., partial_rowwise_lamb_optimizer: _Optional[_Union[FusedPartialRowWiseLAMBOptimizer, _Mapping]] = ..., partial_rowwise_adam_optimizer: _Optional[_Union[FusedPartialRowWiseAdamOptimizer, _Mapping]] = ..., rowwise_adagrad_optimizer: _Optional[_Union[FusedRowWiseAdagradOptimizer, _Mapping]] = ..., adadelta_optimizer: _Optional[_Union[FusedAdadeltaOptimizer, _Mapping]] = ..., rmsprop_optimizer: _Optional[_Union[FusedRMSpropOptimizer, _Mapping]] = ..., constant_learning_rate: _Optional[_Union[_schedule_pb2.ConstantLR, _Mapping]] = ..., exponential_decay_learning_rate: _Optional[_Union[_schedule_pb2.ExponentialDecayLR, _Mapping]] = ..., manual_step_learning_rate: _Optional[_Union[_schedule_pb2.ManualStepLR, _Mapping]] = ..., cosine_annealing_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingLR, _Mapping]] = ..., cosine_annealing_warm_restarts_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingWarmRestartsLR, _Mapping]] = ..., linear_decay_learning_rate: _Optional[_Union[_schedule_pb2.LinearDecayLR, _Mapping]] = ..., polynomial_decay_learning_rate: _Optional[_Union[_schedule_pb2.PolynomialDecayLR, _Mapping]] = ..., inverse_sqrt_learning_rate: _Optional[_Union[_schedule_pb2.InverseSqrtLR, _Mapping]] = ..., piecewise_constant_learning_rate: _Optional[_Union[_schedule_pb2.PiecewiseConstantLR, _Mapping]] = ..., joined_learning_rate: _Optional[_Union[_schedule_pb2.JoinedLR, _Mapping]] = ..., custom_learning_rate: _Optional[_Union[_schedule_pb2.CustomLR, _Mapping]] = ..., table_optimizers: _Optional[_Iterable[_Union[TableOptimizer, _Mapping]]] = ..., strict_matching: bool = ..., update: _Optional[_Union[TableUpdate, str]] = ..., stochastic_rounding: bool = ...) -> None: ...
 
 class TableOptimizer(_message.Message):
     __slots__ = ("sgd_optimizer", "adagrad_optimizer", "adam_optimizer", "lars_sgd_optimizer", "lamb_optimizer", "partial_rowwise_lamb_optimizer", "partial_rowwise_adam_optimizer", "rowwise_adagrad_optimizer", "adadelta_optimizer", "rmsprop_optimizer", "constant_learning_rate", "exponential_decay_learning_rate", "manual_step_learning_rate", "cosine_annealing_learning_rate", "cosine_annealing_warm_restarts_learning_rate", "linear_decay_learning_rate", "polynomial_decay_learning_rate", "inverse_sqrt_learning_rate", "piecewise_constant_learning_rate", "joined_learning_rate", "custom_learning_rate", "regex_pattern", "table", "lr", "weight_decay", "lr_scale", "frozen")
@@ -149,7 +160,7 @@ class TableOptimizer(_message.Message):
     def __init__(self, sgd_optimizer: _Optional[_Union[FusedSGDOptimizer, _Mapping]] = ..., adagrad_optimizer: _Optional[_Union[FusedAdagradOptimizer, _Mapping]] = ..., adam_optimizer: _Optional[_Union[FusedAdamOptimizer, _Mapping]] = ..., lars_sgd_optimizer: _Optional[_Union[FusedLarsSGDOptimizer, _Mapping]] = ..., lamb_optimizer: _Optional[_Union[FusedLAMBOptimizer, _Mapping]] = ..., partial_rowwise_lamb_optimizer: _Optional[_Union[FusedPartialRowWiseLAMBOptimizer, _Mapping]] = ..., partial_rowwise_adam_optimizer: _Optional[_Union[FusedPartialRowWiseAdamOptimizer, _Mapping]] = ..., rowwise_adagrad_optimizer: _Optional[_Union[FusedRowWiseAdagradOptimizer, _Mapping]] = ..., adadelta_optimizer: _Optional[_Union[FusedAdadeltaOptimizer, _Mapping]] = ..., rmsprop_optimizer: _Optional[_Union[FusedRMSpropOptimizer, _Mapping]] = ..., constant_learning_rate: _Optional[_Union[_schedule_pb2.ConstantLR, _Mapping]] = ..., exponential_decay_learning_rate: _Optional[_Union[_schedule_pb2.ExponentialDecayLR, _Mapping]] = ..., manual_step_learning_rate: _Optional[_Union[_schedule_pb2.ManualStepLR, _Mapping]] = ..., cosine_annealing_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingLR, _Mapping]] = ..., cosine_annealing_warm_restarts_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingWarmRestartsLR, _Mapping]] = ..., linear_decay_learning_rate: _Optional[_Union[_schedule_pb2.LinearDecayLR, _Mapping]] = ..., polynomial_decay_learning_rate: _Optional[_Union[_schedule_pb2.PolynomialDecayLR, _Mapping]] = ..., inverse_sqrt_learning_rate: _Optional[_Union[_schedule_pb2.InverseSqrtLR, _Mapping]] = ..., piecewise_constant_learning_rate: _Optional[_Union[_schedule_pb2.PiecewiseConstantLR, _Mapping]] = ..., joined_learning_rate: _Optional[_Union[_schedule_pb2.JoinedLR, _Mapping]] = ..., custom_learning_rate: _Optional[_Union[_schedule_pb2.CustomLR, _Mapping]] = ..., regex_pattern: _Optional[str] = ..., table: _Optional[_Iterable[str]] = ..., lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., lr_scale: _Optional[float] = ..., frozen: bool = ...) -> None: ...
 
 class DenseOptimizer(_message.Message):
-    __slots__ = ("sgd_optimizer", "adagrad_optimizer", "adam_optimizer", "adamw_optimizer", "adadelta_optimizer", "rmsprop_optimizer", "adabelief_optimizer", "adafactor_optimizer", "custom_optimizer", "constant_learning_rate", "exponential_decay_learning_rate", "manual_step_learning_rate", "cosine_annealing_learning_rate", "cosine_annealing_warm_restarts_learning_rate", "linear_decay_learning_rate", "polynomial_decay_learning_rate", "inverse_sqrt_learning_rate", "piecewise_constant_learning_rate", "joined_learning_rate", "custom_learning_rate", "part_optimizers", "ema", "no_decay", "strict_matching", "enable_state_sharding")
+    __slots__ = ("sgd_optimizer", "adagrad_optimizer", "adam_optimizer", "adamw_optimizer", "adadelta_optimizer", "rmsprop_optimizer", "adabelief_optimizer", "adafactor_optimizer", "custom_optimizer", "constant_learning_rate", "exponential_decay_learning_rate", "manual_step_learning_rate", "cosine_annealing_learning_rate", "cosine_annealing_warm_restarts_learning_rate", "linear_decay_learning_rate", "polynomial_decay_learning_rate", "inverse_sqrt_learning_rate", "piecewise_constant_learning_rate", "joined_learning_rate", "custom_learning_rate", "part_optimizers", "ema", "no_decay", "strict_matching", "enable_state_sharding", "half_precision")
     SGD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     ADAGRAD_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     ADAM_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
@@ -175,6 +186,7 @@ class DenseOptimizer(_message.Message):
     NO_DECAY_FIELD_NUMBER: _ClassVar[int]
     STRICT_MATCHING_FIELD_NUMBER: _ClassVar[int]
     ENABLE_STATE_SHARDING_FIELD_NUMBER: _ClassVar[int]
+    HALF_PRECISION_FIELD_NUMBER: _ClassVar[int]
     sgd_optimizer: SGDOptimizer
     adagrad_optimizer: AdagradOptimizer
     adam_optimizer: AdamOptimizer
@@ -200,7 +212,8 @@ class DenseOptimizer(_message.Message):
     no_decay: NoDecay
     strict_matching: bool
     enable_state_sharding: bool
-    def __init__(self, sgd_optimizer: _Optional[_Union[SGDOptimizer, _Mapping]] = ..., adagrad_optimizer: _Optional[_Union[AdagradOptimizer, _Mapping]] = ..., adam_optimizer: _Optional[_Union[AdamOptimizer, _Mapping]] = ..., adamw_optimizer: _Optional[_Union[AdamWOptimizer, _Mapping]] = ..., adadelta_optimizer: _Optional[_Union[AdadeltaOptimizer, _Mapping]] = ..., rmsprop_optimizer: _Optional[_Union[RMSpropOptimizer, _Mapping]] = ..., adabelief_optimizer: _Optional[_Union[AdaBeliefOptimizer, _Mapping]] = ..., adafactor_optimizer: _Optional[_Union[AdafactorOptimizer, _Mapping]] = ..., custom_optimizer: _Optional[_Union[CustomOptimizer, _Mapping]] = ..., constant_learning_rate: _Optional[_Union[_schedule_pb2.ConstantLR, _Mapping]] = ..., exponential_decay_learning_rate: _Optional[_Union[_schedule_pb2.ExponentialDecayLR, _Mapping]] = ..., manual_step_learning_rate: _Optional[_Union[_schedule_pb2.ManualStepLR, _Mapping]] = ..., cosine_annealing_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingLR, _Mapping]] = ..., cosine_annealing_warm_restarts_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingWarmRestartsLR, _Mapping]] = ..., linear_decay_learning_rate: _Optional[_Union[_schedule_pb2.LinearDecayLR, _Mapping]] = ..., polynomial_decay_learning_rate: _Optional[_Union[_schedule_pb2.PolynomialDecayLR, _Mapping]] = ..., inverse_sqrt_learning_rate: _Optional[_Union[_schedule_pb2.InverseSqrtLR, _Mapping]] = ..., piecewise_constant_learning_rate: _Optional[_Union[_schedule_pb2.PiecewiseConstantLR, _Mapping]] = ..., joined_learning_rate: _Optional[_Union[_schedule_pb2.JoinedLR, _Mapping]] = ..., custom_learning_rate: _Optional[_Union[_schedule_pb2.CustomLR, _Mapping]] = ..., part_optimizers: _Optional[_Iterable[_Union[PartOptimizer, _Mapping]]] = ..., ema: _Optional[_Union[EMAConfig, _Mapping]] = ..., no_decay: _Optional[_Union[NoDecay, _Mapping]] = ..., strict_matching: bool = ..., enable_state_sharding: bool = ...) -> None: ...
+    half_precision: HalfPrecision
+    def __init__(self, sgd_optimizer: _Optional[_Union[SGDOptimizer, _Mapping]] = ..., adagrad_optimizer: _Optional[_Union[AdagradOptimizer, _Mapping]] = ..., adam_optimizer: _Optional[_Union[AdamOptimizer, _Mapping]] = ..., adamw_optimizer: _Optional[_Union[AdamWOptimizer, _Mapping]] = ..., adadelta_optimizer: _Optional[_Union[AdadeltaOptimizer, _Mapping]] = ..., rmsprop_optimizer: _Optional[_Union[RMSpropOptimizer, _Mapping]] = ..., adabelief_optimizer: _Optional[_Union[AdaBeliefOptimizer, _Mapping]] = ..., adafactor_optimizer: _Optional[_Union[AdafactorOptimizer, _Mapping]] = ..., custom_optimizer: _Optional[_Union[CustomOptimizer, _Mapping]] = ..., constant_learning_rate: _Optional[_Union[_schedule_pb2.ConstantLR, _Mapping]] = ..., exponential_decay_learning_rate: _Optional[_Union[_schedule_pb2.ExponentialDecayLR, _Mapping]] = ..., manual_step_learning_rate: _Optional[_Union[_schedule_pb2.ManualStepLR, _Mapping]] = ..., cosine_annealing_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingLR, _Mapping]] = ..., cosine_annealing_warm_restarts_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingWarmRestartsLR, _Mapping]] = ..., linear_decay_learning_rate: _Optional[_Union[_schedule_pb2.LinearDecayLR, _Mapping]] = ..., polynomial_decay_learning_rate: _Optional[_Union[_schedule_pb2.PolynomialDecayLR, _Mapping]] = ..., inverse_sqrt_learning_rate: _Optional[_Union[_schedule_pb2.InverseSqrtLR, _Mapping]] = ..., piecewise_constant_learning_rate: _Optional[_Union[_schedule_pb2.PiecewiseConstantLR, _Mapping]] = ..., joined_learning_rate: _Optional[_Union[_schedule_pb2.JoinedLR, _Mapping]] = ..., custom_learning_rate: _Optional[_Union[_schedule_pb2.CustomLR, _Mapping]] = ..., part_optimizers: _Optional[_Iterable[_Union[PartOptimizer, _Mapping]]] = ..., ema: _Optional[_Union[EMAConfig, _Mapping]] = ..., no_decay: _Optional[_Union[NoDecay, _Mapping]] = ..., strict_matching: bool = ..., enable_state_sharding: bool = ..., half_precision: _Optional[_Union[HalfPrecision, str]] = ...) -> None: ...
 
 class PartOptimizer(_message.Message):
     __slots__ = ("sgd_optimizer", "adagrad_optimizer", "adam_optimizer", "adamw_optimizer", "adadelta_optimizer", "rmsprop_optimizer", "adabelief_optimizer", "adafactor_optimizer", "custom_optimizer", "constant_learning_rate", "exponential_decay_learning_rate", "manual_step_learning_rate", "cosine_annealing_learning_rate", "cosine_annealing_warm_restarts_learning_rate", "linear_decay_learning_rate", "polynomial_decay_learning_rate", "inverse_sqrt_learning_rate", "piecewise_constant_learning_rate", "joined_learning_rate", "custom_learning_rate", "regex_pattern", "module", "lr", "weight_decay", "lr_scale", "frozen")
@@ -259,10 +272,12 @@ class PartOptimizer(_message.Message):
     def __init__(self, sgd_optimizer: _Optional[_Union[SGDOptimizer, _Mapping]] = ..., adagrad_optimizer: _Optional[_Union[AdagradOptimizer, _Mapping]] = ..., adam_optimizer: _Optional[_Union[AdamOptimizer, _Mapping]] = ..., adamw_optimizer: _Optional[_Union[AdamWOptimizer, _Mapping]] = ..., adadelta_optimizer: _Optional[_Union[AdadeltaOptimizer, _Mapping]] = ..., rmsprop_optimizer: _Optional[_Union[RMSpropOptimizer, _Mapping]] = ..., adabelief_optimizer: _Optional[_Union[AdaBeliefOptimizer, _Mapping]] = ..., adafactor_optimizer: _Optional[_Union[AdafactorOptimizer, _Mapping]] = ..., custom_optimizer: _Optional[_Union[CustomOptimizer, _Mapping]] = ..., constant_learning_rate: _Optional[_Union[_schedule_pb2.ConstantLR, _Mapping]] = ..., exponential_decay_learning_rate: _Optional[_Union[_schedule_pb2.ExponentialDecayLR, _Mapping]] = ..., manual_step_learning_rate: _Optional[_Union[_schedule_pb2.ManualStepLR, _Mapping]] = ..., cosine_annealing_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingLR, _Mapping]] = ..., cosine_annealing_warm_restarts_learning_rate: _Optional[_Union[_schedule_pb2.CosineAnnealingWarmRestartsLR, _Mapping]] = ..., linear_decay_learning_rate: _Optional[_Union[_schedule_pb2.LinearDecayLR, _Mapping]] = ..., polynomial_decay_learning_rate: _Optional[_Union[_schedule_pb2.PolynomialDecayLR, _Mapping]] = ..., inverse_sqrt_learning_rate: _Optional[_Union[_schedule_pb2.InverseSqrtLR, _Mapping]] = ..., piecewise_constant_learning_rate: _Optional[_Union[_schedule_pb2.PiecewiseConstantLR, _Mapping]] = ..., joined_learning_rate: _Optional[_Union[_schedule_pb2.JoinedLR, _Mapping]] = ..., custom_learning_rate: _Optional[_Union[_schedule_pb2.CustomLR, _Mapping]] = ..., regex_pattern: _Optional[str] = ..., module: _Optional[_Iterable[str]] = ..., lr: _Optional[float] = ..., weight_decay: _Optional[float] = ..., lr_scale: _Optional[float] = ..., frozen: bool = ...) -> None: ...
 
 class EMAConfig(_message.Message):
-    __slots__ = ("decay",)
+    __slots__ = ("decay", "buffers")
     DECAY_FIELD_NUMBER: _ClassVar[int]
+    BUFFERS_FIELD_NUMBER: _ClassVar[int]
     decay: float
-    def __init__(self, decay: _Optional[float] = ...) -> None: ...
+    buffers: bool
+    def __init__(self, decay: _Optional[float] = ..., buffers: bool = ...) -> None: ...
 
 class NoDecay(_message.Message):
     __slots__ = ("regex_pattern",)
@@ -561,11 +576,15 @@ class AdafactorOptimizer(_message.Message):
     def __init__(self, lr: _Optional[float] = ..., scale_parameter: bool = ..., relative_step: bool = ..., warmup_init: bool = ..., beta1: _Optional[float] = ..., clip_threshold: _Optional[float] = ..., decay_rate: _Optional[float] = ..., eps1: _Optional[float] = ..., eps2: _Optional[float] = ..., weight_decay: _Optional[float] = ...) -> None: ...
 
 class CustomOptimizer(_message.Message):
-    __slots__ = ("type", "lr", "params")
+    __slots__ = ("type", "lr", "params", "library", "share_instance")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
+    LIBRARY_FIELD_NUMBER: _ClassVar[int]
+    SHARE_INSTANCE_FIELD_NUMBER: _ClassVar[int]
     type: str
     lr: float
     params: str
-    def __init__(self, type: _Optional[str] = ..., lr: _Optional[float] = ..., params: _Optional[str] = ...) -> None: ...
+    library: str
+    share_instance: bool
+    def __init__(self, type: _Optional[str] = ..., lr: _Optional[float] = ..., params: _Optional[str] = ..., library: _Optional[str] = ..., share_instance: bool = ...) -> None: ...

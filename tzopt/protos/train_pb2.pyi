@@ -1,14 +1,31 @@
 from tzopt.protos import constraints_pb2 as _constraints_pb2
 from tzopt.protos import optimizer_pb2 as _optimizer_pb2
 from tzopt.protos import schedule_pb2 as _schedule_pb2
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class PartialWindow(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CARRY: _ClassVar[PartialWindow]
+    FLUSH: _ClassVar[PartialWindow]
+
+class OnNonfinite(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    APPLY: _ClassVar[OnNonfinite]
+    SKIP: _ClassVar[OnNonfinite]
+    RAISE: _ClassVar[OnNonfinite]
+CARRY: PartialWindow
+FLUSH: PartialWindow
+APPLY: OnNonfinite
+SKIP: OnNonfinite
+RAISE: OnNonfinite
+
 class TrainConfig(_message.Message):
-    __slots__ = ("sparse_optimizer", "dense_optimizer", "num_steps", "num_epochs", "gradient_accumulation_steps", "grad_clipping", "grad_scaler")
+    __slots__ = ("sparse_optimizer", "dense_optimizer", "num_steps", "num_epochs", "gradient_accumulation_steps", "grad_clipping", "grad_scaler", "partial_window", "on_nonfinite", "max_skipped_updates", "track_grad_norms")
     SPARSE_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     DENSE_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +33,10 @@ class TrainConfig(_message.Message):
     GRADIENT_ACCUMULATION_STEPS_FIELD_NUMBER: _ClassVar[int]
     GRAD_CLIPPING_FIELD_NUMBER: _ClassVar[int]
     GRAD_SCALER_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_WINDOW_FIELD_NUMBER: _ClassVar[int]
+    ON_NONFINITE_FIELD_NUMBER: _ClassVar[int]
+    MAX_SKIPPED_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    TRACK_GRAD_NORMS_FIELD_NUMBER: _ClassVar[int]
     sparse_optimizer: _optimizer_pb2.SparseOptimizer
     dense_optimizer: _optimizer_pb2.DenseOptimizer
     num_steps: int
@@ -23,7 +44,11 @@ class TrainConfig(_message.Message):
     gradient_accumulation_steps: int
     grad_clipping: GradClipping
     grad_scaler: GradScaler
-    def __init__(self, sparse_optimizer: _Optional[_Union[_optimizer_pb2.SparseOptimizer, _Mapping]] = ..., dense_optimizer: _Optional[_Union[_optimizer_pb2.DenseOptimizer, _Mapping]] = ..., num_steps: _Optional[int] = ..., num_epochs: _Optional[int] = ..., gradient_accumulation_steps: _Optional[int] = ..., grad_clipping: _Optional[_Union[GradClipping, _Mapping]] = ..., grad_scaler: _Optional[_Union[GradScaler, _Mapping]] = ...) -> None: ...
+    partial_window: PartialWindow
+    on_nonfinite: OnNonfinite
+    max_skipped_updates: int
+    track_grad_norms: bool
+    def __init__(self, sparse_optimizer: _Optional[_Union[_optimizer_pb2.SparseOptimizer, _Mapping]] = ..., dense_optimizer: _Optional[_Union[_optimizer_pb2.DenseOptimizer, _Mapping]] = ..., num_steps: _Optional[int] = ..., num_epochs: _Optional[int] = ..., gradient_accumulation_steps: _Optional[int] = ..., grad_clipping: _Optional[_Union[GradClipping, _Mapping]] = ..., grad_scaler: _Optional[_Union[GradScaler, _Mapping]] = ..., partial_window: _Optional[_Union[PartialWindow, str]] = ..., on_nonfinite: _Optional[_Union[OnNonfinite, str]] = ..., max_skipped_updates: _Optional[int] = ..., track_grad_norms: bool = ...) -> None: ...
 
 class GradClipping(_message.Message):
     __slots__ = ("clipping_type", "max_gradient", "norm_type", "enable_global_grad_clip", "include_tables")
@@ -40,13 +65,15 @@ class GradClipping(_message.Message):
     def __init__(self, clipping_type: _Optional[str] = ..., max_gradient: _Optional[float] = ..., norm_type: _Optional[float] = ..., enable_global_grad_clip: bool = ..., include_tables: bool = ...) -> None: ...
 
 class GradScaler(_message.Message):
-    __slots__ = ("init_scale", "growth_factor", "backoff_factor", "growth_interval")
+    __slots__ = ("init_scale", "growth_factor", "backoff_factor", "growth_interval", "min_scale")
     INIT_SCALE_FIELD_NUMBER: _ClassVar[int]
     GROWTH_FACTOR_FIELD_NUMBER: _ClassVar[int]
     BACKOFF_FACTOR_FIELD_NUMBER: _ClassVar[int]
     GROWTH_INTERVAL_FIELD_NUMBER: _ClassVar[int]
+    MIN_SCALE_FIELD_NUMBER: _ClassVar[int]
     init_scale: float
     growth_factor: float
     backoff_factor: float
     growth_interval: int
-    def __init__(self, init_scale: _Optional[float] = ..., growth_factor: _Optional[float] = ..., backoff_factor: _Optional[float] = ..., growth_interval: _Optional[int] = ...) -> None: ...
+    min_scale: float
+    def __init__(self, init_scale: _Optional[float] = ..., growth_factor: _Optional[float] = ..., backoff_factor: _Optional[float] = ..., growth_interval: _Optional[int] = ..., min_scale: _Optional[float] = ...) -> None: ...

@@ -43,7 +43,9 @@ def with_caller_groups(recipe: Recipe, groups: Sequence[CallerGroup], report: Re
 
 def _rule(index: int, group: CallerGroup, block: Rule, report: Report) -> Rule:
     settings = block.dense_spec.from_options(group.options, block.settings)
-    settings |= {name: float(settings[name]) for name in ("lr", "lr_scale") if name in settings}
+    for name in ("lr", "lr_scale"):
+        if (value := settings.pop(name, None)) is not None:
+            settings[name] = float(value)
     section = from_python(f"<params[{index}]>", settings)
     selector = Selector(parameters=group.parameters)
     rule = Rule(f"dense/group{index}", "dense", Origin.CALLER, selector, written=Written(section))
@@ -59,7 +61,8 @@ def _check_limits(section: Section, optimizer: str, report: Report) -> None:
     rule_fields: Mapping[str, schema.Field] = PartOptimizer.DESCRIPTOR.fields_by_name
     fields = {**rule_fields, **rule_fields[optimizer].message_type.fields_by_name}
     for name, value in section.values.items():
-        if name in fields and fields[name].type == fields[name].TYPE_DOUBLE and value is not None:
+        is_number = isinstance(value, int | float)  # and no tensor
+        if is_number and name in fields and fields[name].type == fields[name].TYPE_DOUBLE:
             try:
                 convert(fields[name], Scalar("word", str(value), section.at(name)), report)
             except BadValue as bad:

@@ -9,6 +9,7 @@ from tzopt.resolve.check_schedules import check_schedule
 from tzopt.resolve.fit import schedule_of
 from tzopt.resolve.inherit import SIDES
 from tzopt.resolve.recipe import Recipe
+from tzopt.resolve.rule import Origin
 from tzopt.syntax import schema
 from tzopt.syntax.files import FIRST_STEP
 
@@ -26,10 +27,10 @@ def check_recipe(recipe: Recipe, report: Report) -> None:
         if block := root.child(f"{side}_optimizer"):
             check_block(block, recipe.rules_of(side), report)
             _check_schedule_is_used(block, recipe, report)
-    if recipe.averaging and recipe.averaging.decay == 1:
-        message = "with `decay: 1` the average never moves from the first update's weights"
-        span = recipe.at("dense_optimizer", "ema", "decay")
-        report.add("no-effect", span, message, "use such as 0.999")
+    _check_averaging(recipe, report)
+    _check_skipping(recipe, report)
+    _check_partial_window(recipe, report)
+    _check_plugins(recipe, report)
     if (clipping := root.child("grad_clipping")) and not clipping.damaged:
         _check_clipping(clipping, recipe, report)
     if recipe.table_update == "IN_BACKWARD":
@@ -55,6 +56,54 @@ def _check_schedule_is_used(block: Section, recipe: Recipe, report: Report) -> N
         if block.lacks("optimizer") and recipe.rules and not schedule.is_flat:
             message = f"`{schedule.written.name}` does nothing, since no rule inherits it"
             report.add("no-effect", schedule.written.span, message, "remove it")
+
+
+def _check_averaging(recipe: Recipe, report: Report) -> None:
+    if recipe.averaging is None:
+        return
+    decay, span = recipe.averaging.decay, recipe.at("dense_optimizer", "ema", "decay")
+    if decay == 1:
+        message = "with `decay: 1` the average never moves from the first update's weights"
+        report.add("no-effect", span, message, "use such as 0.999")
+    elif (updates := recipe.updates or 0) > 1 and (stale := decay ** (updates - 1)) > 0.5:
+        message = f"after all {updates} updates, {stale:.0%} of the average is still the first one"
+        help = f"lower `decay`; {1 - min(10 / updates, 0.5):.6g} averages the end of this run"
+        report.add("run-length", span, message, help)
+
+
+def _check_skipping(recipe: Recipe, report: Report) -> None:
+    scaling = recipe.loss_scaling
+    if scaling and scaling.min_scale > scaling.init_scale:
+        message = f"`min_scale` ({scaling.min_scale:g}) is above `init_scale`"
+        report.add("unlikely-value", recipe.at("grad_scaler", "min_scale"), message, "lower it")
+    if recipe.max_skipped_updates is not None and not (scaling or recipe.on_nonfinite == "SKIP"):
+        message = "`max_skipped_updates` counts skips, but nothing in this config skips"
+        help = "add `on_nonfinite: SKIP`, or remove it"
+        report.add("no-effect", recipe.at("max_skipped_updates"), message, help)
+
+
+def _check_partial_window(recipe: Recipe, report: Report) -> None:
+    span = recipe.at("partial_window")
+    if recipe.written["partial_window"] == "FLUSH" and recipe.window == 1:
+        message = "`partial_window` does nothing without `gradient_accumulation_steps`"
+        report.add("no-effect", span, message, "remove it")
+    if recipe.flushes and any(rule.settings.get("gradient_clipping") for rule in recipe.rules):
+        message = "a table's `gradient_clipping` acts before FLUSH knows how long the window is"
+        report.add("conflict", span, message, "clip with `grad_clipping` and `include_tables`")
+
+
+def _check_plugins(recipe: Recipe, report: Report) -> None:
+    plugins = [rule for rule in recipe.rules if rule.custom_type]
+    if plugins and recipe.half_precision == "STOCHASTIC":
+        message = f"STOCHASTIC cannot round the state of a plugin, as in `{plugins[0].name}`"
+        span = recipe.at("dense_optimizer", "half_precision")
+        report.add("conflict", span, message, "use MASTER_WEIGHTS")
+    has_heirs = any(rule.inherits_optimizer for rule in plugins)
+    for rule in plugins:
+        is_inherited = has_heirs and (rule.origin is Origin.BLOCK or rule.inherits_optimizer)
+        if (optimizer := rule.written.optimizer)["share_instance"] and not is_inherited:
+            message = "`share_instance` does nothing, since no rule inherits this optimizer"
+            report.add("no-effect", optimizer.at("share_instance"), message, "remove it")
 
 
 def _check_clipping(written: Section, recipe: Recipe, report: Report) -> None:
@@ -83,6 +132,9 @@ def _check_in_backward(recipe: Recipe, report: Report) -> None:
         report.add("conflict", span, message, help)
     if recipe.clips_tables:
         message = "`update: IN_BACKWARD` changes tables before `include_tables` can clip them"
+        report.add("conflict", span, message, help)
+    if recipe.on_nonfinite != "APPLY":
+        message = "`update: IN_BACKWARD` changes tables before `on_nonfinite` can stop it"
         report.add("conflict", span, message, help)
     if recipe.window > 1:
         message = "`update: IN_BACKWARD` updates tables on every micro-batch, with no accumulation"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -24,7 +25,8 @@ def resolve(root: Section) -> Recipe:
     """It takes a config with mistakes too, so that the checks can report them all."""
     blocks = {side: root.child(f"{side}_optimizer") or Section() for side in SIDES}
     window, steps = root["gradient_accumulation_steps"] or 1, root["num_steps"] or None
-    updates, epochs = steps and steps // window, root["num_epochs"] or None
+    epochs, flushes = root["num_epochs"] or None, root["partial_window"] == "FLUSH"
+    updates = steps and _count_updates(steps, window, epochs or 1, flushes)
     lengths = (OPEN if updates is None else updates, epochs or OPEN)
     scaler, ema = root.child("grad_scaler"), blocks["dense"].child("ema")
     no_decay, update = blocks["dense"].child("no_decay"), blocks["sparse"]["update"]
@@ -34,6 +36,10 @@ def resolve(root: Section) -> Recipe:
         updates=updates,
         epochs=epochs,
         window=window,
+        flushes=flushes and window > 1,
+        on_nonfinite=root["on_nonfinite"] or "APPLY",
+        max_skipped_updates=root["max_skipped_updates"],
+        tracks_norms=bool(root["track_grad_norms"]),
         clipping=_clipping(root.child("grad_clipping")),
         loss_scaling=LossScaling(**scaler.settings()) if scaler else None,
         averaging=Averaging(**ema.settings()) if ema else None,
@@ -41,8 +47,16 @@ def resolve(root: Section) -> Recipe:
         strict_sides=tuple(side for side in SIDES if blocks[side]["strict_matching"]),
         shards_state=bool(blocks["dense"]["enable_state_sharding"]),
         table_update=None if update == "AUTO" else update,
+        half_precision=blocks["dense"]["half_precision"],
+        rounds_tables_at_random=blocks["sparse"]["stochastic_rounding"],
         written=root,
     )
+
+
+def _count_updates(steps: int, window: int, epochs: int, flushes: bool) -> int:
+    if flushes and window > 1:
+        return min(steps, epochs * math.ceil(steps / (epochs * window)))
+    return steps // window
 
 
 def _clipping(written: Section | None) -> Clipping | None:
@@ -86,6 +100,7 @@ def inherit(rule: Rule, block_optimizer: Section | None, schedule: Schedule | No
     return replace(
         rule,
         custom_type=optimizer["type"] if rule.spec.is_plugin else None,
+        library=optimizer["library"],
         lr=1.0 if own_schedule else optimizer["lr"],
         lr_scale=section.values.get("lr_scale", 1.0),
         schedule=own_schedule or schedule,

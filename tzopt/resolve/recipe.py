@@ -9,6 +9,7 @@ from tzopt.diagnostics import Section, Span
 from tzopt.resolve.rule import Origin, Rule, Side
 
 Update = Literal["IN_BACKWARD", "AT_STEP"]
+HalfPrecision = Literal["NATIVE", "MASTER_WEIGHTS", "STOCHASTIC"]
 
 
 # These three have the fields of their messages.
@@ -25,10 +26,12 @@ class LossScaling(NamedTuple):
     growth_factor: float
     backoff_factor: float
     growth_interval: int
+    min_scale: float
 
 
 class Averaging(NamedTuple):
     decay: float
+    buffers: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,11 @@ class Recipe:
     epochs: int | None = None
     window: int = 1
     """The calls to `step()` for each update."""
+    flushes: bool = False
+    """Whether the end of an epoch or of the run closes a window that is not full."""
+    on_nonfinite: Literal["APPLY", "SKIP", "RAISE"] = "APPLY"
+    max_skipped_updates: int | None = None
+    tracks_norms: bool = False
     clipping: Clipping | None = None
     loss_scaling: LossScaling | None = None
     averaging: Averaging | None = None
@@ -50,11 +58,29 @@ class Recipe:
     shards_state: bool = False
     table_update: Update | None = None
     """None leaves the choice to the plan."""
+    half_precision: HalfPrecision | None = None
+    rounds_tables_at_random: bool | None = None
+    """For these two, None is a default that warns where it loses updates."""
     written: Section = field(default_factory=Section, compare=False, repr=False)
 
     @property
     def clips_tables(self) -> bool:
         return self.clipping is not None and self.clipping.include_tables
+
+    @property
+    def checks_gradients(self) -> bool:
+        """Whether a gradient that is not finite is kept from the weights."""
+        return self.loss_scaling is not None or self.on_nonfinite != "APPLY"
+
+    @property
+    def is_fitted_to_steps(self) -> bool:
+        schedules = (rule.schedule for rule in self.rules if rule.schedule)
+        return any(not schedule.by_epoch and schedule.fitted_part() for schedule in schedules)
+
+    @property
+    def widens(self) -> bool:
+        """Whether the optimizers of half-precision weights work in fp32."""
+        return self.half_precision in ("MASTER_WEIGHTS", "STOCHASTIC")
 
     def rules_of(self, side: Side) -> list[Rule]:
         return [rule for rule in self.rules if rule.side == side]

@@ -57,6 +57,8 @@ class Rule:
     """`settings`, in a form that cannot be changed."""
     varying: tuple[tuple[str, Schedule], ...] = ()
     """The settings that follow a curve, as `lr` does `schedule`, each from its own value."""
+    library: str | None = None
+    """That of `custom_type`, if it is not a registered name."""
     written: Written = field(default_factory=Written, compare=False, repr=False)
 
     @property
@@ -96,6 +98,10 @@ class Rule:
         return not self.frozen and (self.schedule is None or self.schedule.uses_lr)
 
     @property
+    def inherits_optimizer(self) -> bool:
+        return self.origin is not Origin.BLOCK and self.written.rule.lacks("optimizer")
+
+    @property
     def needs_epochs(self) -> bool:
         """Whether its settings would be wrong if nothing called `end_epoch()`."""
         schedules = (self.schedule, *dict(self.varying).values())
@@ -106,6 +112,8 @@ class Rule:
         """The class or update rule, for people to read."""
         if self.frozen:
             return "frozen"
+        if self.library:
+            return f"{self.library}.{self.custom_type}"
         return self.custom_type or self.spec.class_path or f"sparse {self.optimizer}"
 
     def curve(self) -> Curve:

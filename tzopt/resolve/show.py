@@ -33,6 +33,9 @@ def show(config: TrainConfig, format: Format = "text") -> str:
       strict_matching: false
       enable_state_sharding: false
     }
+    partial_window: CARRY
+    on_nonfinite: APPLY
+    track_grad_norms: false
     """
     if format not in ("text", "json"):
         raise ValueError(f'`format` is "text" or "json", not {format!r}')

@@ -1,17 +1,19 @@
-"""An exponential moving average of the dense weights."""
+"""An exponential moving average of the dense weights, and of the buffers that go with them."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
+from tzopt.model.batches import batches, copy_all, shards, wide_dtype, widened
 from tzopt.model.shards import fits, laid_out
 from tzopt.model.wrappers import reshard
 from tzopt.resolve.recipe import Averaging
+from tzopt.runtime.inventory import Inventory
 from tzopt.stateful import Snapshot, Stateful
 
 
@@ -19,29 +21,52 @@ class MovingAverage(Stateful):
     """Kept in fp32 at least: in half precision a step of 0.001 would round to nothing."""
 
     def __init__(
-        self, settings: Averaging, dense: Mapping[str, nn.Parameter], fsdp: Sequence[nn.Module]
+        self,
+        settings: Averaging,
+        dense: Mapping[str, Tensor],
+        masters: Mapping[Tensor, Tensor],
+        inventory: Inventory,
     ) -> None:
-        self._decay, self._dense, self._fsdp_modules = settings.decay, dense, fsdp
+        self._decay, self._dense, self._masters = settings.decay, dense, masters
+        self._inventory = inventory
+        slots = inventory.floating_buffers() if settings.buffers else {}
+        # The average of a mask's infinities would be NaN.
+        self._buffers = {name: slot for name, slot in slots.items() if slot.get().isfinite().all()}
         self._averages = {
-            name: p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
-            for name, p in dense.items()
+            name: tensor.detach().to(wide_dtype(tensor), copy=True)
+            for name, tensor in self._live().items()
         }
-        self._unstarted = set(dense)
+        self._unstarted = set(self._averages)
         self.is_swapped_in = False
 
+    def _live(self) -> dict[str, Tensor]:
+        return {**self._dense, **{name: slot.get() for name, slot in self._buffers.items()}}
+
     def update(self) -> None:
-        for name, parameter in self._dense.items():
-            average = self._averages[name] = self._averages[name].to(parameter.device)
-            if name in self._unstarted:
-                average.copy_(parameter)
-            else:
-                average.lerp_(parameter.to(average.dtype), 1 - self._decay)
+        starting: dict[Tensor, Tensor] = {}
+        moving: dict[Tensor, Tensor] = {}
+        for name, tensor in self._live().items():
+            source, average = self._masters.get(tensor, tensor), self._averages[name]
+            if average.shape != source.shape:  # a buffer that its module has replaced
+                average = torch.empty_like(source)
+                self._unstarted.add(name)
+            if (average.device, average.dtype) != (source.device, wide_dtype(source)):
+                average = average.to(source.device, wide_dtype(source))
+            self._averages[name] = average
+            (starting if name in self._unstarted else moving)[source] = average
+        for batch in batches(starting):
+            copy_all((starting[source] for source in batch), batch)
+        for batch in batches(moving):
+            averages = shards(moving[source] for source in batch)
+            torch._foreach_lerp_(averages, widened(shards(batch)), 1 - self._decay)
         self._unstarted.clear()
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.manifest["ema_unstarted"] = sorted(self._unstarted)
-        for name, average in self._averages.items():
-            snapshot.entries.setdefault(name, {})["ema"] = average
+        snapshot.manifest["ema_unstarted"] = sorted(self._unstarted - self._buffers.keys())
+        for name in self._dense:
+            snapshot.entries.setdefault(name, {})["ema"] = self._averages[name]
+        for name in sorted(self._buffers.keys() - self._unstarted):
+            snapshot.buffer_averages[name] = self._averages[name].cpu()
 
     def check(self, snapshot: Snapshot) -> list[str]:
         saved = self._saved(snapshot)
@@ -59,26 +84,37 @@ class MovingAverage(Stateful):
     def _saved(self, snapshot: Snapshot) -> dict[str, Any]:
         if (unstarted := snapshot.manifest["ema_unstarted"]) is None:
             return {}
-        kept = self._averages.keys() - {*unstarted, *snapshot.fresh}
-        return {n: snapshot.entries.get(n, {}).get("ema") for n in self._averages if n in kept}
+        kept = self._dense.keys() - {*unstarted, *snapshot.fresh}
+        saved = {n: snapshot.entries.get(n, {}).get("ema") for n in self._dense if n in kept}
+        buffers = {name: snapshot.buffer_averages.get(name) for name in self._buffers}
+        return saved | {n: value for n, value in buffers.items() if fits(value, self._averages[n])}
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         if self.is_swapped_in:
             yield
             return
-        started = {p: self._averages[n] for n, p in self._dense.items() if n not in self._unstarted}
-        weights = {parameter: parameter.detach().clone() for parameter in started}
-        self._write(started, is_average=True)
+        self._reshard()
+        buffers = {slot: slot.get() for slot in self._inventory.buffers}
+        before = {t: t.detach().clone() for t in (*self._dense.values(), *buffers.values())}
+        started = {name: t for name, t in self._live().items() if name not in self._unstarted}
         try:
+            self.is_swapped_in = True
+            self._write({tensor: self._averages[name] for name, tensor in started.items()})
             yield
         finally:
-            self._write(weights, is_average=False)
+            self._reshard()
+            self._write(before)
+            for slot, tensor in buffers.items():
+                slot.put_back(tensor)
+            self.is_swapped_in = False
+
+    def _reshard(self) -> None:
+        for module in self._inventory.fsdp_modules:
+            reshard(module)
 
     @torch.no_grad()
-    def _write(self, values: dict[nn.Parameter, torch.Tensor], is_average: bool) -> None:
-        for module in self._fsdp_modules:
-            reshard(module)
-        for parameter, value in values.items():
-            parameter.copy_(value)
-        self.is_swapped_in = is_average
+    def _write(self, values: Mapping[Tensor, Tensor]) -> None:
+        for tensor, value in values.items():
+            tensor.copy_(value)
+        torch.clear_autocast_cache()  # it has casts of the other weights

@@ -18,13 +18,16 @@ class Clock(Stateful):
     epoch: int = 0
     micro_batches: int = 0
     """Calls to `step()` since the last update."""
+    steps: int = 0
+    """Calls to `step()` in all."""
     epochs_are_driven: bool = False
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.manifest |= {"updates": self.updates, "epoch": self.epoch}
+        snapshot.manifest |= {"updates": self.updates, "epoch": self.epoch, "steps": self.steps}
 
     def load(self, snapshot: Snapshot) -> None:
         self.updates, self.epoch = snapshot.manifest["updates"], snapshot.manifest["epoch"]
+        self.steps = snapshot.manifest["steps"]
 
 
 class PassiveScheduler(LRScheduler):

@@ -1,161 +1,198 @@
-"""One torch optimizer, whose state exists from the start and follows its parameters."""
+"""One torch optimizer, with its groups, its state, and its share of the ranks' work."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tzopt.algorithms.parameterwise import ParameterwiseOptimizer
 from tzopt.catalog.optimizer import Settings
-from tzopt.diagnostics import Report, listing, mistake
-from tzopt.model.shards import has_ranks, is_dtensor
+from tzopt.diagnostics import Report, listing
+from tzopt.model.batches import batches
+from tzopt.model.shards import dtype_named, is_half
 from tzopt.plan.facts import ParameterFacts
 from tzopt.plan.plan import Instance
 from tzopt.plugins import state as plugin_state
+from tzopt.plugins import trials
 from tzopt.plugins.optimizers import construct, dense_class
 from tzopt.resolve.recipe import Recipe
-from tzopt.resolve.rule import Rule
+from tzopt.resolve.rule import Origin, Rule
+from tzopt.runtime.gradients import Gradients
 from tzopt.runtime.groups import NOT_OPTIONS, ParamGroup, options_of
-from tzopt.stateful import Entry
-
-_COUNTS = ("step", "mu_product")
+from tzopt.runtime.inventory import facts_of
+from tzopt.runtime.kernels import choose_kernels, step_safely
+from tzopt.runtime.master_weights import MasterWeights
+from tzopt.runtime.moments import Moments
+from tzopt.runtime.stand_ins import move_state, standing_in
+from tzopt.runtime.state_sharding import StateSharding
+from tzopt.runtime.stochastic import lent_in_fp32
 
 
 class DenseInstance:
     def __init__(
-        self, planned: Instance, groups: list[ParamGroup], recipe: Recipe, report: Report
+        self,
+        planned: Instance,
+        groups: list[ParamGroup],
+        recipe: Recipe,
+        names: Mapping[Tensor, str],
+        masters: MasterWeights,
+        sharding: StateSharding | None,
     ) -> None:
         base = planned.base
-        self.groups, self.spec = groups, base.dense_spec
+        self.planned, self.groups, self.spec = planned, groups, base.dense_spec
+        self.sharding, self._recipe, self._names, self._masters = sharding, recipe, names, masters
         self._cls, self._arguments = dense_class(base), _arguments(base)
+        self._own_options: dict[Tensor, dict[str, Any]] = {}
         for own, group in zip(planned.groups, groups, strict=True):
+            if own.rule.origin is Origin.RULE and self.spec.is_plugin:
+                dense_class(own.rule)  # which holds the rule's settings against its arguments
             group |= _differences(base, own.settings)
-        self._own_options = [options_of(group) for group in groups]
-        if recipe.shards_state:
-            self._whole = self._shard_state(base, recipe)
-            self.local: torch.optim.Optimizer = self._whole.optim
-            """The object that holds this rank's state."""
-        else:
-            self._whole = self.local = construct(base, self._cls, groups, self._arguments)
-        for own, group in zip(planned.groups, groups, strict=True):
-            if unread := sorted(
-                group.keys() - {*self.local.defaults, *NOT_OPTIONS, *self._arguments}
-            ):
-                message = f"`{self._cls.__name__}` ignores {listing(unread)} in `{own.name}`"
-                report.add("no-effect", own.rule.written.rule.at(unread[0]), message, "remove it")
-            for key, value in self.local.defaults.items():
-                group.setdefault(key, value)
-        self._index = {p: index for index, group in enumerate(groups) for p in group["params"]}
-        self._sketches: dict[tuple[Any, ...], Entry] = {}
-        self._devices: list[torch.device] = []
-        self._is_made_by_class = self.spec.is_plugin and bool(self.local.state)
-        self.starts_lazily = any(self.spec.starts_lazily(g.settings) for g in planned.groups)
-        self.unstarted: set[nn.Parameter] = set()
-        """Only the class's first step can make their state. A checkpoint needs its form from the
-        start, so until then they have zeros of that form, which the class never sees."""
-        if not self._is_made_by_class:
-            for parameter in self.owned():
-                self.reset(parameter)
-
-    @property
-    def needs_closure(self) -> bool:
-        closure = inspect.signature(self._cls.step).parameters.get("closure")
-        return closure is not None and closure.default is closure.empty
-
-    def owned(self) -> Iterator[nn.Parameter]:
+            self._own_options |= dict.fromkeys(group["params"], options_of(group))
+        group_of = {parameter: group for group in groups for parameter in group["params"]}
+        self._parameters: list[Tensor] = list(group_of)
+        self.owned = [p for p in self._parameters if not sharding or sharding.is_mine(p)]
         """The parameters whose state is on this rank."""
-        return (parameter for group in self.local.param_groups for parameter in group["params"])
+        self._layout: list[object] = []
 
-    def reset(self, parameter: nn.Parameter) -> None:
-        """Give a parameter the state that a run starts with."""
-        if self._is_made_by_class:
-            self.local.state[parameter] = self._alone(parameter, parameter).state[parameter]
+        self._keep_masters()
+        stand_ins = self._stand_ins()
+        with standing_in(groups, {}, stand_ins):
+            self.optimizer = construct(base, self._cls, groups, self._arguments)
+        move_state(self.optimizer.state, {new: old for old, new in stand_ins.items()})
+        self._first_attributes = plugin_state.plain_attributes(self.optimizer)
+        is_lazy = any(self.spec.starts_lazily(group.settings) for group in planned.groups)
+        self.moments = Moments(
+            self.optimizer, self.spec, group_of, recipe.half_precision, is_lazy, self._make_alone
+        )
+        self._make_scratch = partial(self._make_alone, self._parameters[0])
+        self.closure_use = trials.closure_use(self._make_scratch) if self.spec.is_plugin else None
+        if not self.moments.is_made_by_class:
+            for parameter in self.owned:
+                self.moments.reset(parameter)
+        self.follow_model()
+
+    def check(self, report: Report) -> None:
+        """What only the constructed class can tell."""
+        name, known = self._cls.__name__, {*self.optimizer.defaults, *NOT_OPTIONS, "lr"}
+        for own, group in zip(self.planned.groups, self.groups, strict=True):
+            if unread := sorted(self._own_options[group["params"][0]].keys() - known):
+                message = f"`{name}` ignores {listing(unread)} in `{own.name}`"
+                report.add("no-effect", own.rule.written.rule.at(unread[0]), message, "remove it")
+        base = self.planned.base
+        if not math.isclose(
+            rate := float(self.optimizer.defaults.get("lr", base.lr)), base.lr, rel_tol=1e-6
+        ):
+            message = f"`{name}` would turn this `lr` into {rate:g}, but its groups get it as it is"
+            help = "turn that off in `params`, and write the rate that you mean"
+            report.add("changed-meaning", base.written.optimizer.at("lr"), message, help)
+        is_shared_out = self.sharding and len(self.sharding.members) > 1
+        if is_shared_out and self.spec.is_plugin and trials.couples(self._make_scratch):
+            message = f"`{name}` looks at all its parameters together, but a rank has only some"
+            span = self._recipe.at("dense_optimizer", "enable_state_sharding")
+            report.add("changed-meaning", span, message, "remove `enable_state_sharding`")
+
+    def changed_attributes(self) -> dict[str, Any]:
+        """Some plugins count their steps in an attribute, which no state dict has."""
+        now = plugin_state.plain_attributes(self.optimizer).items()
+        return {name: value for name, value in now if self._first_attributes.get(name) != value}
+
+    def set_attributes(self, changed: Mapping[str, Any]) -> None:
+        vars(self.optimizer).update(self._first_attributes, **changed)
+
+    def follow_model(self, anyway: bool = False) -> bool:
+        """Hosts move and convert the model after the build. Returns whether one has."""
+        layout: list[object] = [(p.dtype, p.device, p.stride()) for p in self._parameters]
+        if layout == self._layout and not anyway:
+            return False
+        self._keep_masters()
+        choose_kernels(self.optimizer, self.planned.groups, self.groups, self._facts_of)
+        for parameter in self.owned:
+            self.moments.conform(parameter)
+        self._layout = layout
+        return True
+
+    def step(self, gradients: Gradients, update: int) -> None:
+        with self.moments.starting(gradients.dense.keys()):
+            if not (self._recipe.widens or self.sharding):
+                return step_safely(self.optimizer)
+            halves = [p for p in self.owned if p in gradients.deferred]
+            if self._recipe.half_precision == "STOCHASTIC":
+                for batch in batches(halves):
+                    with lent_in_fp32(batch, self.optimizer.state, self._names, update) as lent:
+                        self._step_stand_ins(lent, gradients)
+            with self._moving_weights() as stand_ins:
+                self._step_stand_ins(stand_ins, gradients)
+        return None
+
+    def step_with(self, closure: Callable[[], Any]) -> Any:
+        """For a class that computes its own gradients."""
+        with self.moments.starting(set(self.owned)):
+            return self._call("step", closure)
+
+    def switch_to(self, mode: str) -> None:
+        """A schedule-free optimizer keeps other weights in the model for training than for use."""
+        self._call(mode)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        state = self.optimizer.state
+        with self._moving_weights() as stand_ins, standing_in(self.groups, state, stand_ins):
+            return getattr(self.optimizer, method)(*arguments)
+
+    def _step_stand_ins(self, stand_ins: dict[Tensor, Tensor], gradients: Gradients) -> None:
+        copied = [p for p, other in stand_ins.items() if other is not p and p in gradients.deferred]
+        try:
+            for parameter, gradient in gradients.in_fp32(copied):
+                stand_ins[parameter].grad = gradient
+            with standing_in(self.groups, self.optimizer.state, stand_ins):
+                step_safely(self.optimizer)
+        finally:
+            for parameter in copied:
+                stand_ins[parameter].grad = None
+
+    @contextmanager
+    def _moving_weights(self) -> Iterator[dict[Tensor, Tensor]]:
+        """Yields the tensors for the class to move, and then brings every rank's model there."""
+        self._masters.follow_model(self.owned)
+        yield self._stand_ins()
+        if self.sharding and self._recipe.averaging:
+            self.sharding.broadcast(instead=self._masters.copies)
+            self._masters.write_model(self._parameters)
             return
-        self.local.state[parameter] = self._zeros(parameter)
-        if self.starts_lazily:
-            self.unstarted.add(parameter)
+        self._masters.write_model(self.owned)
+        if self.sharding:
+            self.sharding.broadcast(instead={})
 
-    def sketch(self, parameter: nn.Parameter) -> Entry:
-        """The form of a plugin's state for a parameter, on whichever rank that is."""
-        shape, dtype = tuple(parameter.shape), parameter.dtype
-        if (key := (self._index[parameter], shape, dtype)) not in self._sketches:
-            sketched = plugin_state.sketch(lambda p: self._alone(p, parameter), shape, dtype)
-            self._sketches[key] = sketched or {}
-        return self._sketches[key]
+    def _stand_ins(self) -> dict[Tensor, Tensor]:
+        """STOCHASTIC's are left out, since they exist for one batch at a time."""
+        skips_halves = self._recipe.half_precision == "STOCHASTIC"
+        kept = (p for p in self.owned if not (skips_halves and is_half(p)))
+        return {parameter: self._masters.copies.get(parameter, parameter) for parameter in kept}
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        # Hosts move and convert the model after the build, which lazy state would never notice.
-        devices = [group["params"][0].device for group in self.groups]
-        if devices != self._devices:
-            self._devices = devices
-            for parameter in self.owned():
-                self.conform(parameter)
-        for parameter in [p for p in self.unstarted if closure or p.grad is not None]:
-            self.unstarted.remove(parameter)
-            del self.local.state[parameter]
-        return self._whole.step(closure) if closure else self._whole.step()
+    def _keep_masters(self) -> None:
+        if self._recipe.half_precision == "MASTER_WEIGHTS":
+            # Every rank averages every copy.
+            self._masters.keep(self._parameters if self._recipe.averaging else self.owned)
 
-    def conform(self, parameter: nn.Parameter) -> None:
-        """Give a parameter's state the device, dtype and layout that its optimizer expects."""
-        entry, group = self.local.state[parameter], self.groups[self._index[parameter]]
-        counts_on_host = not (group.get("fused") or group.get("capturable"))
-        for key, value in entry.items():
-            if key in _COUNTS and isinstance(value, Tensor):
-                entry[key] = value.to("cpu" if counts_on_host else parameter.device)
-            else:
-                entry[key] = plugin_state.map_tensors(lambda t: self._like(parameter, t), value)
+    def _facts_of(self, parameter: Tensor) -> ParameterFacts:
+        return facts_of(parameter, (self._names[parameter],)).as_optimized(self._recipe.widens)
 
-    def _like(self, parameter: Tensor, state: Tensor) -> Tensor:
-        dtype = state.dtype if self.spec.is_plugin else parameter.dtype
-        if self.spec.state_is_fp32:
-            dtype = torch.promote_types(dtype, torch.float32)
-        is_permuted = state.shape == parameter.shape and state.stride() != parameter.stride()
-        if is_permuted and not is_dtensor(parameter):  # fused kernels ignore strides
-            return torch.empty_like(parameter, dtype=dtype).copy_(state)
-        return state.to(parameter.device, dtype)
-
-    def _alone(self, parameter: nn.Parameter, like: nn.Parameter) -> torch.optim.Optimizer:
-        """An instance for one parameter, with the options of the group that `like` is in."""
-        options = self._own_options[self._index[like]]
-        return self._cls([{**options, "params": [parameter]}], **self._arguments)
-
-    def _zeros(self, parameter: nn.Parameter) -> Entry:
-        group = self.groups[self._index[parameter]]
-        if self.spec.is_plugin:
-            return plugin_state.placeholder(self.sketch(parameter), parameter)
-        if isinstance(self.local, ParameterwiseOptimizer):
-            return self.local.initial_state(parameter, group)
-        entry = {"step": torch.zeros((), dtype=torch.float32)} if self.spec.step_bytes else {}
-        start = group.get("initial_accumulator_value", 0)
-        return entry | {
-            key: torch.full_like(parameter, start) for key in self.spec.state(group, ())
-        }
-
-    def _shard_state(self, base: Rule, recipe: Recipe) -> Any:
-        span = recipe.at("dense_optimizer", "enable_state_sharding")
-        if not has_ranks():
-            help = "call `torch.distributed.init_process_group` before `tzopt.build`, or remove it"
-            raise mistake(
-                "wrong-order", "`enable_state_sharding` needs a process group", help, span
-            )
-        if any(is_dtensor(parameter) for group in self.groups for parameter in group["params"]):
-            help = "remove `enable_state_sharding`"
-            raise mistake("conflict", "FSDP shards the state already", help, span)
-        from torch.distributed.optim import ZeroRedundancyOptimizer
-
-        arguments = {"optimizer_class": self._cls, **self._arguments}
-        return construct(base, ZeroRedundancyOptimizer, self.groups, arguments)
+    def _make_alone(self, like: Tensor, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        group = copy.deepcopy(self._own_options[like]) | {"params": parameters}
+        return self._cls([group], **self._arguments)
 
 
 def measure_plugin_state(base: Rule, rule: Rule, parameter: ParameterFacts) -> int | None:
     cls, options = dense_class(base), _differences(base, rule.settings)
-    dtype = getattr(torch, parameter.dtype.removeprefix("torch."))
     return plugin_state.measure(
-        lambda p: cls([{**options, "params": [p]}], **_arguments(base)), parameter.shape, dtype
+        lambda parameters: cls([{**options, "params": parameters}], **_arguments(base)),
+        parameter.shape,
+        dtype_named(parameter.dtype),
     )
 
 

@@ -1,72 +1,68 @@
-"""Measuring and clipping the gradient of one update, over all ranks."""
+"""The gradients of one update, and what must be done to them first."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from tzopt.model.shards import Spread, local
-from tzopt.resolve.recipe import Clipping
+from tzopt.model.batches import batches, shards, wide_copies
+from tzopt.model.shards import is_half
+
+
+class Correction(NamedTuple):
+    """Unscaling, averaging and clipping, in one pass."""
+
+    factor: float | Tensor = 1.0
+    limit: float | None = None
+
+    @property
+    def changes_nothing(self) -> bool:
+        return not isinstance(self.factor, Tensor) and self.factor == 1 and self.limit is None
+
+    def apply(self, gradients: Iterable[Tensor]) -> None:
+        if self.changes_nothing:
+            return
+        for batch in batches(shards(gradients), math.inf):
+            if isinstance(self.factor, Tensor):
+                torch._foreach_mul_(batch, self.factor.to(batch[0].device))
+            elif self.factor != 1:
+                torch._foreach_mul_(batch, self.factor)
+            if self.limit is not None:
+                torch._foreach_clamp_min_(batch, -self.limit)
+                torch._foreach_clamp_max_(batch, self.limit)
 
 
 class Gradients:
-    """This rank's part of some gradients, to be measured over all ranks and changed in place."""
+    """The dense ones: each parameter's `.grad`, or its sum over the window."""
 
-    def __init__(self) -> None:
-        # A spread with no tensor here stays, since the other ranks wait for this one.
-        self._parts: defaultdict[Spread, list[Tensor]] = defaultdict(list)
-        self._devices: dict[Spread, torch.device] = {}
+    def __init__(self, dense: dict[Tensor, Tensor], widens: bool) -> None:
+        self.dense, self._correction = dense, Correction()
+        self.deferred = {parameter for parameter in dense if is_half(parameter)} if widens else ()
+        """Those that are corrected only once they are in fp32, since unscaling would lose them."""
 
-    def add(self, spread: Spread, device: torch.device, tensors: Sequence[Tensor]) -> None:
-        self._parts[spread] += [tensor for tensor in map(local, tensors) if tensor.numel()]
-        self._devices.setdefault(spread, device)
+    def correct(self, correction: Correction) -> None:
+        self._correction = correction
+        correction.apply(g for parameter, g in self.dense.items() if parameter not in self.deferred)
 
-    def _tensors(self) -> list[Tensor]:
-        return [tensor for tensors in self._parts.values() for tensor in tensors]
+    def hand_over(self) -> None:
+        """Put the sums where an optimizer looks for them."""
+        for batch in batches(p for p in self.dense if p not in self.deferred):
+            if is_half(batch[0]) and not any(self.dense[p].is_sparse for p in batch):
+                narrow = [torch.empty_like(parameter) for parameter in batch]
+                torch._foreach_copy_(shards(narrow), shards(self.dense[p] for p in batch))
+                self.dense.update(zip(batch, narrow, strict=True))
+            for parameter in batch:
+                parameter.grad = self.dense[parameter].to(parameter.dtype)
 
-    def multiply(self, factor: float | Tensor) -> None:
-        by_device = defaultdict(list)
-        for tensor in self._tensors():
-            by_device[tensor.device].append(tensor)
-        for device, tensors in by_device.items():
-            torch._foreach_mul_(
-                tensors, factor.to(device) if isinstance(factor, Tensor) else factor
-            )
-
-    def norm(self, order: float) -> Tensor:
-        norms = [self._norm(spread, order) for spread in self._parts] or [torch.zeros(())]
-        norm: Tensor = torch.linalg.vector_norm(torch.stack([n.to(norms[0]) for n in norms]), order)
-        return norm
-
-    def _norm(self, spread: Spread, order: float) -> Tensor:
-        # The norm of finite halves may overflow a half.
-        tensors = [
-            t if t.element_size() > 2 else torch.linalg.vector_norm(t, order, dtype=torch.float32)
-            for t in self._parts[spread]
-        ]
-        norm = nn.utils.get_total_norm(tensors, order).to(self._devices[spread])
-        if not spread:
-            return norm
-        # Gathered rather than reduced: a maximum over ranks may lose a NaN, and a power overflow.
-        norm = norm.float()
-        for ranks in spread:
-            norms = [torch.empty_like(norm) for _ in range(ranks.size())]
-            dist.all_gather(norms, norm, ranks)
-            norm = torch.linalg.vector_norm(torch.stack(norms), order)
-        return norm
-
-    def are_finite(self) -> bool:
-        return bool(self.norm(math.inf).isfinite())
-
-    def clip(self, clipping: Clipping) -> None:
-        limit = clipping.max_gradient
-        if clipping.clipping_type == "norm":
-            self.multiply((limit / (self.norm(clipping.norm_type) + 1e-6)).clamp(max=1.0))
-        else:
-            for tensor in self._tensors():
-                tensor.clamp_(-limit, limit)
+    def in_fp32(self, deferred: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """These parameters with their corrected gradients. Ask only once for each."""
+        for batch in batches(deferred):
+            wide = [self.dense[parameter].to_dense() for parameter in batch]
+            if any(self.dense[parameter] is parameter.grad for parameter in batch):
+                wide = wide_copies(wide, like=batch)
+            self._correction.apply(wide)
+            yield from zip(batch, wide, strict=True)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from tzopt.diagnostics import warn
 from tzopt.plan.plan import Group
+from tzopt.resolve.rule import Origin
 from tzopt.runtime.clock import Clock
 
 ParamGroup = dict[str, Any]
 
-NOT_OPTIONS = ("params", "param_names", "name", "manifest")
+NOT_OPTIONS = ("params", "param_names", "name", "manifest", "buffer_averages")
 _BETAS = ("beta1", "beta2")
 
 
@@ -54,7 +55,23 @@ class RuleGroups:
                 "own, remove the schedule from the config; a host that demands a scheduler should "
                 "get `optimizer.scheduler`"
             )
-        return float(self.groups[0]["lr"])
+        if "lr" in self.scheduled:
+            return self.scheduled["lr"]
+        rate = float(self.groups[0]["lr"])
+        self._check_scale_survives(rate)
+        return rate
+
+    def _check_scale_survives(self, rate: float) -> None:
+        """A scheduler starts from the scaled rate, but a loop may look for `lr_scale` in vain."""
+        rule = self.rule
+        is_scaled = rule.origin is Origin.CALLER and rule.lr_scale < 1
+        is_by_hand = "initial_lr" not in self.groups[0] and not self._has_warned
+        if is_scaled and is_by_hand and rate > 1.001 * rule.lr * rule.lr_scale:
+            self._has_warned = True
+            warn(
+                f"something wrote the rate of `{rule.name}`, over its `lr_scale`, which `build` "
+                "has applied and taken out of the group: put the schedule in the config"
+            )
 
     def _write(self) -> str | None:
         """Returns a setting that had another value, if any had."""
@@ -62,15 +79,20 @@ class RuleGroups:
         for name, value in self.scheduled.items():
             for planned, group in zip(self.planned, self.groups, strict=True):
                 is_exempt = planned.no_decay and name == "weight_decay"
-                if not is_exempt and _set_option(group, name, value):
+                if not is_exempt and set_option(group, name, value):
                     changed = name
         return changed
 
 
-def _set_option(group: ParamGroup, name: str, value: object) -> bool:
+def set_option(group: ParamGroup, name: str, value: Any) -> bool:
     """Returns whether that was a change."""
     if name in _BETAS and "betas" in group:
         betas = dict(zip(_BETAS, group["betas"], strict=True)) | {name: value}
         name, value = "betas", tuple(betas.values())
-    is_change, group[name] = group.get(name) != value, value
-    return is_change
+    if isinstance(held := group.get(name), Tensor) and held.dim() == 0 and name == "lr":
+        # It stays the same tensor, which compiled code reads. Off the CPU, a look would wait.
+        is_change = held.is_cpu and bool(held != value)
+        held.fill_(float(value))
+        return is_change
+    group[name] = value
+    return held is not value and (isinstance(value, Tensor) or bool(held != value))

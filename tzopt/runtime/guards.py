@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import torch
-from torch.nn.parallel import DistributedDataParallel
-
 from tzopt.diagnostics import listing, warn
 from tzopt.runtime.inventory import Inventory
-from tzopt.runtime.parts import Parts
-from tzopt.tables.updater import Hook
+from tzopt.runtime.parts import HALF_APPLIED, Parts
+from tzopt.runtime.same_plan import check_ranks_agree
 
 _INVENTORY_EVERY = 100
 _USE_OURS = "add `grad_scaler { }` to the config and call `optimizer.scale(loss).backward()`"
@@ -17,7 +14,7 @@ _USE_OURS = "add `grad_scaler { }` to the config and call `optimizer.scale(loss)
 class Guards:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._steps, self._is_unsynced = 0, False
+        self._steps = 0
         self._overrun: set[str] = set()
         inventory = parts.inventory
         tables = (table.parameter for table in inventory.tables)
@@ -27,21 +24,17 @@ class Guards:
             for table in inventory.tables
             if not table.is_in_kernel and not table.facts.trainable
         }
-        if parts.recipe.window > 1:
-            for wrapper in parts.inventory.ddp_wrappers:
-                wrapper.register_forward_pre_hook(Hook(self._note_sync))
-
-    def _note_sync(self, wrapper: DistributedDataParallel, _: object) -> None:
-        if torch.is_grad_enabled():
-            self._is_unsynced = not wrapper.require_backward_grad_sync
 
     def before_step(self, has_outside_scaler: bool) -> None:
         parts = self._parts
-        if has_outside_scaler:
-            self._check_outside_scaler()
         if self._steps % _INVENTORY_EVERY == 0:
             self._check_same_model()
-        if not self._steps and not has_outside_scaler:
+        if not self._steps:
+            check_ranks_agree(parts)
+            parts.watch_ddp()
+        if has_outside_scaler:
+            self._check_outside_scaler()
+        elif not self._steps:
             self._drop_scaler_proxies()
         self._steps += 1
         self._check_overrun()
@@ -52,13 +45,7 @@ class Guards:
                     "`optimizer.scale(loss).backward()`, or remove it and let the host scale"
                 )
             parts.loss_scale.was_applied = False
-        if parts.averages and parts.averages.is_swapped_in:
-            raise RuntimeError("`step()` inside `averaged_weights()` would train the averages")
-        if self._is_unsynced:
-            raise RuntimeError(
-                "with `gradient_accumulation_steps`, each `step()` takes the gradients away, so "
-                "under `no_sync()` they would never be averaged over the ranks: remove `no_sync()`"
-            )
+        self.before_update()
         if any(updater.is_superseded for updater in parts.tables.updaters):
             raise RuntimeError(
                 "a later `tzopt.build` has taken over the tables, or this optimizer is a copy: "
@@ -71,8 +58,40 @@ class Guards:
                 "trainable, and turn them off afterwards or give their rule a late schedule"
             )
 
+    def before_update(self) -> None:
+        parts = self._parts
+        if parts.averages and parts.averages.is_swapped_in:
+            raise RuntimeError("`step()` inside `averaged_weights()` would train the averages")
+        if parts.is_half_applied:
+            parts.is_half_applied = False
+            warn(HALF_APPLIED)
+
+    def before_flush(self) -> None:
+        parts = self._parts
+        self.before_update()
+        if any(parameter.grad is not None for parameter in parts.dense.values()):
+            raise RuntimeError("`flush()` would lose the last backward pass: call `step()` first")
+        if parts.tables.clips_in_backward:
+            raise RuntimeError(
+                "`flush()` cannot go with a table's `gradient_clipping`, which has counted on a "
+                "full window: clip with `grad_clipping` and `include_tables`"
+            )
+
+    def before_weighing(self) -> None:
+        parts = self._parts
+        if parts.window and (parts.tables.updates_in_backward or parts.tables.clips_in_backward):
+            raise RuntimeError(
+                "with accumulation, `weight` cannot go with `update: IN_BACKWARD` or a table's "
+                "`gradient_clipping`, which act before the window's total is known: remove those"
+            )
+
     def _check_outside_scaler(self) -> None:
         parts = self._parts
+        if parts.window and parts.window.is_unsynced:
+            raise RuntimeError(
+                "without gradient sync, as under `no_sync()`, the ranks' `GradScaler`s would "
+                f"disagree after an overflow. Synchronise every micro-batch, or {_USE_OURS}"
+            )
         if parts.loss_scale:
             raise RuntimeError("both the config's `grad_scaler` and a `GradScaler` scale: keep one")
         for table in parts.tables.trained:

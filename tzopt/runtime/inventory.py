@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,9 +11,21 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tzopt.diagnostics import mistake
 from tzopt.model.shards import is_dtensor
-from tzopt.model.wrappers import NORMS, Visit, is_a, walk
+from tzopt.model.wrappers import NORMS, BufferSlot, Visit, is_a, walk
 from tzopt.plan.facts import ParameterFacts
 from tzopt.tables.discover import TableFinder, is_sharded_collection
+
+
+def facts_of(tensor: Tensor, names: tuple[str, ...]) -> ParameterFacts:
+    return ParameterFacts(
+        names,
+        tuple(tensor.shape),
+        str(tensor.dtype),
+        tensor.element_size(),
+        tensor.device.type,
+        is_plain=tensor.is_floating_point() and tensor.is_contiguous(),
+        is_distributed=is_dtensor(tensor),
+    )
 
 
 class Inventory:
@@ -25,6 +38,9 @@ class Inventory:
         self.model = model
         self.ddp_wrappers: list[DistributedDataParallel] = []
         self.fsdp_modules: list[nn.Module] = []
+        self.buffers: dict[BufferSlot, str] = {}
+        """Those outside tables, with their names."""
+        self.renormalised: list[str] = []
         self._names: dict[nn.Parameter, list[str]] = {}
         self._in_norms: set[nn.Parameter] = set()
         finder = TableFinder()
@@ -46,8 +62,13 @@ class Inventory:
             self.ddp_wrappers.append(module)
         if is_a(module, "FSDPModule"):
             self.fsdp_modules.append(module)
+        if not type(module).__module__.startswith(("torchrec", "fbgemm")):
+            for slot, name in visit.buffers():
+                self.buffers.setdefault(slot, name)
         for name, parameter in visit.parameters():
             self._names.setdefault(parameter, []).append(name)
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                self.renormalised.append(name)
             if isinstance(module, NORMS):
                 self._in_norms.add(parameter)
 
@@ -55,16 +76,10 @@ class Inventory:
         names = self.trainable[parameter]
         if nn.parameter.is_lazy(parameter):
             raise mistake("wrong-order", f"`{names[0]}` is lazy", "run one batch through it first")
-        return ParameterFacts(
-            names,
-            tuple(parameter.shape),
-            str(parameter.dtype),
-            parameter.element_size(),
-            parameter.device.type,
-            parameter in self._in_norms,
-            parameter.is_floating_point() and parameter.is_contiguous(),
-            is_dtensor(parameter),
-        )
+        return replace(facts_of(parameter, names), in_norm=parameter in self._in_norms)
+
+    def floating_buffers(self) -> dict[str, BufferSlot]:
+        return {n: slot for slot, n in self.buffers.items() if slot.get().is_floating_point()}
 
     def name_groups(self, params: Iterable[Any]) -> list[tuple[tuple[str, ...], dict[str, Any]]]:
         """Parameter groups as torch takes them, as each one's names and options."""

@@ -17,10 +17,15 @@ class LossScale(Stateful):
         self.scale, self.good_updates = settings.init_scale, 0
         self.was_applied = False
 
+    @property
+    def is_at_floor(self) -> bool:
+        return self.scale <= self._settings.min_scale
+
     def record(self, overflowed: bool) -> None:
         self.good_updates = 0 if overflowed else self.good_updates + 1
         if overflowed:
-            self.scale *= self._settings.backoff_factor
+            floor = min(self._settings.min_scale, self.scale)
+            self.scale = max(self.scale * self._settings.backoff_factor, floor)
         elif self.good_updates >= self._settings.growth_interval:
             grown = self.scale * self._settings.growth_factor
             self.scale = grown if grown <= torch.finfo(torch.float32).max else self.scale
@@ -34,4 +39,4 @@ class LossScale(Stateful):
             scale, self.good_updates = saved
             start = self._settings.init_scale
             is_edited = float(snapshot.manifest["run_settings"]["grad_scaler.init_scale"]) != start
-            self.scale = start if is_edited else scale
+            self.scale = start if is_edited else max(scale, min(self._settings.min_scale, start))

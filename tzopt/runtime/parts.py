@@ -2,25 +2,41 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tzopt.diagnostics import Report, mistake
-from tzopt.model.shards import Spread, spread_of
+from tzopt.model.shards import Spread, is_half, spread_of
 from tzopt.plan.plan import Plan
-from tzopt.runtime.accumulation import Accumulator
+from tzopt.plan.rounding import check_native_halves
+from tzopt.plugins.trials import ClosureUse
 from tzopt.runtime.averages import MovingAverage
+from tzopt.runtime.bad_gradients import NormWatch, Skips
 from tzopt.runtime.clock import Clock
 from tzopt.runtime.dense import DenseInstance
 from tzopt.runtime.dense_state import DenseState
 from tzopt.runtime.groups import ParamGroup, RuleGroups, options_of
-from tzopt.runtime.inventory import Inventory
+from tzopt.runtime.inventory import Inventory, facts_of
 from tzopt.runtime.loss_scale import LossScale
+from tzopt.runtime.loss_weights import LossWeights
+from tzopt.runtime.master_weights import MasterWeights
+from tzopt.runtime.metrics import LastUpdate
+from tzopt.runtime.replicas import Replicas
+from tzopt.runtime.state_sharding import StateSharding
 from tzopt.runtime.tables import TableUpdaters
+from tzopt.runtime.unsynced import UnsyncedSums
+from tzopt.runtime.window import Window
 from tzopt.stateful import Entry, Stateful
 from tzopt.tables.state import TableState
+
+HALF_APPLIED = (
+    "an exception ended the last `step()` in the middle of its update, so some weights and state "
+    "may have had that update and others not: resume from an earlier checkpoint to undo it"
+)
 
 
 class Parts:
@@ -31,36 +47,68 @@ class Parts:
             message = "there is nothing to train: no parameter, or only frozen ones"
             raise mistake("untrained", message, "unfreeze some", plan.recipe.written.span)
         self.plan, self.recipe, self.inventory = plan, plan.recipe, inventory
-        self.clock, self.accumulator, self.overflowed = Clock(), Accumulator(), False
-        self.loss_scale = LossScale(scaling) if (scaling := plan.recipe.loss_scaling) else None
+        recipe = plan.recipe
+        self.clock, self.skips = Clock(), Skips(recipe.max_skipped_updates)
+        self.loss_scale = LossScale(recipe.loss_scaling) if recipe.loss_scaling else None
+        self.last, self.norm_watch = LastUpdate(), NormWatch()
+        self.overflowed = False
+        """Whether an outside scaler has found an overflow in this window."""
+        self.is_half_applied = False
+        """Whether an exception has ended an update that was under way."""
 
         named = {names[0]: parameter for parameter, names in inventory.trainable.items()}
         trained = {name for group in plan.groups for name in group.parameters}
         self.dense = {name: parameter for name, parameter in named.items() if name in trained}
         self.frozen = [parameter for name, parameter in named.items() if name not in trained]
-        self.dense_by_spread: defaultdict[Spread, list[nn.Parameter]] = defaultdict(list)
-        for parameter in self.dense.values():
-            self.dense_by_spread[spread_of(parameter)].append(parameter)
         named |= {table.facts.parameter: table.parameter for table in inventory.tables}
         self.names: dict[Tensor, str] = {p: name for name, p in named.items() if name in trained}
 
+        self.replicas = Replicas(inventory, self.names)
+        self.loss_weights = LossWeights(recipe.window, self.replicas, self.names)
+        self.window = None
+        if recipe.window > 1:
+            self.window = Window(list(self.dense.values()), inventory.fsdp_modules)
+
         by_rule = defaultdict(list)
+        self.dense_shares: defaultdict[tuple[str, Spread], list[Tensor]] = defaultdict(list)
         for group in plan.groups:
             by_rule[group.rule.name].append(group)
+            owner = group.rule.name if recipe.tracks_norms else "dense"
+            for parameter in (self.dense[name] for name in group.parameters if name in self.dense):
+                self.dense_shares[owner, spread_of(parameter)].append(parameter)
         self.rules = {name: RuleGroups(groups, named) for name, groups in by_rule.items()}
-        live = {id(planned): group for planned, group in zip(plan.groups, self.groups, strict=True)}
-        self.instances = [
-            DenseInstance(instance, [live[id(g)] for g in instance.groups], plan.recipe, report)
-            for instance in plan.instances
-        ]
-        self.closure_instance = self._find_closure_instance()
+        self.masters = MasterWeights(self.names)
+        self.instances = self._make_instances(report)
         self.averages = None
-        if plan.recipe.averaging:
-            self.averages = MovingAverage(plan.recipe.averaging, self.dense, inventory.fsdp_modules)
+        if recipe.averaging:
+            self.averages = MovingAverage(
+                recipe.averaging, self.dense, self.masters.copies, inventory
+            )
         self.tables = TableUpdaters(plan, inventory, self.rules, self.gradient_scale)
-        self.as_built = [options_of(group) for group in self.groups]
+        self.as_built = [copy.deepcopy(options_of(group)) for group in self.groups]
         """Each group's options as the config gave them, before any scheduler of the user's."""
+        self._has_told_of_halves = any(map(is_half, self.dense.values()))
+        self._check_closure_is_alone()
+        self.plan = replace(plan, diagnostics=tuple(report.diagnostics))
         self.follow_clock()
+
+    def _make_instances(self, report: Report) -> list[DenseInstance]:
+        recipe, instances = self.recipe, []
+        live = {
+            id(planned): group for planned, group in zip(self.plan.groups, self.groups, strict=True)
+        }
+        wrappers = self.replicas.find_wrappers() if recipe.shards_state else []
+        for planned in self.plan.instances:
+            groups, sharding = [live[id(group)] for group in planned.groups], None
+            if recipe.shards_state:
+                ranks = wrappers[0].process_group if wrappers else None
+                span = recipe.at("dense_optimizer", "enable_state_sharding")
+                sharding = StateSharding(groups, ranks, span)
+            instances.append(
+                DenseInstance(planned, groups, recipe, self.names, self.masters, sharding)
+            )
+            instances[-1].check(report)
+        return instances
 
     @property
     def groups(self) -> list[ParamGroup]:
@@ -71,13 +119,13 @@ class Parts:
     def stateful(self) -> list[Stateful]:
         dense = (DenseState(instance, self.names) for instance in self.instances)
         optional: list[Stateful | None] = [self.averages, self.loss_scale]
-        return [self.clock, TableState(self.tables.updaters), *dense, *filter(None, optional)]
+        counts = [self.clock, self.skips, self.loss_weights]
+        tables = TableState(self.tables.updaters)
+        return [*counts, tables, *dense, self.masters, *filter(None, optional)]
 
     def live_state(self) -> dict[Tensor, Entry]:
         """The state on this rank, as `optimizer.state` shows it."""
-        state: dict[Tensor, Entry] = {
-            p: i.local.state[p] for i in self.instances for p in i.owned()
-        }
+        state = {p: instance.moments[p] for instance in self.instances for p in instance.owned}
         tables = TableState(self.tables.updaters).entries()
         return state | {table.parameter: entry for table, entry in tables.items()}
 
@@ -93,22 +141,60 @@ class Parts:
     def learning_rates(self) -> dict[str, float]:
         return {name: rule.current_rate() for name, rule in self.rules.items()}
 
-    def reach_epoch(self, epoch: int) -> None:
-        self.learning_rates()  # reports a write before it is overwritten
-        self.clock.epoch, self.clock.epochs_are_driven = max(self.clock.epoch, epoch), True
-        self.follow_clock()
-
-    def _find_closure_instance(self) -> DenseInstance | None:
-        found, recipe = next((i for i in self.instances if i.needs_closure), None), self.recipe
-        is_alone = found and len(found.groups) == len(self.plan.groups)
-        if found and (not is_alone or recipe.window > 1 or recipe.loss_scaling or recipe.clipping):
-            raise mistake(
-                "conflict",
-                f"`{type(found.local).__name__}` computes its own gradients",
-                "it cannot go with other rules, tables, clipping, accumulation or loss scaling",
-                recipe.at("dense_optimizer"),
-            )
+    def settings(self) -> dict[str, float]:
+        """Each rate of the next update, and each other setting that follows a curve."""
+        found = {f"lr/{name}": rate for name, rate in self.learning_rates().items()}
+        for name, rule in self.rules.items():
+            found |= {f"{setting}/{name}": value for setting, value in rule.scheduled.items()}
         return found
+
+    def follow_model(self, anyway: bool = False) -> None:
+        """Catch up with a host that has moved or converted it since the build."""
+        have_changed = [instance.follow_model(anyway) for instance in self.instances]
+        if any(have_changed) and not self._has_told_of_halves:
+            report, facts = Report(), (facts_of(p, (name,)) for name, p in self.dense.items())
+            check_native_halves(self.recipe, facts, report)
+            self._has_told_of_halves = bool(report.diagnostics)
+            report.conclude()
+
+    def watch_ddp(self) -> None:
+        """Call once training has begun, and so any host has wrapped the model."""
+        if self.window is None or self.window.unsynced:
+            return
+        for wrapper in self.replicas.wrappers:
+            averaged = dict.fromkeys(self.replicas.averaged_by(wrapper))
+            dense = [parameter for parameter in self.dense.values() if parameter in averaged]
+            plain = (u for u in self.tables.updaters if not u.tables[0].is_in_kernel)
+            updaters = [updater for updater in plain if updater.tables[0].parameter in averaged]
+            self.window.unsynced.append(UnsyncedSums(wrapper, dense, updaters, self.window.sums))
+
+    @property
+    def closure_use(self) -> ClosureUse | None:
+        return next(filter(None, (instance.closure_use for instance in self.instances)), None)
+
+    def closure_obstacles(self) -> list[str]:
+        """What an optimizer that computes its own gradients would bypass."""
+        recipe = self.recipe
+        obstacles = {
+            "other optimizers or tables": len(self.instances) > 1 or self.tables.trained,
+            "`gradient_accumulation_steps`": recipe.window > 1,
+            "`grad_clipping`": recipe.clipping,
+            "`grad_scaler`": recipe.loss_scaling,
+            "`on_nonfinite`": recipe.on_nonfinite != "APPLY",
+            "`track_grad_norms`": recipe.tracks_norms,
+            "`half_precision`": recipe.widens,
+        }
+        return [name for name, is_there in obstacles.items() if is_there]
+
+    def _check_closure_is_alone(self) -> None:
+        for instance in self.instances:
+            if instance.closure_use == "needed" and (obstacles := self.closure_obstacles()):
+                raise mistake(
+                    "conflict",
+                    f"`{type(instance.optimizer).__name__}` computes its own gradients",
+                    f"it cannot go with {' or '.join(obstacles)}",
+                    self.recipe.at("dense_optimizer"),
+                )
 
 
 class MadeOfParts(torch.optim.Optimizer):

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import torch
+from torch import Tensor
+
 from tzopt.diagnostics import listing, warn
+from tzopt.model.shards import Spread
 from tzopt.plan.plan import Plan
 from tzopt.runtime.groups import RuleGroups, options_of
 from tzopt.runtime.inventory import Inventory
+from tzopt.runtime.norms import Share
 from tzopt.tables.at_step import DataParallelKernel, FrozenTables, GradientScale, ModuleTable
 from tzopt.tables.captured import CapturedKernel, FrozenKernel
 from tzopt.tables.fused import FusedKernel, verify
+from tzopt.tables.table import Table
 from tzopt.tables.updater import Updater
 
 # What a loop may write into every group, expecting it to count.
-_USUAL_OPTIONS = ("weight_decay", "momentum", "betas", "beta1", "beta2", "eps", "max_gradient")
+_USUAL_OPTIONS = (
+    *("weight_decay", "momentum", "betas", "beta1", "beta2", "eps", "maximize", "lr_scale"),
+    *("gradient_clipping", "max_gradient", "initial_accumulator_value"),
+)
 
 
 class TableUpdaters:
@@ -27,6 +36,7 @@ class TableUpdaters:
     ) -> None:
         self._rules = {name: own for name, own in rules.items() if own.rule.side == "sparse"}
         self._reported: set[str] = set()
+        self._rounds_at_random = plan.recipe.rounds_tables_at_random is not False
         self._options = {
             name: own.rule.spec.options(own.rule.settings) for name, own in self._rules.items()
         }
@@ -37,7 +47,7 @@ class TableUpdaters:
         self.trained = [table for table in inventory.tables if self.assignments[table].update]
         self._in_backward = {a.rule.name for a in plan.assignments if a.update == "IN_BACKWARD"}
         for kernel in inventory.kernels:
-            verify(kernel, [self.assignments[table] for table in kernel.tables])
+            verify(kernel, [self.assignments[table] for table in kernel.tables], plan.recipe)
 
         self.updaters: list[Updater] = []
         for kernel in inventory.kernels:
@@ -61,10 +71,36 @@ class TableUpdaters:
             if updater.scaler_proxy is not None:
                 rules[updater.rule.name].groups[0]["params"].append(updater.scaler_proxy)
 
-    def update(self) -> None:
-        options = {name: self._current_options(name) for name in self._rules}
+    @property
+    def updates_in_backward(self) -> bool:
+        return bool(self._in_backward)
+
+    @property
+    def clips_in_backward(self) -> bool:
+        return any(own.rule.settings["gradient_clipping"] for own in self._rules.values())
+
+    def shares(self, by_rule: bool) -> list[Share]:
+        """The gradients of the next update. Every rank has the same list, whichever its shards."""
+        found: dict[tuple[str, Spread, torch.device], list[Tensor]] = {}
+
+        def place(table: Table) -> list[Tensor]:
+            owner = self.assignments[table].rule.name if by_rule else "sparse"
+            spread = (table.ranks,) if table.pieces and table.ranks and table.world_size > 1 else ()
+            return found.setdefault((owner, spread, torch.device(table.facts.device)), [])
+
+        for table in self.trained:
+            if self.assignments[table].update == "AT_STEP":
+                place(table)
         for updater in self.updaters:
-            updater.update(options.get(updater.rule.name, {}))
+            if gradients := updater.gradients():
+                place(updater.tables[0]).extend(gradients)
+        return [Share(*key, tensors) for key, tensors in found.items()]
+
+    def update(self, update: int) -> None:
+        options = {name: self._current_options(name) for name in self._rules}
+        seed = update if self._rounds_at_random else None
+        for updater in self.updaters:
+            updater.update(options.get(updater.rule.name, {}), seed)
 
     def push_rates(self) -> None:
         for updater in self.updaters:
@@ -74,7 +110,12 @@ class TableUpdaters:
     def _current_options(self, rule: str) -> dict[str, object]:
         group, built = options_of(self._rules[rule].groups[0]), self._options[rule]
         lost = [key for key in _USUAL_OPTIONS if key not in built and group.get(key)]
-        cause = "its optimizer reads no such option"
+        cause = "its optimizer reads no such option after the build"
+        if (
+            group.get("weight_decay_mode") == "NONE"
+            and group["weight_decay"] != built["weight_decay"]
+        ):
+            lost, cause = ["weight_decay"], "its `weight_decay_mode` is NONE"
         if not lost and rule in self._in_backward:
             lost = [key for key in built if group[key] != built[key]]
             cause = "the fused kernel takes only the rate from its group; set `update: AT_STEP`"

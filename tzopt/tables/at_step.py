@@ -54,10 +54,14 @@ class AtStep(Updater):
     def gradients(self) -> list[Tensor]:
         return [gradient.values for matrix in self.matrices if (gradient := matrix.gradient())]
 
-    def update(self, options: Settings) -> None:
+    def average_over(self, ranks: dist.ProcessGroup) -> None:
+        for matrix in self.matrices:
+            matrix.average_over(ranks)
+
+    def update(self, options: Settings, seed: int | None) -> None:
         self._steps = {table: step + 1 for table, step in self._steps.items()}
         for matrix in self.matrices:
-            matrix.update(options, self._steps)
+            matrix.update(options, self._steps, seed)
 
     def discard(self) -> None:
         for matrix in self.matrices:

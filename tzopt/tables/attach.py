@@ -12,6 +12,7 @@ from tzopt.diagnostics import Report, listing, mistake
 from tzopt.diagnostics.places import MODEL
 from tzopt.plan.facts import TableFacts
 from tzopt.plan.plan import Assignment
+from tzopt.resolve.recipe import Recipe
 from tzopt.tables import discover, fused, internals
 from tzopt.tables.table import Attachment, Table
 
@@ -33,12 +34,14 @@ def check_attachable(tables: Sequence[Table]) -> None:
         raise mistake("wrong-order", f"{message}`apply_optimizer_in_backward`", _ORDER)
 
 
-def attach_tables(tables: Sequence[Table], assignments: Sequence[Assignment], device: str) -> None:
+def attach_tables(
+    tables: Sequence[Table], assignments: Sequence[Assignment], recipe: Recipe, device: str
+) -> None:
     by_name = {assignment.name: assignment for assignment in assignments}
     attachments: defaultdict[nn.Module, dict[str, Attachment]] = defaultdict(dict)
     for table in tables:
         if table.collection is not None:
-            fused.tag_for_sharding(table, by_name[table.facts.parameter])
+            fused.tag_for_sharding(table, by_name[table.facts.parameter], recipe)
             weight = table.parameter if table.parameter.is_meta else None
             attachment = Attachment(device, table.facts.trainable, weight)
             attachments[table.collection][table.name] = attachment

@@ -11,6 +11,7 @@ import torch
 from tzopt.catalog.sparse import SPARSE, is_row_state
 from tzopt.diagnostics import listing, mistake, warn
 from tzopt.plan.plan import Assignment
+from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
 from tzopt.tables import internals
 from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
@@ -18,8 +19,8 @@ from tzopt.tables.table import Kernel, Shard, Table
 from tzopt.tables.updater import Hook, Updater
 
 
-def tag_for_sharding(table: Table, assignment: Assignment) -> None:
-    cls, kwargs = _kernel_arguments(assignment)
+def tag_for_sharding(table: Table, assignment: Assignment, recipe: Recipe) -> None:
+    cls, kwargs = _kernel_arguments(assignment, recipe)
     if assignment.update == "AT_STEP" and hasattr(table.collection, "embedding_bags"):
         # The planner sizes state by the class. Only pooled collections let the kernel differ.
         kwargs["optimizer"] = _kernel_type(cls)
@@ -27,13 +28,13 @@ def tag_for_sharding(table: Table, assignment: Assignment) -> None:
     internals.tag(table.parameter, cls, kwargs, assignment.rule.name)
 
 
-def verify(kernel: Kernel, assignments: list[Assignment]) -> None:
+def verify(kernel: Kernel, assignments: list[Assignment], recipe: Recipe) -> None:
     """Hold a kernel against the plan of its tables."""
     problem = None
     if len({assignment.rule.name for assignment in assignments}) > 1:
         problem = "they have different rules, but share a kernel"
     elif kernel.tables[0].facts.placement == "sharded":
-        cls, kwargs = _kernel_arguments(assignments[0])
+        cls, kwargs = _kernel_arguments(assignments[0], recipe)
         del kwargs["lr"]  # the updater sets it before each lookup
         made = {"optimizer": kernel.module.optimizer, **kernel.module.optimizer_args._asdict()}
         for name, value in {"optimizer": _kernel_type(cls), **kwargs}.items():
@@ -52,10 +53,13 @@ def verify(kernel: Kernel, assignments: list[Assignment]) -> None:
         )
 
 
-def _kernel_arguments(assignment: Assignment) -> tuple[Any, dict[str, Any]]:
+def _kernel_arguments(assignment: Assignment, recipe: Recipe) -> tuple[Any, dict[str, Any]]:
     rule = assignment.rule
     if assignment.update == "IN_BACKWARD":
-        return sparse_class_and_kwargs(rule.sparse_spec, rule.lr, rule.settings)
+        settings = rule.settings
+        if recipe.rounds_tables_at_random is not None:
+            settings["stochastic_rounding"] = recipe.rounds_tables_at_random
+        return sparse_class_and_kwargs(rule.sparse_spec, rule.lr, settings)
     # Its backward will never run. This one keeps no state, and would change nothing if it did.
     return sparse_class_and_kwargs(SPARSE["sgd"], 0.0, {})
 

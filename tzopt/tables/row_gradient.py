@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -58,6 +59,26 @@ class RowTerms(NamedTuple):
 
 
 AnyRowGradient = RowGradient | RowTerms
+
+
+def mean_over_ranks(own: RowGradient, ranks: dist.ProcessGroup) -> RowGradient:
+    """It sends the rows that were looked up, and so costs by the batch rather than the table."""
+
+    def gathered(mine: Tensor) -> list[Tensor]:
+        everyones = [torch.empty_like(mine) for _ in range(ranks.size())]
+        dist.all_gather(everyones, mine, ranks)
+        return everyones
+
+    counts = torch.cat(gathered(own.ids.new_tensor([len(own.ids)]))).tolist()
+    if not any(counts):
+        return own
+    padding = max(counts) - len(own.ids)
+    padded = functional.pad(own.ids, (0, padding)), functional.pad(own.values, (0, 0, 0, padding))
+    ids, values = (
+        torch.cat([part[:count] for part, count in zip(gathered(mine), counts, strict=True)])
+        for mine in padded
+    )
+    return sort_by_row(ids, values.div_(ranks.size())).summed()
 
 
 def sort_by_row(

@@ -7,13 +7,16 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from tzopt.algorithms import rows as formulas
+from tzopt.algorithms.rounding import first_counter, round_at_random
 from tzopt.catalog.optimizer import Settings
 from tzopt.catalog.sparse import is_row_state
+from tzopt.model.shards import is_half
 from tzopt.resolve.rule import Rule
-from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sort_by_row
+from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, mean_over_ranks, sort_by_row
 from tzopt.tables.table import Offset, Shard, Table
 
 # How many values of each operand are updated at once. On a CPU they stay in the cache through a
@@ -43,6 +46,7 @@ class RowMatrix:
         self.first_rows = [0, *accumulate(member.rows for member in members)][:-1]
         self.pending: list[AnyRowGradient] = []
         self._rule = rule
+        self._first_counters: Tensor | None = None
         rows, dim = weight.shape
         self._dtype = torch.promote_types(weight.dtype, torch.float32)
         self._state = {
@@ -76,7 +80,13 @@ class RowMatrix:
         kept = stays[self._member_of(ids)]
         return RowGradient(ids[kept], values[kept])
 
-    def update(self, options: Settings, steps: dict[Table, int]) -> None:
+    def average_over(self, ranks: dist.ProcessGroup) -> None:
+        nothing = self.weight.new_empty(0, self.weight.shape[1], dtype=self._dtype)
+        own = self.gradient() or RowGradient(nothing.new_empty(0, dtype=torch.long), nothing)
+        mean = mean_over_ranks(own, ranks)
+        self.pending = [mean] if len(mean.ids) else []
+
+    def update(self, options: Settings, steps: dict[Table, int], seed: int | None) -> None:
         gradient = self.pending[0] if len(self.pending) == 1 else self.gradient()
         if gradient is None:
             return
@@ -94,9 +104,28 @@ class RowMatrix:
             wide = weight.to(self._dtype)
             count = {"step": self._step_of(ids, steps)} if counts_steps else {}
             formula(wide, values, *state, **count, **options)
+            if seed is not None and is_half(weight):
+                round_at_random(wide, weight.dtype, self._counters(ids, seed))
             for target, changed in zip(words, (wide.to(weight.dtype), *state), strict=True):
                 # Not `index_copy_`, which leaves anything as small as a chunk to one thread.
                 target.index_put_((ids,), changed.view(target.dtype))
+
+    def _counters(self, ids: Tensor, seed: int) -> Tensor:
+        """They go by a value's place in its whole table, so no sharding changes the draws."""
+        if self._first_counters is None or self._first_counters.device != ids.device:
+            starts = [
+                first_counter(table.facts.parameter) + (row - first) * table.facts.shape[1] + column
+                for (table, (row, column), _), first in zip(
+                    self.members, self.first_rows, strict=True
+                )
+            ]
+            widths = [member.table.facts.shape[1] for member in self.members]
+            self._first_counters = ids.new_tensor([starts, widths])
+        start, width = self._first_counters[:, self._member_of(ids)]
+        rows: Tensor = (start + ids * width + first_counter(seed)).int()
+        return rows[:, None] + torch.arange(
+            self.weight.shape[1], dtype=rows.dtype, device=ids.device
+        )
 
     def _step_of(self, ids: Tensor, steps: dict[Table, int]) -> formulas.Step:
         counts = [steps[member.table] for member in self.members]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.utils.hooks import RemovableHandle
 
 from tzopt.catalog.optimizer import Settings
@@ -83,8 +84,14 @@ class Updater:
         """The summed row gradients of the next update, to be changed in place."""
         return []
 
-    def update(self, options: Settings) -> None:
-        """Apply the gathered gradients, with `lr` and the rest as its group has them now."""
+    def average_over(self, ranks: ProcessGroup) -> None:
+        """Make the gathered gradients the mean over these ranks, where DDP has not."""
+
+    def update(self, options: Settings, seed: int | None) -> None:
+        """Apply the gathered gradients, with `lr` and the rest as its group has them now.
+
+        With a `seed`, half-precision rows are rounded at random.
+        """
 
     def discard(self) -> None:
         """Drop the gathered gradients."""

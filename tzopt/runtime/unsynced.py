@@ -1,0 +1,96 @@
+"""Accumulation under DDP's `no_sync()`, with one all-reduce in a window.
+
+DDP averages whatever is in `.grad` at the end of a synchronised backward pass, but `step()` has
+taken the earlier gradients away by then. So as such a pass begins, they are put back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from tzopt.model.batches import Flat, batches, wide_dtype
+from tzopt.tables.updater import Hook, Updater
+
+_MOST_IN_A_MESSAGE = 2**26
+
+
+class UnsyncedSums:
+    """Averaging what is equal on all ranks changes nothing, so in doubt, a sum is averaged."""
+
+    def __init__(
+        self,
+        wrapper: DistributedDataParallel,
+        parameters: Sequence[Tensor],
+        updaters: Sequence[Updater],
+        sums: dict[Tensor, Tensor],
+    ) -> None:
+        self._wrapper, self._sums = wrapper, sums
+        self._parameters, self._updaters = parameters, updaters
+        self._hooks: list[RemovableHandle] = []
+        self._is_lent = self._sums_differ = self._rows_differ = False
+        self.is_syncing: bool = wrapper.require_forward_param_sync
+        wrapper.register_forward_pre_hook(Hook(self._before_forward))
+
+    def _before_forward(self, wrapper: DistributedDataParallel, _: object) -> None:
+        if torch.is_grad_enabled():
+            self.is_syncing = wrapper.require_backward_grad_sync
+
+    def _before_gradient(self, _: Tensor) -> None:
+        """All at once, for DDP also averages the parameters that this pass does not reach."""
+        if not self.is_syncing or self._is_lent:
+            return
+        self._is_lent = True
+        for parameter in self._parameters:
+            if (total := self._sums.get(parameter)) is not None:
+                lent = total.to(parameter.dtype, copy=True)
+                parameter.grad = lent if parameter.grad is None else lent.add_(parameter.grad)
+
+    def zero_grad(self) -> None:
+        self._is_lent = False
+
+    def end_micro_batch(self) -> None:
+        """Call before the gradients are added to the sums."""
+        if self._is_lent:
+            for parameter in self._parameters:
+                if parameter.grad is not None:
+                    self._sums.pop(parameter, None)
+            self._stop_lending()
+        if not self.is_syncing:
+            self._sums_differ = self._rows_differ = True
+            if not self._hooks:
+                trainable = (p for p in self._wrapper.parameters() if p.requires_grad and p.is_leaf)
+                self._hooks = [p.register_hook(self._before_gradient) for p in trainable]
+
+    def reduce(self) -> None:
+        if self._sums_differ:
+            for batch in batches(self._parameters, _MOST_IN_A_MESSAGE):
+                self._reduce(batch)
+        if self._rows_differ:
+            for updater in self._updaters:
+                updater.average_over(self._wrapper.process_group)
+
+    def _reduce(self, batch: list[Tensor]) -> None:
+        ranks, dtype = self._wrapper.process_group, wide_dtype(batch[0])
+        # A parameter that no rank has a gradient for must get none, or it would decay.
+        has_any = torch.tensor([p in self._sums for p in batch], dtype=dtype).to(batch[0].device)
+        sums = [torch.zeros_like(p, dtype=dtype).add_(self._sums.pop(p, 0)) for p in batch]
+        flat = Flat([*sums, has_any])
+        dist.all_reduce(flat.values.div_(ranks.size()), group=ranks)
+        for parameter, mean, share in zip(batch, flat.views, flat.views[-1].tolist(), strict=False):
+            if share:
+                self._sums[parameter] = mean
+
+    def clear(self) -> None:
+        self._stop_lending()
+        self._rows_differ = False
+
+    def _stop_lending(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks, self._is_lent, self._sums_differ = [], False, False
