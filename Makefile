@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 CONFIGS ?= configs/
 RANKS ?= 1
+# Left empty, a second device is simulated.
+DEVICE ?=
 CONFORMANCE ?= ../shared/conformance/run.py
 
 # torch and FBGEMM are compiled against each other, so these three move together.
@@ -31,8 +33,9 @@ demo: $(VENV)/.full  ## Check a config and train a recommender from it, on RANKS
 TORCHRUN = -m torch.distributed.run --nproc-per-node $(RANKS) \
 	--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1
 
-test: $(VENV)/.full  ## Run the tests
+test: $(VENV)/.full  ## Run the tests; with DEVICE=cuda, those of tests/device on a GPU
 	TABLES=$(TABLES) $(BIN)/python -m pytest -q -n 2 --dist loadfile
+	TABLES=$(TABLES) DEVICE=$(DEVICE) $(BIN)/python -m pytest -q -n 2 tests/device
 
 lint: $(VENV)/.full  ## Check style, types, layers, the schema and generated files
 	$(BIN)/ruff check .

@@ -29,16 +29,23 @@ from tzopt.resolve.rule import Rule
 from tzopt.runtime.dense import measure_plugin_state
 from tzopt.runtime.inventory import Inventory, facts_of
 from tzopt.runtime.parts import Parts
-from tzopt.tables.attach import attach_tables, check_attachable, check_attached, once_sharded
+from tzopt.tables.attach import (
+    attach_tables,
+    check_attachable,
+    check_attached,
+    once_sharded,
+    planner_constraints,
+)
 
 logger = logging.getLogger("tzopt")
 
 
-def attach(config: TrainConfig, model: nn.Module, device: torch.device | str) -> None:
+def attach(config: TrainConfig, model: nn.Module, device: torch.device | str) -> dict[str, Any]:
     """Prepare a model's TorchRec tables for sharding onto `device`.
 
     Call it once, before the planner and `DistributedModelParallel`: sharding builds each table's
-    optimizer into a kernel, where it can no longer be changed.
+    optimizer into a kernel, where it can no longer be changed. It returns the `constraints` that
+    the planner needs for this config, by table name.
     """
     with checking(config) as (recipe, _):
         tables, device = Inventory(model).tables, torch.device(device).type
@@ -47,6 +54,7 @@ def attach(config: TrainConfig, model: nn.Module, device: torch.device | str) ->
         assignments = plan_tables(recipe, [once_sharded(t, device) for t in tables], report)
         report.raise_errors()
     attach_tables(tables, assignments, recipe, device)
+    return planner_constraints(tables, assignments)
 
 
 def build(
@@ -97,7 +105,7 @@ def preview(recipe: Recipe, model: nn.Module, device: str) -> Plan:
     """The Plan that `build` would make, were the model on `device` and its collections sharded."""
     inventory, report = Inventory(model), Report()
     facts = _facts(inventory)
-    parameters = [replace(parameter, device=device) for parameter in facts.parameters]
+    parameters = [replace(p, device=device, lacks_kernels=()) for p in facts.parameters]
     tables = [once_sharded(table, device) for table in inventory.tables]
     plan = make_plan(recipe, replace(facts, parameters=parameters, tables=tables), report)
     report.conclude()

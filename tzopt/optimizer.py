@@ -68,7 +68,7 @@ class Optimizer(MadeOfParts):
         """
         parts = self._parts
         parts.norm_watch.look()
-        found: dict[str, float] = {"updates": self.updates, "skipped_updates": parts.skips.total}
+        found: dict[str, Any] = {"updates": self.updates, "skipped_updates": parts.skips.total}
         if parts.loss_scale:
             found["loss_scale"] = parts.loss_scale.scale
         found |= (parts.last.settings or parts.settings()) | parts.last.measured()
@@ -120,9 +120,10 @@ class Optimizer(MadeOfParts):
         # An outside `GradScaler` sets these two for the length of the call.
         found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         self._guards.before_step(has_outside_scaler=found_inf is not None)
-        unscale = 1.0 if scale is None else 1 / float(scale)
+        if found_inf is not None and scale is not None:  # with one wait for both
+            found_inf, scale = torch.stack([found_inf.reshape(()), scale.reshape(())]).tolist()
         with self._publishing_state():
-            step.take_micro_batch(parts, unscale, bool(found_inf))
+            step.take_micro_batch(parts, 1.0 if scale is None else 1 / scale, bool(found_inf))
         return loss
 
     def flush(self) -> None:
@@ -149,6 +150,7 @@ class Optimizer(MadeOfParts):
                     raise RuntimeError(f"call `{mode}()` outside `averaged_weights()`")
                 parts.follow_model()
                 instance.switch_to(mode)
+                parts.inventory.reshard()
                 torch.clear_autocast_cache()
 
     @property

@@ -9,8 +9,8 @@ import torch
 from torch.nn import Parameter
 from torch.testing import assert_close
 
-from tzopt.algorithms import parameterwise
 from tzopt.algorithms.adabelief import AdaBelief
+from tzopt.model import batches
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "optax.json").read_text())["adabelief"]
 SETTINGS = {"lr": 0.05, "betas": (0.9, 0.99), "eps": 1e-3, "eps_root": 1e-8, "weight_decay": 0.1}
@@ -52,7 +52,7 @@ def test_equals_optax(name, dtype, tolerance):
 def test_shape_strides_and_blocks_do_not_matter(shape, strided, monkeypatch):
     flat = Parameter(noise(shape).flatten())
     train(adabelief([flat]))
-    monkeypatch.setattr(parameterwise, "_CHUNK_ELEMENTS_PER_THREAD", 16 // torch.get_num_threads())
+    monkeypatch.setattr(batches, "_CPU_BATCH", 16)
     param = Parameter(torch.stack([noise(shape)] * 2, -1)[..., 0] if strided else noise(shape))
     train(adabelief([param]))
     assert_close(param.flatten(), flat)

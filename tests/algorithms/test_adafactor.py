@@ -10,9 +10,9 @@ import transformers.optimization
 from torch.nn import Parameter
 from torch.testing import assert_close
 
-from tzopt.algorithms import parameterwise
 from tzopt.algorithms.adabelief import AdaBelief
 from tzopt.algorithms.adafactor import Adafactor
+from tzopt.model import batches
 
 DEFAULTS = {
     "lr": 0.05,
@@ -69,8 +69,7 @@ def fresh(shapes=SHAPES, dtype=torch.float32):
 @pytest.fixture(params=["whole", "in chunks"])
 def either_way(request, monkeypatch):
     if request.param == "in chunks":
-        size = 32 // torch.get_num_threads()
-        monkeypatch.setattr(parameterwise, "_CHUNK_ELEMENTS_PER_THREAD", size)
+        monkeypatch.setattr(batches, "_CPU_BATCH", 32)
 
 
 @pytest.mark.usefixtures("either_way")
@@ -85,6 +84,22 @@ def test_weights_and_state_equal_transformers(recipe, dtype, tolerance):
         state["step"] = torch.tensor(state["step"])
         del state["RMS"]
         assert_close(ours.state[param], state, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_parameters_of_one_shape_keep_their_own_norms(recipe):
+    def trained(build):
+        shapes = [(), (3,), (2, 5), (2, 2, 3)] * 3
+        params = [Parameter(noise(shape, n).double() * n) for n, shape in enumerate(shapes)]
+        optimizer = build(params, **RECIPES[recipe])
+        for step in range(4):
+            for n, param in enumerate(params):
+                param.grad = noise(param.shape, 20 * step + n).double() * (n + 1) ** step
+            optimizer.step()
+        return params
+
+    assert_close(trained(adafactor), trained(reference), rtol=1e-11, atol=1e-11)
 
 
 @pytest.mark.usefixtures("two_threads")
@@ -160,12 +175,12 @@ def test_follows_transformers_through_t5_training():
         vocab_size=64, d_model=16, d_kv=4, d_ff=32, num_layers=1, decoder_start_token_id=0
     )
     start = transformers.T5ForConditionalGeneration(config).eval()
-    batches = torch.randint(1, 32, (20, 4, 6))
+    data = torch.randint(1, 32, (20, 4, 6))
 
     def losses(build):
         model = copy.deepcopy(start)
         optimizer = build(model.parameters(), lr=0.01)
-        for batch in batches:
+        for batch in data:
             optimizer.zero_grad()
             loss = model(input_ids=batch, labels=batch).loss
             loss.backward()
@@ -238,13 +253,13 @@ def compare_sharded_with_whole(rank, folder):
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
     torch.set_num_threads(1)
-    parameterwise._CHUNK_ELEMENTS_PER_THREAD = 16
+    batches._CPU_BATCH = 63
     store, timeout = (folder / "store").as_uri(), timedelta(seconds=60)
     dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
     line = dist.init_device_mesh("cpu", (2,))
     grid = dist.init_device_mesh("cpu", (1, 2))
-    # Even, uneven and empty shards; 19 rows are cut into blocks on one rank only.
-    shapes = [(1,), (5,), (4, 3), (19, 7), (1, 6), (3, 4, 5), (1, 3, 1)]
+    # Even, uneven and empty shards; two are stacked, and one rank cuts 19 rows into blocks.
+    shapes = [(1,), (5,), (4, 3), (4, 3), (19, 7), (1, 6), (3, 4, 5), (1, 3, 1)]
 
     def fsdp():
         model = torch.nn.Module()

@@ -1,6 +1,7 @@
 """Accumulation: weights, windows that are not full, and micro-batches without gradient sync."""
 
 import contextlib
+import copy
 import math
 from unittest import mock
 
@@ -76,6 +77,13 @@ class TestWeights:
         optimizer.scale(model.w.sum(), weight=100).backward()
         self.weighted(optimizer, model, 2.0, 3)
         assert model.w.item() == pytest.approx(0.8)
+
+    def test_an_empty_first_micro_batch_does_not_overflow_fp16(self):
+        model, rest = ones(1, dtype=torch.float16), "gradient_accumulation_steps: 2"
+        optimizer = build(f"{SGD} half_precision: MASTER_WEIGHTS", model, rest)
+        for weight in 0, 40_000:
+            self.weighted(optimizer, model, 5.0, weight)
+        assert model.w.item() == 0.5
 
     def test_misuse_is_refused(self):
         optimizer = build(SGD, model := ones(1), "gradient_accumulation_steps: 2")
@@ -188,8 +196,8 @@ class Branches(nn.Module):
         self.table = nn.Embedding.from_pretrained(torch.ones(4, 1), freeze=False, sparse=True)
 
     def forward(self, branch, row):
-        # Times 1, or both would share a gradient that DDP divides in place.
-        return self.branches[branch].sum() + (1 * self.table(torch.tensor([row]))).sum()
+        # Both get the same tensor as their gradient, which DDP would divide in place.
+        return self.branches[branch].sum() + self.table(torch.tensor([row])).sum()
 
 
 def with_unused_parameters(ends_synced):
@@ -208,6 +216,43 @@ def with_unused_parameters(ends_synced):
 def test_no_sync_with_tables_and_parameters_that_a_pass_does_not_reach(two_ranks, ends_synced):
     expected = [1 - 0.4 * 1.25, 1 - 0.4 * 1.75, 1, 0.9, 0.9, 0.8, 1]
     assert two_ranks(with_unused_parameters, ends_synced) == [pytest.approx(expected)] * 2
+
+
+def unused_after_a_flush():
+    model = nn.parallel.DistributedDataParallel(Branches(), find_unused_parameters=True)
+    rest = "sparse_optimizer { sgd_optimizer { lr: 0.4 } } gradient_accumulation_steps: 2"
+    optimizer = build("sgd_optimizer { lr: 0.25 momentum: 0 weight_decay: 1 }", model, rest)
+    for branch, is_synced in [(rank_and_size()[0], False), (2, True), (2, True)]:
+        with contextlib.nullcontext() if is_synced else model.no_sync():
+            model(branch, 0).backward()
+        optimizer.step()
+        optimizer.flush()
+    return [parameter.item() for parameter in model.module.branches]
+
+
+def test_a_parameter_may_go_unused_after_an_unsynchronised_flush(two_ranks):
+    assert two_ranks(unused_after_a_flush) == [[0.625, 0.625, 0.5 * 0.75 - 0.25]] * 2
+
+
+def with_gathered_weights(interlude):
+    optimizer = build(ADAM, model := wrap(make_model(), "fsdp"), "gradient_accumulation_steps: 2")
+    saved = copy.deepcopy(optimizer.state_dict())
+    model.set_reshard_after_backward(False)
+    for batch in BATCHES:
+        with no_sync(model):
+            if interlude == "rollback" and not optimizer.updates:
+                loss_of(model, BATCHES[-1]).backward()
+                optimizer.step()
+                optimizer.load_state_dict(saved)
+            loss_of(model, batch[rank_and_size()[0] :: 2]).backward()
+        optimizer.step()
+        optimizer.flush()
+    return weights_of(model)
+
+
+@pytest.mark.parametrize("interlude", [None, "rollback"])
+def test_fsdp_keeps_no_old_weights_or_gradients_past_a_flush_or_a_load(two_ranks, interlude):
+    assert_same(two_ranks(with_gathered_weights, interlude), [by_hand(adam, BATCHES)] * 2, 1e-4)
 
 
 def with_an_outside_scaler():

@@ -13,7 +13,7 @@ BUILT_IN = [name for name, spec in DENSE.items() if not spec.is_plugin]
 
 
 def make_model(width=5):
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         layers = OrderedDict(
             encoder=nn.Linear(4, width), norm=nn.LayerNorm(width), decoder=nn.Linear(width, 1)

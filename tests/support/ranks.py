@@ -9,8 +9,11 @@ import traceback
 import warnings
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
+
+_SKIPPED = "skipped: "
 
 if sys.platform == "linux":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -28,6 +31,8 @@ def _serve(rank, size, store, pipe):
         try:
             function, args = pipe.recv()
             pipe.send_bytes(pickle.dumps((function(*args), None)))
+        except pytest.skip.Exception as skip:
+            pipe.send_bytes(pickle.dumps((None, f"{_SKIPPED}{skip.msg}")))
         except BaseException:
             pipe.send_bytes(pickle.dumps((None, traceback.format_exc())))
 
@@ -48,6 +53,8 @@ class Pool:
             result, error = pickle.loads(ready[0].recv_bytes()) if ready else (None, "a rank hangs")
             if error:
                 self.close()  # the others may be stuck in a collective
+                if error.startswith(_SKIPPED):
+                    pytest.skip(error.removeprefix(_SKIPPED))
                 raise AssertionError(error)
             results[ready[0]] = result
         return [results[pipe] for pipe in self.workers]

@@ -94,16 +94,20 @@ class Recommender(nn.Module):
             configs = [config(torchrec.EmbeddingBagConfig, name, pooling=pooling) for name in DIMS]
             self.tables = torchrec.EmbeddingBagCollection(configs, lookup == "weighted", device)
 
+    @property
+    def device(self):
+        return self.head.weight.device
+
     def forward(self, samples):
         pooled = self._plain(samples) if self.is_plain else self._collections(samples)
         inputs = torch.cat([pooled[feature] for feature in TABLE_OF], dim=1).float()
-        targets = torch.tensor([sample["target"] for sample in samples])
+        targets = torch.tensor([sample["target"] for sample in samples]).to(self.device)
         return (self.head(inputs)[:, 0] - targets).square().mean()
 
     def _plain(self, samples):
         pooled = {}
         for feature, table in TABLE_OF.items():
-            ids, lengths, weights = flatten(samples, [feature])
+            ids, lengths, weights = (t.to(self.device) for t in flatten(samples, [feature]))
             if self.lookup == "sequence":
                 pooled[feature] = sum_bags(getattr(self, table)(ids), lengths)
             else:
@@ -112,7 +116,7 @@ class Recommender(nn.Module):
         return pooled
 
     def _collections(self, samples):
-        features = jagged(samples, self.lookup == "weighted")
+        features = jagged(samples, self.lookup == "weighted").to(self.device)
         if self.lookup != "sequence":
             return self.tables(features).to_dict()
         found = [collection(features) for collection in self.tables]
@@ -138,7 +142,7 @@ def sum_bags(rows, lengths):
     return torch.stack([bag.sum(0) for bag in rows.split(lengths.tolist())])
 
 
-def shard(model, placement, **arguments):
+def shard(model, placement, device=CPU, **arguments):
     """`placement` is a sharding type, or one for each table. Table-wise ones are all on rank 0."""
     from torchrec.distributed import DistributedModelParallel, sharding_plan
     from torchrec.distributed.types import ShardingPlan
@@ -156,28 +160,28 @@ def shard(model, placement, **arguments):
             names = [name.split(".")[1] for name, _ in module.named_parameters()]
             how = placement if isinstance(placement, dict) else dict.fromkeys(names, placement)
             plan[path] = sharding_plan.construct_module_sharding_plan(
-                module, {name: kinds[how[name]]() for name in names}, None, size, size, "cpu"
+                module, {name: kinds[how[name]]() for name in names}, None, size, size, device.type
             )
-    return DistributedModelParallel(model, device=CPU, plan=ShardingPlan(plan), **arguments)
+    return DistributedModelParallel(model, device=device, plan=ShardingPlan(plan), **arguments)
 
 
-def make_model(config, placement, lookup="sum", dtype="FP32", wrap=lambda model: model):
+def make_model(config, placement, lookup="sum", dtype="FP32", wrap=lambda model: model, device=CPU):
     """`placement` is plain, unsharded or as for `shard`. On two ranks, DDP wraps the first two."""
     if placement in ("plain", "unsharded"):
-        model = Recommender(lookup, None if placement == "plain" else CPU, dtype)
+        model = Recommender(lookup, None if placement == "plain" else CPU, dtype).to(device)
         model = nn.parallel.DistributedDataParallel(model) if rank_and_size()[1] > 1 else model
     else:
         model = wrap(Recommender(lookup, torch.device("meta"), dtype))
-        tzopt.attach(config, model, device=CPU)
-        model = shard(model, placement)
+        tzopt.attach(config, model, device=device)
+        model = shard(model, placement, device)
     start = start_weights()
     with torch.no_grad():
-        for name, (row, column), tensor in _local_shards(model):
+        for name, (row, column), tensor in local_shards_of(model):
             tensor.copy_(start[name][row:, column:][: tensor.shape[0], : tensor.shape[1]])
     return model
 
 
-def _local_shards(model):
+def local_shards_of(model):
     for key, value in model.state_dict().items():
         name = key.split(".")[-2]
         if hasattr(value, "local_shards"):
@@ -188,7 +192,9 @@ def _local_shards(model):
 
 def weights_of(model):
     """Whole, on every rank."""
-    found = [[(name, tuple(at), tensor.float()) for name, at, tensor in _local_shards(model)]]
+    found = [
+        [(name, tuple(at), tensor.float().cpu()) for name, at, tensor in local_shards_of(model)]
+    ]
     if (size := rank_and_size()[1]) > 1:
         mine, found = found[0], [None] * size
         dist.all_gather_object(found, mine)

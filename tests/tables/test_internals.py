@@ -118,18 +118,6 @@ def test_what_has_no_cuda_kernel_gets_an_idle_one(name):
     assert (module.optimizer.name, module.get_learning_rate()) == ("EXACT_SGD", 0)
 
 
-@pytest.mark.parametrize(
-    ("name", "tables"), [("sgd", 0), ("lars_sgd", 1), ("lamb", 2), ("adadelta", 2)]
-)
-def test_the_planner_is_told_how_much_state_at_step_needs(name, tables):
-    from torchrec.distributed.planner.shard_estimators import _get_optimizer_multipler
-
-    model = Recommender(device=META)
-    tzopt.attach(tzopt.loads(config_text(f"{SPARSE[name]} update: AT_STEP")), model, device="cuda")
-    weight = model.tables.embedding_bags["user"].weight
-    assert _get_optimizer_multipler(weight._optimizer_classes[0], weight.shape) == tables
-
-
 def test_a_resumed_step_count_reaches_the_kernel_even_after_a_lookup(one_rank):
     """On a CPU only row-wise Adagrad counts steps, by the code that Adam shares on a GPU."""
     from recommender import make_batches
@@ -146,12 +134,21 @@ def test_a_resumed_step_count_reaches_the_kernel_even_after_a_lookup(one_rank):
 
 def test_a_cached_table_is_refused_by_name_where_it_would_be_updated_at_step():
     table = TableFacts(
-        ("big",), "big.weight", (9, 4), 4, "cuda", "sharded", needs_kernel="it is cached"
+        ("big",),
+        "big.weight",
+        (9, 4),
+        4,
+        "cuda",
+        "sharded",
+        needs_kernel="it is cached",
+        is_off_device=True,
     )
 
     def plan(text):
         return make_plan(read(Source("test", text)).recipe, ModelFacts(tables=[table]), Report())
 
     assert plan(f"sparse_optimizer {{ {SPARSE['adam']} }}").assignments[0].update == "IN_BACKWARD"
-    with pytest.raises(tzopt.ConfigError, match=r"table `big`.*it is cached"):
+    with pytest.raises(
+        tzopt.ConfigError, match=r'(?s)`big`.*it is cached.*compute_kernels=\["fused"\]'
+    ):
         plan(config_text(SPARSE["adam"], "grad_scaler {}"))

@@ -1,6 +1,7 @@
 """Two ranks must end with the weights of one, on the same global batches."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -170,23 +171,49 @@ class Task(torch.nn.Module):
         return loss, loss.detach()
 
 
-def through_pipeline(pipeline, text):
-    from torchrec.distributed import train_pipeline
+def through_pipeline(pipeline, text, options=()):
+    from torchrec.distributed.train_pipeline import train_pipelines
 
     config = tzopt.loads(text)
     model = make_model(config, MIXED, wrap=Task)
     mine = [batch[dist.get_rank() :: 2] for batch in BATCHES]
     batches = iter([Batch(jagged(b), torch.tensor([s["target"] for s in b])) for b in mine])
-    runner = getattr(train_pipeline, pipeline)(model, tzopt.build(config, model), CPU)
-    for _ in mine:
-        runner.progress(batches)
+    runner = getattr(train_pipelines, pipeline)(
+        model, tzopt.build(config, model), CPU, **dict(options)
+    )
+    with (  # two of the pipelines take CUDA's streams for granted
+        mock.patch.object(torch.Tensor, "record_stream", lambda *_: None),
+        mock.patch.object(torch.cuda, "current_stream", torch.cpu.current_stream),
+    ):
+        for _ in mine:
+            runner.progress(batches)
     return weights_of(model)
 
 
-@pytest.mark.parametrize("pipeline", ["TrainPipelineBase", "TrainPipelineSparseDist"])
+@pytest.mark.parametrize(
+    ("pipeline", "options"),
+    [
+        ("TrainPipelineBase", {}),
+        ("TrainPipelineSparseDist", {}),
+        ("TrainPipelineFusedSparseDist", {"emb_lookup_stream": "current"}),
+        ("TrainPipelineSemiSync", {}),
+    ],
+)
 @pytest.mark.parametrize("name", ["adagrad", "adam"])
-def test_torchrecs_own_pipelines(two_ranks, name, pipeline):
+def test_torchrecs_own_pipelines(two_ranks, name, pipeline, options):
     text = config_text(SPARSE[name] + "constant_learning_rate { warmup_size: 4 }")
     lr = 0.1 if name == "adagrad" else 0.05
     rates = dict.fromkeys(MIXED, tuple(lr * t / 4 for t in range(4)))
-    check(two_ranks(through_pipeline, pipeline, text), SPARSE[name], None, rates=rates)
+    check(two_ranks(through_pipeline, pipeline, text, options), SPARSE[name], None, rates=rates)
+
+
+def test_semi_sync_lookups_are_as_stale_at_step_as_in_the_fused_kernel(two_ranks):
+    def semi_sync(update):
+        text = config_text(f"{SPARSE['adagrad']} update: {update}")
+        return two_ranks(through_pipeline, "TrainPipelineSemiSync", text, {"start_batch": 1})
+
+    fused = semi_sync("AUTO")
+    assert_same(semi_sync("AT_STEP"), fused)
+    assert not torch.allclose(
+        fused[0]["user"].double(), expected(SPARSE["adagrad"], BATCHES)["user"], atol=1e-3
+    )

@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.optim.optimizer import ParamsT
 
-from tzopt.algorithms.parameterwise import (
-    Chunks,
-    Group,
-    ParameterwiseOptimizer,
-    State,
-    Workspace,
-    cast,
-    norm_over_shards,
-    sum_over_shards,
-    widened,
-    working_dtype,
-    zeros_like,
-)
-from tzopt.model.shards import local
+from tzopt.algorithms.executor import Operands, State, apply_to_stacks
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
+from tzopt.algorithms.stack import Stack, zeros_without
 
 
-class Adafactor(ParameterwiseOptimizer):
+class Adafactor(FormulaOptimizer):
     """Adafactor, equal to `transformers.optimization.Adafactor`, which torch's own is not.
 
     Update t, counted from 1 for each parameter, moves weights w with gradient g by::
@@ -117,68 +109,24 @@ class Adafactor(ParameterwiseOptimizer):
     def _moments(self, param: Tensor, group: Group) -> State:
         moments = {} if group["beta1"] is None else {"exp_avg": zeros_like(param)}
         if param.ndim >= 2:
-            moments["exp_avg_sq_row"] = zeros_like(param, without=-1)
-            moments["exp_avg_sq_col"] = zeros_like(param, without=-2)
+            moments["exp_avg_sq_row"] = zeros_without(-1, param)
+            moments["exp_avg_sq_col"] = zeros_without(-2, param)
         else:
             moments["exp_avg_sq"] = zeros_like(param)
         return moments
 
-    def _update(
-        self,
-        param: Tensor,
-        grad: Tensor,
-        moments: State,
-        step: int,
-        group: Group,
-        workspace: Workspace,
-    ) -> None:
-        # The update is grad * column_scale * row_scale, and is never stored. Clipping and
-        # `scale_parameter` go into row_scale: one number a row instead of one a weight.
-        grad = cast(grad, working_dtype(param))
-        chunks = Chunks(grad, workspace)
-        beta2, eps = 1 - step ** group["decay_rate"], group["eps1"]
-        if param.ndim >= 2:
-            column_scale, row_scale = _advance_factored(param, grad, chunks, moments, beta2, eps)
-        else:
-            column_scale, row_scale = _advance_elementwise(grad, chunks, moments, beta2, eps)
-
-        lr, beta1 = _rate(group, step), group["beta1"]
-        decay = lr * group["weight_decay"]
-        if lr == 0:
-            if beta1 is not None:
-                moments["exp_avg"].mul_(beta1)
-            return
-
-        norms = [
-            _row_norms(torch.mul(gradient, by_column, out=scratch))
-            for scratch, gradient, by_column in chunks.of(grad, column_scale)
-        ]
-        # Norms stay tensors, because reading one back as a float would stall an accelerator.
-        root_count = math.sqrt(param.numel())
-        norm = norm_over_shards(_join(norms).mul_(row_scale), param)
-        limit = chunks.constant(group["clip_threshold"] * root_count)
-        row_scale.div_(norm.div_(limit).clamp_(min=1))
-
-        with widened(local(param)) as wide:
-            if group["scale_parameter"]:
-                size = norm_over_shards(_row_norms(wide), param).div_(root_count)
-                row_scale.mul_(size.clamp_(min=group["eps2"]))
-
-            tensors = [wide, grad, column_scale, row_scale]
-            if beta1 is not None:
-                tensors.append(moments["exp_avg"])
-            for scratch, weights, gradient, by_column, by_row, *momentum in chunks.of(*tensors):
-                if not chunks.whole:  # Otherwise this product is still there from the norms.
-                    torch.mul(gradient, by_column, out=scratch)
-                if decay and group["scale_parameter"]:
-                    weights.addcmul_(weights, size, value=-decay)
-                elif decay:
-                    weights.add_(weights, alpha=-decay)
-                if beta1 is None:
-                    weights.addcmul_(scratch, by_row, value=-lr)
-                else:
-                    momentum[0].mul_(beta1).addcmul_(scratch, by_row, value=lr * (1 - beta1))
-                    weights.sub_(momentum[0])
+    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+        lr = _rate(group, step)
+        scalars = _Scalars(
+            beta1=group["beta1"],
+            beta2=1 - step ** group["decay_rate"],
+            eps=group["eps1"],
+            clip_threshold=group["clip_threshold"],
+            least_scale=group["eps2"] if group["scale_parameter"] else None,
+            rate=lr or None,
+            decay=lr * group["weight_decay"] or None,
+        )
+        apply_to_stacks(_adafactor, members, scalars)
 
 
 def _rate(group: Group, step: int) -> float:
@@ -189,52 +137,74 @@ def _rate(group: Group, step: int) -> float:
     return float(group["lr_scale"]) * min(ceiling, 1 / math.sqrt(step))
 
 
-def _advance_factored(
-    param: Tensor, grad: Tensor, chunks: Chunks, moments: State, beta2: float, eps: float
-) -> tuple[Tensor, Tensor]:
-    """Fold `grad` into the row and column averages, and return column_scale and row_scale."""
+class _Scalars(NamedTuple):
+    beta1: float | None
+    beta2: float
+    eps: float
+    clip_threshold: float
+    least_scale: float | None
+    """None without `scale_parameter`."""
+    rate: float | None
+    decay: float | None
+
+
+def _adafactor(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
+    # The update is g * column_scale * row_scale, and is never stored. Clipping and
+    # `scale_parameter` go into row_scale: one number a row instead of one a weight.
+    advance = _advance_factored if len(stack.shape) >= 2 else _advance_elementwise
+    column_scale, row_scale = advance(stack, g, state, k)
+    momentum = [] if k.beta1 is None else [state["exp_avg"]]
+    if k.rate is None:
+        if k.beta1 is not None:
+            state["exp_avg"].mul_(k.beta1)
+        return
+
+    root_count = math.sqrt(stack.shape.numel())
+    row_norms = [
+        vector_norm(stack.product(gradient, by_column), dim=-1, keepdim=True)
+        for gradient, by_column in stack.blocks(g, column_scale)
+    ]
+    rms = stack.norms(stack.joined(row_norms) * row_scale) / root_count
+    size = torch.ones_like(rms)
+    if k.least_scale is not None:
+        size = (stack.norms(w) / root_count).clamp_(min=k.least_scale)
+    row_scale = row_scale * (size / (rms / k.clip_threshold).clamp_(min=1))
+
+    blocks = stack.blocks(w, g, column_scale, row_scale, *momentum)
+    for weights, gradient, by_column, by_row, *m in blocks:
+        scaled = stack.product(gradient, by_column)
+        if k.decay is not None:
+            weights.addcmul_(weights, size, value=-k.decay)
+        if k.beta1 is None:
+            weights.addcmul_(scaled, by_row, value=-k.rate)
+        else:
+            m[0].mul_(k.beta1).addcmul_(scaled, by_row, value=k.rate * (1 - k.beta1))
+            weights.sub_(m[0])
+
+
+def _advance_factored(stack: Stack, g: Tensor, state: State, k: _Scalars) -> tuple[Tensor, Tensor]:
+    """Fold `g` into the row and column averages, and return column_scale and row_scale."""
     row_sums, column_sums = [], []
-    for scratch, gradient in chunks.of(grad):
-        squares = torch.mul(gradient, gradient, out=scratch)
+    for (gradient,) in stack.blocks(g):
+        squares = stack.product(gradient, gradient)
         row_sums.append(squares.sum(-1))
-        column_sums.append(_column_sums(squares))
-    if grad.ndim == 2:  # Its chunks are runs of rows, so each has a part of every column.
+        column_sums.append(squares.sum(-2))
+    if len(stack.shape) == 2:  # its blocks are runs of rows, so each has a part of every column
         column_sums = [reduce(Tensor.add_, column_sums)]
 
-    rows, columns = moments["exp_avg_sq_row"], moments["exp_avg_sq_col"]
-    floor, width = chunks.constant(eps), chunks.constant(param.shape[-1])
+    rows, columns = state["exp_avg_sq_row"], state["exp_avg_sq_col"]
     for average, sums, axis in (rows, row_sums, -1), (columns, column_sums, -2):
-        total = sum_over_shards(_join(sums), param, axis=axis)
-        average.lerp_(torch.add(floor, total, alpha=1 / param.shape[axis]), 1 - beta2)
+        total = stack.over_shards(stack.joined(sums), axis)
+        average.lerp_(total.div_(stack.shape[axis]).add_(k.eps), 1 - k.beta2)
 
     # Rows and columns have the same mean, and under FSDP each rank holds all the columns.
-    mean = sum_over_shards(columns.sum(-1, keepdim=True), param, axis=-1).div_(width)
+    mean = stack.over_shards(columns.sum(-1, keepdim=True), -1).div_(stack.shape[-1])
     # Roots come first: an idle row's eps divided by a large mean would underflow.
     row_scale = rows.rsqrt().div_(mean.rsqrt_())
     return columns.rsqrt().unsqueeze(-2), row_scale.unsqueeze(-1)
 
 
-def _advance_elementwise(
-    grad: Tensor, chunks: Chunks, moments: State, beta2: float, eps: float
-) -> tuple[Tensor, Tensor]:
-    """Fold `grad` into each weight's average, and return the scales of a matrix of one row."""
-    average, squares = moments["exp_avg_sq"], torch.addcmul(chunks.constant(eps), grad, grad)
-    average.mul_(chunks.constant(beta2)).add_(squares, alpha=1 - beta2)
-    return torch.rsqrt(average, out=squares), grad.new_ones(())
-
-
-def _column_sums(chunk: Tensor) -> Tensor:
-    """Return `chunk.sum(-2)`. Each thread sums the rows that it wrote, which are in its cache."""
-    threads = torch.get_num_threads() if chunk.is_cpu and chunk.ndim == 2 else 1
-    if threads > 1 and len(chunk) % threads == 0:
-        chunk = chunk.unflatten(0, (threads, -1)).sum(1)
-    return chunk.sum(-2)
-
-
-def _join(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def _row_norms(tensor: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(tensor, dim=-1, keepdim=True)
-    return norms
+def _advance_elementwise(_: Stack, g: Tensor, state: State, k: _Scalars) -> tuple[Tensor, Tensor]:
+    """Fold `g` into each weight's average, and return the scales of a matrix of one row."""
+    average = state["exp_avg_sq"].mul_(k.beta2).add_((g * g).add_(k.eps), alpha=1 - k.beta2)
+    return average.rsqrt(), g.new_ones(len(g), 1)

@@ -189,7 +189,7 @@ DENSE = {
         step_bytes=0,
         fused_on=ANYWHERE,
     ),
-    "adagrad": DenseSpec(class_path="torch.optim.Adagrad", moments=("sum",), fused_on=("cpu",)),
+    "adagrad": DenseSpec(class_path="torch.optim.Adagrad", moments=("sum",), fused_on=ANYWHERE),
     "adam": _adam("torch.optim.Adam"),
     "adamw": _adam("torch.optim.AdamW", decouples_decay=True),
     "adadelta": DenseSpec(class_path="torch.optim.Adadelta", moments=("square_avg", "acc_delta")),

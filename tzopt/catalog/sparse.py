@@ -30,6 +30,8 @@ class SparseSpec(OptimizerSpec):
     )
     counts_steps: bool = False
     has_trust_ratio: bool = False
+    fuses_variable_batches: bool = False
+    """Whether its kernel takes a batch size for each feature."""
 
     @property
     def is_row_wise(self) -> bool:
@@ -82,6 +84,7 @@ def _like_adam(name: str, second_moment: str, has_trust_ratio: bool = False) -> 
         counts_steps=True,
         has_trust_ratio=has_trust_ratio,
         decouples_decay=not has_trust_ratio,
+        fuses_variable_batches=not has_trust_ratio and not is_row_state(second_moment),
     )
 
 
@@ -89,12 +92,15 @@ _TORCHREC = "torchrec.optim.optimizers"
 _BY_ROW = "row_exp_avg_sq_by_column_shard"
 
 SPARSE = {
-    "sgd": SparseSpec(class_path=f"{_TORCHREC}.SGD", fused_on=ANYWHERE),
+    "sgd": SparseSpec(
+        class_path=f"{_TORCHREC}.SGD", fused_on=ANYWHERE, fuses_variable_batches=True
+    ),
     "adagrad": SparseSpec(class_path=f"{_TORCHREC}.Adagrad", state=("sum",), fused_on=ANYWHERE),
     "rowwise_adagrad": _RowWiseAdagrad(
         class_path="torchrec.optim.rowwise_adagrad.RowWiseAdagrad",
         state=("row_sum_by_column_shard",),
         fused_on=ANYWHERE,
+        fuses_variable_batches=True,
     ),
     "adam": _like_adam("Adam", "exp_avg_sq"),
     "partial_rowwise_adam": _like_adam("PartialRowWiseAdam", _BY_ROW),

@@ -23,7 +23,7 @@ from tzopt.resolve.rule import Origin
 from tzopt.runtime.groups import ParamGroup, options_of, set_option
 from tzopt.runtime.metrics import LastUpdate
 from tzopt.runtime.parts import Parts
-from tzopt.runtime.step import drop_window
+from tzopt.runtime.step import abandon_window
 from tzopt.stateful import USE_DCP, CheckpointError, Snapshot
 
 logger = logging.getLogger("tzopt")
@@ -55,7 +55,8 @@ def restore(parts: Parts, saved: Mapping[str, Any], reset_mismatched: bool) -> N
             f"{listing(misfits)} are missing or cut short. If this is one rank's share: {USE_DCP}"
         )
 
-    drop_window(parts)
+    abandon_window(parts)
+    parts.inventory.reshard()
     parts.last, parts.is_half_applied = LastUpdate(), False
     with torch.no_grad():
         for part in parts.stateful:

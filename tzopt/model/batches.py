@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,12 +15,18 @@ from tzopt.model.shards import local
 _Tensor = TypeVar("_Tensor", bound=Tensor)
 
 # On a CPU, a batch stays in the cache. Elsewhere the limit only bounds the scratch memory.
-_CPU_BATCH, _ACCELERATOR_BATCH = 2**17, 2**25
+_CPU_BATCH, _ACCELERATOR_BATCH = 2**18, 2**25
 
 
 def batch_size(tensor: Tensor) -> int:
     """How many values to work on at once, on this tensor's device."""
     return _CPU_BATCH if tensor.is_cpu else _ACCELERATOR_BATCH
+
+
+def rows_in_a_block(tensor: Tensor) -> int:
+    """How much of its first axis to work on at once. Each thread of a CPU has its own cache."""
+    size = batch_size(tensor) * (torch.get_num_threads() if tensor.is_cpu else 1)
+    return max(1, size // max(1, math.prod(tensor.shape[1:])))
 
 
 def batches(tensors: Iterable[_Tensor], most: float | None = None) -> Iterator[list[_Tensor]]:
@@ -36,6 +43,11 @@ def batches(tensors: Iterable[_Tensor], most: float | None = None) -> Iterator[l
             batch.append(tensor)
             size += tensor.numel()
         yield batch
+
+
+def upload(values: list[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """`torch.tensor(values, device=device)` would wait for all that the device has to do."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 def shards(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -99,6 +100,21 @@ def ranks_of_active_ddp() -> ProcessGroup | None:
     """Inside a forward pass, those of the DDP around it, which a host may have added unseen."""
     active = DistributedDataParallel._get_active_ddp_module()
     return None if active is None else active.process_group
+
+
+def every_ddp() -> list[DistributedDataParallel]:
+    """A host may wrap the model after `build`, or hand `build` what is inside the wrapper.
+
+    Nothing leads from a module to its wrapper, so then we look through all objects.
+    """
+    gc.collect()  # a wrapper of an earlier run would be found on some ranks only
+    every = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
+    return [wrapper for wrapper in every if hasattr(wrapper, "reducer")]
+
+
+def averaged_by(wrapper: DistributedDataParallel) -> list[Tensor]:
+    named = wrapper.module.named_parameters()
+    return [parameter for name, parameter in named if name not in wrapper.parameters_to_ignore]
 
 
 def reshard(fsdp_module: nn.Module) -> None:

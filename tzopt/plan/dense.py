@@ -110,6 +110,8 @@ def may_fuse(rule: Rule, parameters: Sequence[ParameterFacts]) -> bool:
     spec, distributed = rule.dense_spec, {parameter.is_distributed for parameter in parameters}
     if True in distributed and (False in distributed or not spec.fuses_dtensors):
         return False
+    if any(spec.class_path in parameter.lacks_kernels for parameter in parameters):
+        return False
     return spec.may_fuse(rule.settings) and all(
         p.is_plain and p.device in spec.fused_on and (p.itemsize >= 4 or p.device != "cpu")
         for p in parameters

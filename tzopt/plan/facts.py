@@ -25,6 +25,8 @@ class ParameterFacts:
     is_plain: bool = True
     """Contiguous and of a real floating type, as fused kernels assume."""
     is_distributed: bool = False
+    lacks_kernels: tuple[str, ...] = ()
+    """The optimizer classes that this torch cannot fuse on its device."""
 
     @property
     def is_half(self) -> bool:
@@ -51,6 +53,8 @@ class TableFacts:
     trainable: bool = True
     needs_kernel: str | None = None
     """Why only the fused kernel can update it, if that is so."""
+    is_off_device: bool = False
+    """Whether the planner has put it in host memory, with a cache or without."""
 
 
 @dataclass(frozen=True)

@@ -69,9 +69,20 @@ def _choose_update(
             rule.written.optimizer.span,
             f"table `{name}` would be updated AT_STEP ({obstacle}), which cannot be done right, "
             f"since {table.needs_kernel}",
-            "give it settings that the fused kernel can honour",
+            _remedy(table),
         )
     return "AT_STEP", obstacle
+
+
+def _remedy(table: TableFacts) -> str:
+    other_settings = "give it settings that the fused kernel can honour"
+    if not table.is_off_device:
+        return other_settings
+    constraint = f'{{"{table.names[0]}": ParameterConstraints(compute_kernels=["fused"])}}'
+    return (
+        f"keep it on the device, by giving the planner `constraints={constraint}` or all that "
+        f"`tzopt.attach` returns; or {other_settings}"
+    )
 
 
 def kernel_rounds_to_nearest(table: TableFacts) -> bool:

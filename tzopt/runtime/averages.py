@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tzopt.model.batches import batches, copy_all, shards, wide_dtype, widened
 from tzopt.model.shards import fits, laid_out
-from tzopt.model.wrappers import reshard
 from tzopt.resolve.recipe import Averaging
 from tzopt.runtime.inventory import Inventory
 from tzopt.stateful import Snapshot, Stateful
@@ -94,7 +93,7 @@ class MovingAverage(Stateful):
         if self.is_swapped_in:
             yield
             return
-        self._reshard()
+        self._inventory.reshard()
         buffers = {slot: slot.get() for slot in self._inventory.buffers}
         before = {t: t.detach().clone() for t in (*self._dense.values(), *buffers.values())}
         started = {name: t for name, t in self._live().items() if name not in self._unstarted}
@@ -103,15 +102,11 @@ class MovingAverage(Stateful):
             self._write({tensor: self._averages[name] for name, tensor in started.items()})
             yield
         finally:
-            self._reshard()
+            self._inventory.reshard()
             self._write(before)
             for slot, tensor in buffers.items():
                 slot.put_back(tensor)
             self.is_swapped_in = False
-
-    def _reshard(self) -> None:
-        for module in self._inventory.fsdp_modules:
-            reshard(module)
 
     @torch.no_grad()
     def _write(self, values: Mapping[Tensor, Tensor]) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tzopt.model.batches import batches, shards, wide_copies
+from tzopt.model.batches import batches, copy_all, shards, wide_copies, wide_dtype
 from tzopt.model.shards import is_half
 
 
@@ -28,12 +28,25 @@ class Correction(NamedTuple):
             return
         for batch in batches(shards(gradients), math.inf):
             if isinstance(self.factor, Tensor):
-                torch._foreach_mul_(batch, self.factor.to(batch[0].device))
+                _multiply(batch, self.factor.to(batch[0].device, wide_dtype(batch[0])))
             elif self.factor != 1:
                 torch._foreach_mul_(batch, self.factor)
             if self.limit is not None:
                 torch._foreach_clamp_min_(batch, -self.limit)
                 torch._foreach_clamp_max_(batch, self.limit)
+
+
+def _multiply(gradients: list[Tensor], factor: Tensor) -> None:
+    """A GPU takes a list one by one unless the factor has its dtype, which would round it."""
+    if not is_half(gradients[0]):
+        return torch._foreach_mul_(gradients, factor)
+    for batch in batches(
+        gradient._values() if gradient.is_sparse else gradient for gradient in gradients
+    ):
+        wide = wide_copies(batch)
+        torch._foreach_mul_(wide, factor)
+        copy_all(batch, wide)
+    return None
 
 
 class Gradients:

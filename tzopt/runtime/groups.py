@@ -61,6 +61,12 @@ class RuleGroups:
         self._check_scale_survives(rate)
         return rate
 
+    def rate_to_log(self) -> float | Tensor:
+        """The same, but a caller's rate that is on an accelerator stays there."""
+        rate = self.groups[0]["lr"]
+        is_away = isinstance(rate, Tensor) and not rate.is_cpu and not self.scheduled
+        return rate.clone() if is_away else self.current_rate()
+
     def _check_scale_survives(self, rate: float) -> None:
         """A scheduler starts from the scaled rate, but a loop may look for `lr_scale` in vain."""
         rule = self.rule

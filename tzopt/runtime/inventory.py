@@ -11,8 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tzopt.diagnostics import mistake
 from tzopt.model.shards import is_dtensor
-from tzopt.model.wrappers import NORMS, BufferSlot, Visit, is_a, walk
+from tzopt.model.wrappers import NORMS, BufferSlot, Visit, is_a, reshard, walk
 from tzopt.plan.facts import ParameterFacts
+from tzopt.runtime.kernels import missing_kernels
 from tzopt.tables.discover import TableFinder, is_sharded_collection
 
 
@@ -25,6 +26,7 @@ def facts_of(tensor: Tensor, names: tuple[str, ...]) -> ParameterFacts:
         tensor.device.type,
         is_plain=tensor.is_floating_point() and tensor.is_contiguous(),
         is_distributed=is_dtensor(tensor),
+        lacks_kernels=missing_kernels(tensor.device),
     )
 
 
@@ -77,6 +79,11 @@ class Inventory:
         if nn.parameter.is_lazy(parameter):
             raise mistake("wrong-order", f"`{names[0]}` is lazy", "run one batch through it first")
         return replace(facts_of(parameter, names), in_norm=parameter in self._in_norms)
+
+    def reshard(self) -> None:
+        """FSDP2 may have kept gathered copies of the weights, which no write to them reaches."""
+        for module in self.fsdp_modules:
+            reshard(module)
 
     def floating_buffers(self) -> dict[str, BufferSlot]:
         return {n: slot for slot, n in self.buffers.items() if slot.get().is_floating_point()}

@@ -2,18 +2,40 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from tzopt.catalog.dense import DENSE
 from tzopt.diagnostics import mistake
 from tzopt.model.shards import local
 from tzopt.plan.dense import leaves_kernel_to_us, may_fuse
 from tzopt.plan.facts import ParameterFacts
 from tzopt.plan.plan import Group
 from tzopt.runtime.groups import ParamGroup
+
+
+@cache
+def missing_kernels(device: torch.device) -> tuple[str, ...]:
+    """The classes that torch cannot fuse there. That varies with its version, so they are tried."""
+    if device.type in ("cpu", "meta"):
+        return ()
+    paths = (str(spec.class_path) for spec in DENSE.values() if spec.fused_on)
+    return tuple(path for path in paths if not _fuses(pkgutil.resolve_name(path), device))
+
+
+def _fuses(cls: Callable[..., torch.optim.Optimizer], device: torch.device) -> bool:
+    weight = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device=device))
+    weight.grad = torch.zeros_like(weight)
+    try:
+        cls([weight], fused=True).step()
+    except RuntimeError:  # as is NotImplementedError
+        return False
+    return True
 
 
 def choose_kernels(
@@ -31,19 +53,24 @@ def choose_kernels(
         rule = own.rule
         if leaves_kernel_to_us(rule):
             group["fused"] = may_fuse(rule, facts[rule.name]) or None
-        elif group.get("fused") and isinstance(optimizer, torch.optim.SGD):
-            for p in (p for p in facts[rule.name] if p.is_half and p.device == "cpu"):
-                raise mistake(
-                    "unsupported",
-                    f"torch's fused SGD leaves half-precision weights such as `{p.names[0]}` "
-                    "unmoved on a CPU",
-                    "remove `fused`",
-                    rule.written.optimizer.at("fused"),
-                )
+        elif group.get("fused"):
+            for parameter in facts[rule.name]:
+                if fault := _fault(optimizer, rule.spec.class_path, parameter):
+                    span = rule.written.optimizer.at("fused")
+                    raise mistake("unsupported", fault, "remove `fused`", span)
         if group.get("fused") and not all(map(_is_dense, group["params"])):
             message = f"`{rule.name}` has a weight with gaps in memory, which a fused kernel misses"
             help = "remove `fused`, or make the weights contiguous"
             raise mistake("unsupported", message, help, rule.written.optimizer.at("fused"))
+
+
+def _fault(optimizer: torch.optim.Optimizer, path: str | None, p: ParameterFacts) -> str | None:
+    if path in p.lacks_kernels:
+        return f"torch {torch.__version__} has no fused {type(optimizer).__name__} on {p.device}"
+    if isinstance(optimizer, torch.optim.SGD) and p.is_half and p.device == "cpu":
+        weights = f"half-precision weights such as `{p.names[0]}`"
+        return f"torch's fused SGD leaves {weights} unmoved on a CPU"
+    return None
 
 
 def _is_dense(parameter: Tensor) -> bool:

@@ -33,7 +33,7 @@ class LossWeights(Stateful):
             weighted = loss * (weight / counted if counted else 0.0)
         else:
             self._unit = self._unit or _power_of_two(self._replicas.mean(weight))
-            weighted, counted = loss * (weight / self._unit), weight
+            weighted, counted = loss * (weight / self._unit if self._unit else 0.0), weight
         if weight == 0:  # the mean of nothing is NaN, and so would be 0 times its gradient
             leaves = (p for p in self._trained if p.requires_grad and p.is_leaf)
             self._hooks += [parameter.register_hook(_without_nan) for parameter in leaves]
@@ -63,7 +63,7 @@ class LossWeights(Stateful):
         if self._unit is None or self._window == 1:
             return 1 if any(weights) else 0
         total, unit = self._replicas.mean(sum(weights)), self._unit
-        self._unit = _power_of_two(total / len(weights)) if total else unit
+        self._unit = _power_of_two(total / len(weights)) or unit
         return total / unit
 
     def clear(self) -> None:
@@ -82,8 +82,8 @@ class LossWeights(Stateful):
         self._unit = snapshot.manifest.get("weight_unit")
 
 
-def _power_of_two(near: float) -> float:
-    return 2.0 ** round(math.log2(near)) if near else 1.0
+def _power_of_two(near: float) -> float | None:
+    return 2.0 ** round(math.log2(near)) if near else None
 
 
 def _without_nan(gradient: Tensor) -> Tensor:

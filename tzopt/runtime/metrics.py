@@ -11,7 +11,7 @@ from tzopt.runtime.norms import Norms
 
 @dataclass
 class LastUpdate:
-    settings: dict[str, float] = field(default_factory=dict)
+    settings: dict[str, float | Tensor] = field(default_factory=dict)
     """Such as `lr/dense`."""
     grad_norm: Tensor | None = None
     norms: Norms | None = None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tzopt.algorithms.parameterwise import ParameterwiseOptimizer
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer
 from tzopt.catalog.dense import DenseSpec
 from tzopt.model.shards import dtype_named, is_dtensor
 from tzopt.plugins import state as plugin_state
@@ -116,7 +116,7 @@ class Moments:
         group = self._group_of[parameter]
         if self._spec.is_plugin:
             return plugin_state.placeholder(self.sketch(parameter), parameter)
-        if isinstance(self._optimizer, ParameterwiseOptimizer):
+        if isinstance(self._optimizer, FormulaOptimizer):
             return self._optimizer.initial_state(parameter, group)
         entry = {"step": torch.zeros((), dtype=torch.float32)} if self._spec.step_bytes else {}
         start, dtype = group.get("initial_accumulator_value", 0), self._dtype(parameter)

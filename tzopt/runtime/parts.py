@@ -26,6 +26,7 @@ from tzopt.runtime.loss_weights import LossWeights
 from tzopt.runtime.master_weights import MasterWeights
 from tzopt.runtime.metrics import LastUpdate
 from tzopt.runtime.replicas import Replicas
+from tzopt.runtime.sparse_reduction import guard_sparse_gradients
 from tzopt.runtime.state_sharding import StateSharding
 from tzopt.runtime.tables import TableUpdaters
 from tzopt.runtime.unsynced import UnsyncedSums
@@ -64,6 +65,7 @@ class Parts:
         self.names: dict[Tensor, str] = {p: name for name, p in named.items() if name in trained}
 
         self.replicas = Replicas(inventory, self.names)
+        guard_sparse_gradients(inventory)
         self.loss_weights = LossWeights(recipe.window, self.replicas, self.names)
         self.window = None
         if recipe.window > 1:
@@ -141,9 +143,9 @@ class Parts:
     def learning_rates(self) -> dict[str, float]:
         return {name: rule.current_rate() for name, rule in self.rules.items()}
 
-    def settings(self) -> dict[str, float]:
+    def settings(self) -> dict[str, float | Tensor]:
         """Each rate of the next update, and each other setting that follows a curve."""
-        found = {f"lr/{name}": rate for name, rate in self.learning_rates().items()}
+        found = {f"lr/{name}": rule.rate_to_log() for name, rule in self.rules.items()}
         for name, rule in self.rules.items():
             found |= {f"{setting}/{name}": value for setting, value in rule.scheduled.items()}
         return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Collection, Iterator
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from tzopt.model.shards import has_ranks, is_dtensor
+from tzopt.model.wrappers import averaged_by, every_ddp
 from tzopt.runtime.inventory import Inventory
 
 
@@ -21,18 +21,10 @@ class Replicas:
         self._on_meshes = list({p.device_mesh: p for p in trained if is_dtensor(p)}.values())
 
     def find_wrappers(self) -> list[DistributedDataParallel]:
-        """Each DDP over several ranks that has some of our parameters.
-
-        A host may wrap the model after `build`, or hand `build` what is inside. Nothing leads from
-        a module to its wrapper, so then we look through all objects.
-        """
+        """Each DDP over several ranks that has some of our parameters."""
         if not has_ranks() or dist.get_world_size() == 1:
             return []
-        wrappers = self._inventory.ddp_wrappers
-        if not wrappers:
-            gc.collect()  # a wrapper of an earlier run would be found on some ranks only
-            every = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
-            wrappers = [w for w in every if hasattr(w, "reducer") and self.averaged_by(w)]
+        wrappers = self._inventory.ddp_wrappers or [w for w in every_ddp() if self.averaged_by(w)]
         return [wrapper for wrapper in wrappers if wrapper.process_group.size() > 1]
 
     @property
@@ -43,8 +35,7 @@ class Replicas:
         return self._wrappers
 
     def averaged_by(self, wrapper: DistributedDataParallel) -> list[Tensor]:
-        named = wrapper.module.named_parameters()
-        return [p for n, p in named if p in self._trained and n not in wrapper.parameters_to_ignore]
+        return [parameter for parameter in averaged_by(wrapper) if parameter in self._trained]
 
     def mean(self, value: float) -> float:
         for ranks, device in self._groups():

@@ -70,13 +70,19 @@ def step_with_closure(parts: Parts, closure: Callable[[], Any]) -> Any:
             return parts.instances[0].step_with(torch.enable_grad()(closure))
 
 
-def drop_window(parts: Parts) -> None:
+def _clear_window(parts: Parts) -> None:
     parts.clock.micro_batches, parts.overflowed = 0, False
     parts.loss_weights.clear()
     for updater in parts.tables.updaters:
         updater.discard()
     if parts.window:
         parts.window.clear()
+
+
+def abandon_window(parts: Parts) -> None:
+    """Drop its gradients, with those that FSDP2 still holds back."""
+    _clear_window(parts)
+    fsdp.drop_gradients(parts.inventory.fsdp_modules)
 
 
 def _close_window(parts: Parts, unscale: float) -> None:
@@ -96,7 +102,7 @@ def _close_window(parts: Parts, unscale: float) -> None:
             for instance in parts.instances:
                 instance.step(gradients, parts.clock.updates)
             parts.tables.update(parts.clock.updates)
-    drop_window(parts)
+    _clear_window(parts)
 
 
 def _prepare(parts: Parts, gradients: Gradients, factor: float) -> bool:
@@ -174,6 +180,7 @@ def _updating(parts: Parts) -> Iterator[None]:
     yield
     if parts.averages:
         parts.averages.update()
+    parts.inventory.reshard()
     torch.clear_autocast_cache()  # a loop inside one `autocast` would go on with the old weights
     parts.clock.updates += 1
     parts.is_half_applied = False
@@ -187,8 +194,7 @@ def _recovering(parts: Parts) -> Iterator[None]:
         yield
     except BaseException:
         parts.is_half_applied |= parts.tables.updates_in_backward
-        drop_window(parts)
-        fsdp.drop_gradients(parts.inventory.fsdp_modules)
+        abandon_window(parts)
         for parameter in parts.dense.values():
             parameter.grad = None
         for updater in parts.tables.updaters:

@@ -34,6 +34,9 @@ class UnsyncedSums:
         self._parameters, self._updaters = parameters, updaters
         self._hooks: list[RemovableHandle] = []
         self._is_lent = self._sums_differ = self._rows_differ = False
+        self._ddp_expects_more = False
+        """Whether a window has ended unsynchronised, unknown to a DDP that notes which parameters
+        are used. Its next reduction fails unless all that it has noted have a gradient."""
         self.is_syncing: bool = wrapper.require_forward_param_sync
         wrapper.register_forward_pre_hook(Hook(self._before_forward))
 
@@ -50,6 +53,8 @@ class UnsyncedSums:
             if (total := self._sums.get(parameter)) is not None:
                 lent = total.to(parameter.dtype, copy=True)
                 parameter.grad = lent if parameter.grad is None else lent.add_(parameter.grad)
+            elif self._ddp_expects_more and parameter.grad is None and parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
 
     def zero_grad(self) -> None:
         self._is_lent = False
@@ -58,8 +63,11 @@ class UnsyncedSums:
         """Call before the gradients are added to the sums."""
         if self._is_lent:
             for parameter in self._parameters:
-                if parameter.grad is not None:
+                if (gradient := parameter.grad) is not None:
                     self._sums.pop(parameter, None)
+                    if self._ddp_expects_more and not gradient.any():  # the zeros that we lent
+                        parameter.grad = None
+            self._ddp_expects_more = False
             self._stop_lending()
         if not self.is_syncing:
             self._sums_differ = self._rows_differ = True
@@ -87,8 +95,10 @@ class UnsyncedSums:
                 self._sums[parameter] = mean
 
     def clear(self) -> None:
-        self._stop_lending()
-        self._rows_differ = False
+        self._ddp_expects_more |= self._sums_differ and self._wrapper.find_unused_parameters
+        if not self._ddp_expects_more:
+            self._stop_lending()
+        self._is_lent = self._sums_differ = self._rows_differ = False
 
     def _stop_lending(self) -> None:
         for hook in self._hooks:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -11,9 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tzopt.catalog.optimizer import Settings
+from tzopt.diagnostics import listing
+from tzopt.model.batches import wide_dtype
 from tzopt.model.wrappers import ranks_of_active_ddp
 from tzopt.resolve.rule import Rule
-from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sort_by_row
+from tzopt.tables.kernel_rows import KernelRows, Lookup
+from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sum_by_row
 from tzopt.tables.row_matrix import Member, RowMatrix
 from tzopt.tables.table import Kernel, Shard, Table
 from tzopt.tables.updater import Hook, Updater
@@ -111,7 +113,7 @@ class _LookedUp:
     def on_any_rank(self) -> Tensor:
         marks = torch.zeros(self._rows, dtype=torch.uint8, device=self._weight.device)
         for ids in self.ids:
-            marks[ids] = 1
+            marks.index_fill_(0, ids.long(), 1)
         if self._table.world_size > 1:
             dist.all_reduce(marks, dist.ReduceOp.MAX, self._table.ranks)
         return marks.bool()
@@ -121,11 +123,6 @@ def _has_any(gradient: Tensor) -> bool:
     return bool((gradient._values() if gradient.is_sparse else gradient).any())
 
 
-def _rows_of(gradient: Tensor, looked_up: Tensor) -> RowGradient:
-    ids = looked_up.nonzero().flatten()
-    return RowGradient(ids, gradient[ids].to(torch.promote_types(gradient.dtype, torch.float32)))
-
-
 class ModuleTable(AtStep):
     """A table that torch's own `Embedding` or `EmbeddingBag` looks up."""
 
@@ -133,7 +130,7 @@ class ModuleTable(AtStep):
         self, rule: Rule, table: Table, gradient_scale: GradientScale, model: nn.Module
     ) -> None:
         self._weight, rows = table.parameter, table.facts.shape[0]
-        matrix = RowMatrix(rule, self._weight, [Member(table, (0, 0), rows)])
+        matrix = RowMatrix(rule, [Member(table, (0, 0), self._weight)])
         super().__init__(rule, [table], [matrix], gradient_scale)
         modules: list[Any] = table.modules
         self._is_dense = not all(module.sparse for module in modules)
@@ -182,79 +179,81 @@ class ModuleTable(AtStep):
         if gradient is None:
             return
         if gradient.is_sparse:
-            yield self.matrices[0], sort_by_row(gradient._indices()[0], gradient._values()).summed()
+            ids, values = gradient._indices()[0], gradient._values()
+            yield self.matrices[0], sum_by_row(ids, values, len(gradient))
         else:  # a weight that is tied to a dense layer, or penalised, is touched by that too
-            yield self.matrices[0], _rows_of(gradient, gradient.any(dim=1) | marks)
+            ids = (gradient.any(dim=1) | marks).nonzero().flatten()
+            yield self.matrices[0], RowGradient(ids, gradient[ids].to(wide_dtype(gradient)))
 
     def zero_grad(self) -> None:
         self._weight.grad = None
         self._looked_up.ids.clear()
 
 
-def kernel_matrices(rule: Rule, kernel: Kernel) -> list[RowMatrix]:
-    """A kernel's shards, merged where they can share the calls of an update."""
-    shards = zip(
-        kernel.tables, kernel.offsets, kernel.module.split_embedding_weights(), strict=True
-    )
-    matrices = []
-    # Each of a kernel's buffers, on the device or the host, has its tables end to end.
-    for (dim, _), run in groupby(
-        shards, lambda s: (s[2].shape[1], s[2].untyped_storage().data_ptr())
-    ):
-        members: list[Member] = []
-        for table, offset, weight in run:
-            if not members:
-                first = weight
-            members.append(Member(table, offset, len(weight)))
-        merged = first.as_strided((sum(member.rows for member in members), dim), (dim, 1))
-        matrices.append(RowMatrix(rule, merged, members))
-    return matrices
+class KernelAtStep(AtStep):
+    """The tables of one FBGEMM module."""
+
+    def __init__(self, rule: Rule, kernel: Kernel, gradient_scale: GradientScale) -> None:
+        self._module, self._rows = kernel.module, KernelRows(rule, kernel)
+        super().__init__(rule, kernel.tables, self._rows.matrices, gradient_scale)
+        self._stream_of_lookup: object = None
+        hook = self._module.register_forward_hook(Hook(self._after_lookup), with_kwargs=True)
+        self._own(self._module, hook)
+
+    def _follow(self, lookup: Lookup, output: Tensor) -> Tensor:
+        """See to it that the backward pass leaves what `_take` needs. Returns the output."""
+        raise NotImplementedError
+
+    @torch.compiler.disable
+    def _after_lookup(self, module: Any, _: Any, lookup: Lookup, output: Tensor) -> Tensor:
+        if output.requires_grad:
+            self._stream_of_lookup = self._current_stream()
+            output = self._follow(lookup, output)
+            self._clip_gradient_of(output)
+        return output
+
+    def gather(self, unscale: float) -> None:
+        if self._stream_of_lookup not in (None, self._current_stream()):
+            raise RuntimeError(
+                f"{listing(table.name for table in self.tables)} are looked up on another stream "
+                "than that of `step()`, which would write their rows meanwhile. Give "
+                '`TrainPipelineFusedSparseDist` the argument `emb_lookup_stream="current"`, or use '
+                "`TrainPipelineSparseDist`"
+            )
+        self._stream_of_lookup = None
+        super().gather(unscale)
+
+    def _current_stream(self) -> object:
+        return torch.get_device_module(self._rows.device).current_stream(self._rows.device)
 
 
-class DataParallelKernel(AtStep):
+class DataParallelKernel(KernelAtStep):
     """Replicated tables, whose dense gradient DDP has averaged over the ranks."""
 
     def __init__(self, rule: Rule, kernel: Kernel, gradient_scale: GradientScale) -> None:
-        super().__init__(rule, kernel.tables, kernel_matrices(rule, kernel), gradient_scale)
-        self._module = kernel.module
-        weights, rows = self._module.weights, sum(len(matrix.weight) for matrix in self.matrices)
-        self._looked_up = _LookedUp(self.tables[0], weights, rows)
+        super().__init__(rule, kernel, gradient_scale)
+        weights = self._module.weights
+        self._looked_up = _LookedUp(self.tables[0], weights, sum(self._rows.sizes))
         self._own(self._module, weights.register_hook(self._looked_up.end_pass))
-        self._own(
-            self._module, self._module.register_forward_hook(Hook(self._watch), with_kwargs=True)
-        )
 
-    def _watch(self, module: Any, _: Any, lookup: dict[str, Any], output: Tensor) -> None:
-        if output.requires_grad:
-            self._clip_gradient_of(output)
-            counts = lookup["offsets"][first_bags(module, lookup)].diff()
-            first_rows = module.hash_size_cumsum[:-1].repeat_interleave(counts)
-            self._looked_up.note_in_backward(output, lookup["indices"] + first_rows)
+    def _follow(self, lookup: Lookup, output: Tensor) -> Tensor:
+        self._looked_up.note_in_backward(output, self._rows.rows(lookup, self._rows.bags(lookup)))
+        return output
 
     def _take(self) -> Iterator[tuple[RowMatrix, RowGradient]]:
         marks = self._looked_up.on_any_rank()
         if (gradient := self._module.weights.grad) is None:
             return
-        for matrix, flat, looked_up in zip(
-            self.matrices,
-            gradient.split([matrix.weight.numel() for matrix in self.matrices]),
-            marks.split([len(matrix.weight) for matrix in self.matrices]),
-            strict=True,
-        ):
-            yield matrix, _rows_of(flat.view_as(matrix.weight), looked_up)
+        for matrix, looked_up in zip(self.matrices, marks.split(self._rows.sizes), strict=True):
+            ids = looked_up.nonzero().flatten()
+            yield (
+                matrix,
+                RowGradient(ids, matrix.storage.read(ids, gradient).to(wide_dtype(gradient))),
+            )
 
     def zero_grad(self) -> None:
         self._module.weights.grad = None
         self._looked_up.ids.clear()
-
-
-def first_bags(module: Any, lookup: dict[str, Any]) -> list[int]:
-    """Where each of a kernel's features starts among a lookup's bags, and where the last ends."""
-    features = len(module.D_offsets) - 1
-    if by_rank := lookup.get("batch_size_per_feature_per_rank"):
-        return [0, *accumulate(map(sum, by_rank))]
-    batch = (len(lookup["offsets"]) - 1) // features
-    return [feature * batch for feature in range(features + 1)]
 
 
 class FrozenTables(Updater):

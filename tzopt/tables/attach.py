@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from tzopt.plan.facts import TableFacts
 from tzopt.plan.plan import Assignment
 from tzopt.resolve.recipe import Recipe
 from tzopt.tables import discover, fused, internals
+from tzopt.tables.classes import import_torchrec
 from tzopt.tables.table import Attachment, Table
 
 _ORDER = "call `tzopt.attach(config, model, device=device)` once, then shard, then `tzopt.build`"
@@ -47,6 +49,18 @@ def attach_tables(
             attachments[table.collection][table.name] = attachment
     for collection, own in attachments.items():
         internals.leave_attachments(collection, own)
+
+
+def planner_constraints(
+    tables: Sequence[Table], assignments: Sequence[Assignment]
+) -> dict[str, Any]:
+    """AT_STEP needs a table's rows on the device, where the planner may not put a large one."""
+    at_step = {assignment.name for assignment in assignments if assignment.update == "AT_STEP"}
+    names = [t.name for t in tables if t.collection is not None and t.facts.parameter in at_step]
+    if not names:
+        return {}
+    constraints = import_torchrec("torchrec.distributed.planner.ParameterConstraints")
+    return {name: constraints(compute_kernels=["fused", "dense"]) for name in names}
 
 
 def check_attached(tables: Sequence[Table], report: Report) -> None:

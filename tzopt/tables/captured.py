@@ -6,18 +6,19 @@ the all-to-all, and the kernel's own backward, which would update the rows, neve
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import accumulate, chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tzopt.model.batches import upload
 from tzopt.resolve.rule import Rule
-from tzopt.tables.at_step import AtStep, GradientScale, first_bags, kernel_matrices
-from tzopt.tables.row_gradient import AnyRowGradient, RowTerms, sort_by_row
+from tzopt.tables.at_step import GradientScale, KernelAtStep
+from tzopt.tables.kernel_rows import Bags, KernelRows, Lookup
+from tzopt.tables.row_gradient import AnyRowGradient, RowTerms, sort_rows
 from tzopt.tables.row_matrix import RowMatrix
 from tzopt.tables.table import Kernel
 from tzopt.tables.updater import Hook, Updater
@@ -45,42 +46,16 @@ class _Divert(torch.autograd.Function):
         return None, ctx.receive(gradients[0]), None, None
 
 
-class _Hits(NamedTuple):
-    """A matrix's part of a lookup: row `ids[i]` gets `shares[i] * gradients[picks[i]]`."""
-
-    ids: Tensor
-    gradients: Tensor
-    picks: Tensor | None
-    shares: Tensor | None
-    """From mean pooling."""
-    where: slice
-    """Among the lookup's indices."""
-
-
 class _Capture:
-    """Reads a kernel's lookups in terms of its matrices."""
+    """Turns the gradient of a kernel's output into those of its matrices, with one sort for all."""
 
-    def __init__(self, module: Any, matrices: list[RowMatrix]) -> None:
-        self._module, self._matrices = module, matrices
+    def __init__(self, module: Any, rows: KernelRows) -> None:
+        self._rows, self._pooling = rows, module.pooling_mode.name
         self._anchor = torch.zeros((), requires_grad=True)
-        self._pooling = module.pooling_mode.name
-        # Features are ordered by their shards, so each matrix has one run of them.
-        shard_of = list(module.feature_table_map)
-        first_shards = [0, *accumulate(len(matrix.members) for matrix in matrices)]
-        self._first_features = [bisect_left(shard_of, shard) for shard in first_shards]
-        first_rows = [row for matrix in matrices for row in matrix.first_rows]
-        self._first_rows = torch.tensor(
-            [first_rows[shard] for shard in shard_of], device=matrices[0].weight.device
-        )
-        dims = [matrix.weight.shape[1] for matrix in matrices for _ in matrix.members]
-        self._dims = [dims[shard] for shard in shard_of]
+        self._bounds = upload([*accumulate(rows.sizes[:-1], initial=0)], rows.device)
+        self._features_by_matrix = upload([*chain(*rows.features)], rows.device)
 
-    def divert(
-        self,
-        lookup: dict[str, Any],
-        output: Tensor,
-        keep: _Keep | None,
-    ) -> Tensor:
+    def divert(self, lookup: Lookup, output: Tensor, keep: _Keep | None) -> Tensor:
         if lookup.get("vbe_output") is not None:
             raise NotImplementedError(
                 "AT_STEP and `frozen` cannot follow variable-batch lookups that TorchRec merges "
@@ -91,95 +66,86 @@ class _Capture:
         diverted: Tensor = _Divert.apply(self._anchor, weights, [output.detach()], receive)
         return diverted
 
-    def _receive(
-        self,
-        lookup: dict[str, Any],
-        keep: _Keep | None,
-        gradient: Tensor,
-    ) -> Tensor | None:
-        weights = lookup.get("per_sample_weights")
-        result = (
-            torch.zeros_like(weights) if weights is not None and weights.requires_grad else None
-        )
+    def _receive(self, lookup: Lookup, keep: _Keep | None, gradient: Tensor) -> Tensor | None:
+        weights, result = lookup.get("per_sample_weights"), None
+        if weights is not None and weights.requires_grad:
+            result = torch.zeros_like(weights)
         if (keep is None and result is None) or not len(lookup["indices"]):
             return result
-        found = []
-        for index, matrix in enumerate(self._matrices):
-            ids, gradients, picks, shares, where = self._hits(index, lookup, gradient)
+        bags, sizes = self._rows.bags(lookup), self._rows.sizes
+        rows, picks = self._rows.rows(lookup, bags), self._picks(bags)
+        shares = bags.by_index(1 / bags.lengths) if self._pooling == "MEAN" else None
+        factors = shares if weights is None else weights if shares is None else shares * weights
+        parts = sort_rows(rows, sum(sizes)).split(sizes, self._bounds)
+        found, first_row, first_pick = [], 0, 0
+        sources = self._sources(lookup, gradient)
+        for matrix, part, source in zip(self._rows.matrices, parts, sources, strict=True):
+            terms = part.terms(source, picks, factors)
+            if picks is not None:
+                terms.picks.sub_(first_pick)
             if result is not None:
-                products = (gradients[picks] * matrix.weight[ids]).sum(dim=1)
-                result[where] = products if shares is None else products * shares
-            if weights is not None:
-                shares = weights[where] if shares is None else shares * weights[where]
-            if keep:
-                found.append((matrix, sort_by_row(ids, gradients, picks, shares)))
+                looked_up = matrix.storage.read(rows[part.order] - first_row)
+                result[part.order] = (source[terms.picks] * looked_up).sum(dim=1).to(result.dtype)
+            if len(part.ids):
+                found.append((matrix, terms))
+            first_row, first_pick = first_row + matrix.storage.rows, first_pick + len(source)
         if keep:
             keep(found)
-        return result
+        return result if result is None or shares is None else result.mul_(shares)
 
-    def _hits(self, index: int, lookup: dict[str, Any], gradient: Tensor) -> _Hits:
-        first, last = self._first_features[index : index + 2]
-        bags = first_bags(self._module, lookup)[first : last + 1]
-        offsets = lookup["offsets"].long()
-        where = slice(None)
-        if len(self._matrices) > 1:
-            where = slice(*offsets[[bags[0], bags[-1]]].tolist())
-        ids = lookup["indices"][where].long()
-        spread = partial(torch.repeat_interleave, output_size=len(ids))
-        if len(self._matrices[index].members) > 1:
-            ids = ids + spread(self._first_rows[first:last], offsets[bags].diff())
+    def _sources(self, lookup: Lookup, gradient: Tensor) -> list[Tensor]:
+        """For each matrix, a copy of the gradients of its bags, feature by feature.
+
+        Sequences have no bags, and one width: theirs is the gradient itself, a row for each index.
+        """
+        widths, features = self._rows.widths, self._rows.features
         if self._pooling == "NONE":
-            return _Hits(ids, gradient[where], None, None, where)
-
-        lengths = offsets[bags[0] : bags[-1] + 1].diff()
-        row_of_bag = torch.arange(len(lengths), device=ids.device)
-        if by_rank := lookup.get("batch_size_per_feature_per_rank"):
-            gradients = self._by_feature(gradient, by_rank, first, last)
-        else:  # the output is batch-major, where the bags are feature-major
-            dim, column = self._dims[first], sum(self._dims[:first])
-            gradients = gradient[:, column : column + (last - first) * dim].reshape(-1, dim)
-            row_of_bag = row_of_bag.view(-1, last - first).t().flatten()
-        shares = spread(1 / lengths, lengths) if self._pooling == "MEAN" else None
-        return _Hits(ids, gradients, spread(row_of_bag, lengths), shares, where)
-
-    def _by_feature(
-        self, gradient: Tensor, by_rank: list[list[int]], first: int, last: int
-    ) -> Tensor:
-        """A variable-batch output is flat, rank by rank and within a rank feature by feature."""
-        ranks, count = range(len(by_rank[0])), len(self._dims)
-        sizes = [by_rank[f][rank] * self._dims[f] for rank in ranks for f in range(count)]
+            return [gradient] * len(features)
+        if not (by_rank := lookup.get("batch_size_per_feature_per_rank")):
+            columns = gradient.split(widths, dim=1)
+            return [torch.cat([columns[feature] for feature in own]) for own in features]
+        # A variable-batch output is flat, rank by rank and within a rank feature by feature.
+        ranks, count = range(len(by_rank[0])), len(widths)
+        sizes = [by_rank[f][rank] * widths[f] for rank in ranks for f in range(count)]
         parts = gradient.flatten().split(sizes)
-        ordered = [parts[rank * count + f] for f in range(first, last) for rank in ranks]
-        return torch.cat(ordered).view(-1, self._dims[first])
+        return [
+            torch.cat([parts[r * count + f] for f in own for r in ranks]).view(-1, widths[own[0]])
+            for own in features
+        ]
+
+    def _picks(self, bags: Bags) -> Tensor | None:
+        """Where each index's bag is among the rows of all sources, end to end."""
+        if self._pooling == "NONE":
+            return None
+        if len(self._rows.matrices) == 1:
+            return bags.bag_of_index
+        order, ends = self._features_by_matrix, bags.counts.cumsum(0)
+        shifts = torch.empty_like(ends).index_copy_(0, order, bags.counts[order].cumsum(0)) - ends
+        return bags.by_index(shifts.index_select(0, bags.feature_of_bag)).add_(bags.bag_of_index)
 
 
-class CapturedKernel(AtStep):
+class CapturedKernel(KernelAtStep):
     """Model-parallel shards that are updated in `step()`."""
 
     def __init__(self, rule: Rule, kernel: Kernel, gradient_scale: GradientScale) -> None:
-        super().__init__(rule, kernel.tables, kernel_matrices(rule, kernel), gradient_scale)
-        self._capture = _Capture(kernel.module, self.matrices)
+        super().__init__(rule, kernel, gradient_scale)
+        self._capture = _Capture(kernel.module, self._rows)
         self._captured: list[tuple[RowMatrix, AnyRowGradient]] = []
-        self._watch = ZeroGradWatch(self.tables, self.matrices[0].weight.device)
-        self.scaler_proxy = torch.zeros(
-            (), device=self.matrices[0].weight.device, requires_grad=True
-        )
-        self._own(
-            kernel.module, kernel.module.register_forward_hook(Hook(self._hook), with_kwargs=True)
-        )
+        self._watch = ZeroGradWatch(self.tables, self._rows.device)
+        self._is_pooled = kernel.module.pooling_mode.name != "NONE"
+        self.scaler_proxy = torch.zeros((), device=self._rows.device, requires_grad=True)
 
-    @torch.compiler.disable
-    def _hook(self, module: Any, _: Any, lookup: dict[str, Any], output: Tensor) -> Tensor:
-        if output.requires_grad:
-            output = self._capture.divert(lookup, output, self._keep)
-            self._clip_gradient_of(output)
-        return output
+    def _follow(self, lookup: Lookup, output: Tensor) -> Tensor:
+        return self._capture.divert(lookup, output, self._keep)
 
     def _keep(self, found: list[tuple[RowMatrix, RowTerms]]) -> None:
         self._forget_if_zeroed()
         self._watch.set()
         if (scaler_proxy := self.scaler_proxy) is None:
-            self._captured += [(matrix, terms.to_keep()) for matrix, terms in found]
+            for matrix, terms in found:
+                # The smaller form. A sequence's source is not ours, and may be written to again.
+                is_smaller = self._is_pooled and len(terms.source) < len(terms.ids)
+                self._captured.append((matrix, terms if is_smaller else terms.summed()))
             return
         for matrix, terms in found:
             self._captured.append((matrix, gradient := terms.summed()))
@@ -216,11 +182,11 @@ class FrozenKernel(Updater):
 
     def __init__(self, rule: Rule, kernel: Kernel) -> None:
         super().__init__(rule, kernel.tables)
-        self._capture = _Capture(kernel.module, kernel_matrices(rule, kernel))
+        self._capture = _Capture(kernel.module, KernelRows(rule, kernel))
         self._own(
             kernel.module, kernel.module.register_forward_hook(Hook(self._hook), with_kwargs=True)
         )
 
     @torch.compiler.disable
-    def _hook(self, module: Any, _: Any, lookup: dict[str, Any], output: Tensor) -> Tensor:
+    def _hook(self, module: Any, _: Any, lookup: Lookup, output: Tensor) -> Tensor:
         return self._capture.divert(lookup, output, None) if output.requires_grad else output

@@ -14,6 +14,7 @@ from tzopt.catalog.sparse import SparseSpec
 _CPU_PACKAGES = "pyre-extensions tensordict torchmetrics==1.0.3 tqdm"
 # FBGEMM is compiled against one torch. TorchRec has FBGEMM's minor version.
 _FBGEMM_MINOR_BEHIND_TORCH = 5
+_OLDEST_TORCH = "2.12"  # for tables in TorchRec
 
 
 def import_torchrec(path: str) -> Any:
@@ -41,9 +42,14 @@ def matching_series(torch_version: str) -> str:
 def install_advice() -> str:
     if sys.platform != "linux":
         return "They have wheels only for Linux; `tzopt.build` trains plain sparse tables anywhere."
-    series = matching_series(metadata.version("torch"))
+    series, first = matching_series(metadata.version("torch")), ""
+    if int(series.removeprefix("1.")) < int(matching_series(_OLDEST_TORCH).removeprefix("1.")):
+        series, first = (
+            matching_series(_OLDEST_TORCH),
+            f"`pip install 'torch=={_OLDEST_TORCH}.*'`, ",
+        )
     return (
-        "Run `pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu`, and then\n"
+        f"Run {first}`pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu`, and then\n"
         f"  with an NVIDIA GPU: pip install 'fbgemm-gpu=={series}.*' 'torchrec=={series}.*'\n"
         f"  without one:        pip install 'fbgemm-gpu-cpu=={series}.*' {_CPU_PACKAGES}"
         f" && pip install --no-deps 'torchrec=={series}.*'"

@@ -61,8 +61,7 @@ class TableFinder:
         configs = internals.table_configs(sharded)
         tables = {config.name: _sharded_table(sharded, config, path, managed) for config in configs}
         if not any(table.parameter in self.tables for table in tables.values()):
-            for module, names, offsets in internals.kernels_of(sharded):
-                self.kernels.append(Kernel(module, [tables[name] for name in names], offsets))
+            self.kernels += internals.kernels_of(sharded, tables)
         for table in tables.values():
             self._add(table)
 
@@ -141,6 +140,7 @@ def _sharded_table(sharded: Any, config: Any, path: str, managed: bool) -> Table
         len({piece.offset[1] for piece in pieces}) or 1,
         attachment.trainable if attachment else True,
         _MANAGED if managed else _needs_kernel(sharded, config, sharding.compute_kernel),
+        is_off_device=sharding.compute_kernel.startswith("fused_uvm"),
     )
     weight = getattr(sharded, holder)[name].weight
     return Table(facts, weight, [], sharded, attachment, pieces, internals.ranks_of(sharded))

@@ -21,11 +21,9 @@ from tzopt.tables.updater import Hook, Updater
 
 def tag_for_sharding(table: Table, assignment: Assignment, recipe: Recipe) -> None:
     cls, kwargs = _kernel_arguments(assignment, recipe)
-    if assignment.update == "AT_STEP" and hasattr(table.collection, "embedding_bags"):
-        # The planner sizes state by the class. Only pooled collections let the kernel differ.
-        kwargs["optimizer"] = _kernel_type(cls)
-        cls = _class_with_like_state(assignment.rule)
-    internals.tag(table.parameter, cls, kwargs, assignment.rule.name)
+    kwargs["optimizer"] = _kernel_type(cls)
+    like = _class_with_like_state(assignment.rule, table.facts.itemsize)
+    internals.tag(table.parameter, like, kwargs, assignment.rule.name)
 
 
 def verify(kernel: Kernel, assignments: list[Assignment], recipe: Recipe) -> None:
@@ -68,10 +66,11 @@ def _kernel_type(cls: type) -> Any:
     return import_torchrec("torchrec.distributed.utils.optimizer_type_to_emb_opt_type")(cls)
 
 
-def _class_with_like_state(rule: Rule) -> Any:
+def _class_with_like_state(rule: Rule, itemsize: int) -> Any:
+    """The planner counts state by the class: none, a value a row, the table's size, or twice it."""
     state = rule.sparse_spec.state
-    like_table = sum(not is_row_state(name) for name in state)
-    name = ("rowwise_adagrad" if state else "sgd", "adagrad", "adam")[like_table]
+    like_table = sum(not is_row_state(name) for name in state) * max(1, 4 // itemsize)
+    name = ("rowwise_adagrad" if state else "sgd", "adagrad", "adam")[min(like_table, 2)]
     return sparse_class_and_kwargs(SPARSE[name], 0.0, {})[0]
 
 
@@ -86,13 +85,22 @@ class FusedKernel(Updater):
         super().__init__(rule, kernel.tables)
         self._kernel, self._rate = kernel, rate
         self.has_stale_state = self._take_over(kernel.module)
-        self._own(kernel.module, kernel.module.register_forward_pre_hook(Hook(self._before_lookup)))
+        hook = kernel.module.register_forward_pre_hook(Hook(self._before_lookup), with_kwargs=True)
+        self._own(kernel.module, hook)
         self.push_rate()
         if not self.has_stale_state:
             self.reset(kernel.tables)
 
-    def _before_lookup(self, *_: Any) -> None:
+    def _before_lookup(self, module: Any, _: Any, lookup: dict[str, Any]) -> None:
         """The kernel takes its rate at the lookup, so that is the one moment that is never late."""
+        if lookup.get("batch_size_per_feature_per_rank") and not self.spec.fuses_variable_batches:
+            raise mistake(
+                "unsupported",
+                f"{listing(table.name for table in self.tables)} get a batch size for each "
+                f"feature, which FBGEMM's {self.rule.optimizer} kernel cannot take",
+                "add `update: AT_STEP` to `sparse_optimizer`",
+                self.rule.written.optimizer.span,
+            )
         if torch.is_grad_enabled():
             self.settle()
         self.push_rate()

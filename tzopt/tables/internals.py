@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from tzopt.model.wrappers import is_a
-from tzopt.tables.table import Attachment, Offset, Piece
+from tzopt.tables.table import Attachment, Kernel, Offset, Piece, Table
 
 _ATTACHMENT = "tzopt_attachment"
 
@@ -51,13 +51,22 @@ def is_tagged(weight: nn.Parameter) -> bool:
     return hasattr(weight, "_optimizer_classes")
 
 
+class _KernelArguments(dict[str, Any]):
+    """An `EmbeddingCollection` would put the type of the tagged class in place of ours."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key != "optimizer" or key not in self:
+            super().__setitem__(key, value)
+
+
 def tag(weight: Any, cls: type, kwargs: dict[str, Any], kernel_key: str) -> None:
     """Tell sharding which kernel to make. Only tables with equal keys will share one.
 
-    These are the tags of `apply_optimizer_in_backward`, without its hook and its optimizer.
+    These are the tags of `apply_optimizer_in_backward`, without its hook and its optimizer. The
+    planner sizes the state by `cls`, and the kernel is the `optimizer` of `kwargs`.
     """
     weight._optimizer_classes = [cls]
-    weight._optimizer_kwargs = [{**kwargs, "_batch_key": kernel_key}]
+    weight._optimizer_kwargs = [_KernelArguments(kwargs, _batch_key=kernel_key)]
     weight._in_backward_optimizers = []  # hand-made plans look for it
 
 
@@ -79,20 +88,30 @@ def device_of(sharded: Any) -> torch.device:
     return torch.device(sharded._device or "cpu")
 
 
-def kernels_of(sharded: Any) -> Iterator[tuple[Any, list[str], list[Offset]]]:
-    """Each FBGEMM module on this rank, with the table and offset of each of its shards."""
+def kernels_of(sharded: Any, tables: Mapping[str, Table]) -> Iterator[Kernel]:
+    """Each FBGEMM module on this rank."""
     for lookup in sharded._lookups:
         for wrapper in getattr(lookup, "module", lookup)._emb_modules:
             shards = wrapper.config.embedding_tables
             offsets = [
                 s.local_metadata.shard_offsets if s.local_metadata else (0, 0) for s in shards
             ]
-            yield wrapper.emb_module, [s.name for s in shards], [(r, c) for r, c in offsets]
+            yield Kernel(
+                wrapper.emb_module,
+                [tables[shard.name] for shard in shards],
+                [(row, column) for row, column in offsets],
+                [shard.num_features() for shard in shards],
+            )
 
 
 def mark_gradient(shard: nn.Parameter, mark: Tensor) -> None:
     """A fused shard's parameter keeps any `.grad` that it is given, whatever the shape."""
     shard.grad = mark
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write to the tensor or to a view of it, but for one through `.data`."""
+    return tensor._version
 
 
 def kernel_step(kernel: Any) -> int:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
+
+from tzopt.model.batches import wide_dtype
 
 
 class RowGradient(NamedTuple):
@@ -39,16 +41,11 @@ class RowTerms(NamedTuple):
 
     def chunks(self, rows: int) -> Iterator[RowGradient]:
         """Sums a chunk only when it is asked for, so that the whole never exists."""
-        spans = pairwise([*self.starts[::rows].tolist(), len(self.picks)])
+        later = self.starts[rows::rows].tolist() if len(self.ids) > rows else []
+        spans = pairwise([0, *later, len(self.picks)])
         parts = zip(self.ids.split(rows), self.starts.split(rows), spans, strict=True)
         for ids, starts, (first, last) in parts:
             yield self._sum(ids, starts - first, slice(first, last))
-
-    def to_keep(self) -> AnyRowGradient:
-        """The smaller form, in memory of its own: whoever made `source` may write to it again."""
-        if len(self.source) < len(self.ids):
-            return self._replace(source=self.source.clone())
-        return self.summed()
 
     def _sum(self, ids: Tensor, starts: Tensor, terms: slice) -> RowGradient:
         weights = None if self.weights is None else self.weights[terms]
@@ -61,7 +58,56 @@ class RowTerms(NamedTuple):
 AnyRowGradient = RowGradient | RowTerms
 
 
-def mean_over_ranks(own: RowGradient, ranks: dist.ProcessGroup) -> RowGradient:
+class SortedRows(NamedTuple):
+    """Row `ids[i]` is at the places `order[j]` of a lookup, for j from `starts[i]` to the next."""
+
+    ids: Tensor
+    starts: Tensor
+    order: Tensor
+
+    def split(self, sizes: list[int], first_rows: Tensor) -> list[SortedRows]:
+        """One for each run of so many rows, which it then numbers from 0. It waits once."""
+        if len(sizes) == 1:
+            return [self]
+        first_ids = torch.searchsorted(self.ids, first_rows)
+        first_places = functional.pad(self.starts, (0, 1), value=len(self.order))[first_ids]
+        cuts = torch.stack([first_ids, first_places], dim=1).tolist()
+        cuts.append([len(self.ids), len(self.order)])
+        return [
+            SortedRows(self.ids[i:j] - first_row, self.starts[i:j] - a, self.order[a:b])
+            for first_row, ((i, a), (j, b)) in zip(
+                accumulate(sizes, initial=0), pairwise(cuts), strict=False
+            )
+        ]
+
+    def terms(
+        self, source: Tensor, picks: Tensor | None = None, weights: Tensor | None = None
+    ) -> RowTerms:
+        """Place i adds `weights[i] * source[picks[i]]`, without that ever being materialised."""
+        source = source.to(wide_dtype(source)).contiguous()
+        return RowTerms(
+            self.ids,
+            self.starts,
+            source,
+            self.order if picks is None else picks.index_select(0, self.order),
+            None if weights is None else weights.to(source).index_select(0, self.order),
+        )
+
+
+def sort_rows(ids: Tensor, rows: int) -> SortedRows:
+    """All `ids` are below `rows`. It waits once, to learn how many are distinct."""
+    if rows <= 2**31:
+        ids = ids.int()  # which a radix sort takes in half the passes
+    ids, order = ids.sort(stable=True)
+    ids, counts = ids.unique_consecutive(return_counts=True)
+    return SortedRows(ids.long(), counts.cumsum(0).sub_(counts), order)
+
+
+def sum_by_row(ids: Tensor, values: Tensor, rows: int) -> RowGradient:
+    return sort_rows(ids, rows).terms(values).summed()
+
+
+def mean_over_ranks(own: RowGradient, rows: int, ranks: dist.ProcessGroup) -> RowGradient:
     """It sends the rows that were looked up, and so costs by the batch rather than the table."""
 
     def gathered(mine: Tensor) -> list[Tensor]:
@@ -69,7 +115,7 @@ def mean_over_ranks(own: RowGradient, ranks: dist.ProcessGroup) -> RowGradient:
         dist.all_gather(everyones, mine, ranks)
         return everyones
 
-    counts = torch.cat(gathered(own.ids.new_tensor([len(own.ids)]))).tolist()
+    counts = torch.cat(gathered(own.ids.new_full((1,), len(own.ids)))).tolist()
     if not any(counts):
         return own
     padding = max(counts) - len(own.ids)
@@ -78,22 +124,4 @@ def mean_over_ranks(own: RowGradient, ranks: dist.ProcessGroup) -> RowGradient:
         torch.cat([part[:count] for part, count in zip(gathered(mine), counts, strict=True)])
         for mine in padded
     )
-    return sort_by_row(ids, values.div_(ranks.size())).summed()
-
-
-def sort_by_row(
-    ids: Tensor, source: Tensor, picks: Tensor | None = None, weights: Tensor | None = None
-) -> RowTerms:
-    """Row `ids[i]` gets `weights[i] * source[picks[i]]`, without that ever being materialised."""
-    source = source.to(torch.promote_types(source.dtype, torch.float32)).contiguous()
-    if ids.is_cpu and len(ids) and int(ids.max()) < 2**31:
-        ids = ids.int()  # which a radix sort takes in half the passes
-    ids, order = ids.sort(stable=True)
-    ids, counts = ids.unique_consecutive(return_counts=True)
-    return RowTerms(
-        ids.long(),
-        counts.cumsum(0).sub_(counts),
-        source,
-        order if picks is None else picks.index_select(0, order),
-        None if weights is None else weights.to(source).index_select(0, order),
-    )
+    return sum_by_row(ids, values.div_(ranks.size()), rows)

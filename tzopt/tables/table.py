@@ -63,11 +63,12 @@ class Table:
 
 @dataclass(eq=False)
 class Kernel:
-    """An FBGEMM module on this rank, with the table and offset of each of its shards."""
+    """An FBGEMM module on this rank, with the table, offset and features of each of its shards."""
 
     module: Any
     tables: list[Table]
     offsets: list[Offset]
+    feature_counts: list[int]
 
 
 class Shard(NamedTuple):

@@ -18,11 +18,13 @@ class ZeroGradWatch:
     def __init__(self, tables: list[Table], device: torch.device) -> None:
         self._tables = tables
         self._values = torch.zeros(len(tables), dtype=torch.float32, device=device)
+        self._version = 0
 
     def set(self) -> None:
         self._values.fill_(-0.0)  # each time, since a host's NaN norm may have spoilt them
         for table, mark in zip(self._tables, self._values, strict=True):
             internals.mark_gradient(table.parameter, mark)
+        self._version = internals.version_of(self._values)
 
     def clear(self) -> None:
         for table in self._tables:
@@ -30,6 +32,9 @@ class ZeroGradWatch:
 
     def zeroed(self) -> list[Table]:
         """The tables whose gradient was dropped since `set`."""
-        overwritten = (self._values.view(torch.int32) == 0).tolist()
+        overwritten = [False] * len(self._tables)
+        # Off the CPU a look would wait, so there we look only if something has written to them.
+        if self._values.is_cpu or internals.version_of(self._values) != self._version:
+            overwritten = (self._values.view(torch.int32) == 0).tolist()
         pairs = zip(self._tables, overwritten, strict=True)
         return [table for table, is_zero in pairs if is_zero or table.parameter.grad is None]

@@ -1,0 +1,97 @@
+"""Applying a formula to many parameters, in a number of calls that does not follow theirs.
+
+A formula is a function of plain tensor operations. It gets the weights `w`, the gradient `g` and
+the state, all in fp32 at least, and changes `w` and the state in place. It must leave `g` alone.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from tzopt.algorithms.stack import Stack
+from tzopt.algorithms.tensor_list import TensorList
+from tzopt.model.batches import batch_size, batches, copy_all, rows_in_a_block, wide_dtype, widened
+from tzopt.model.shards import is_dtensor, local
+
+State = dict[str, Tensor]
+Scalars = TypeVar("Scalars")
+
+
+class Operands(NamedTuple):
+    parameter: Tensor
+    gradient: Tensor
+    state: State
+
+    def shards(self, keys: Sequence[str]) -> list[Tensor]:
+        """The weights, the gradient and that state, each with at least one axis."""
+        tensors = map(local, (self.parameter, self.gradient, *(self.state[key] for key in keys)))
+        return [tensor if tensor.ndim else tensor.view(1) for tensor in tensors]
+
+
+def apply_elementwise(
+    formula: Callable[[Tensor, Tensor, State, Scalars], None],
+    members: Sequence[Operands],
+    scalars: Scalars,
+) -> None:
+    """For a formula in which each weight is on its own. It may use only methods, no operators.
+
+    Large tensors are cut into blocks and small ones gathered into lists, so that what the formula
+    works on fits a CPU's cache, or elsewhere a bounded scratch.
+    """
+    keys = list(members[0].state)
+    pieces = {piece[0]: piece for member in members for piece in _blocks(member.shards(keys))}
+    for batch in batches(pieces):
+        weights, gradients, *state = map(list, zip(*(pieces[w] for w in batch), strict=True))
+        wide = widened(weights)
+        w, g, *moments = map(_as_one, (wide, widened(gradients), *state))
+        formula(w, g, dict(zip(keys, moments, strict=True)), scalars)
+        if wide is not weights:
+            copy_all(weights, wide)
+
+
+def _blocks(tensors: list[Tensor]) -> list[Sequence[Tensor]]:
+    if len(tensors[0]) <= (rows := rows_in_a_block(tensors[0])):
+        return [tensors]
+    return list(zip(*(tensor.split(rows) for tensor in tensors), strict=True))
+
+
+def _as_one(tensors: list[Tensor]) -> Any:
+    return tensors[0] if len(tensors) == 1 else TensorList(tensors)
+
+
+def apply_to_stacks(
+    formula: Callable[[Stack, Tensor, Tensor, State, Scalars], None],
+    members: Sequence[Operands],
+    scalars: Scalars,
+) -> None:
+    """For a formula that looks at whole tensors. Its operands have a first axis of parameters."""
+    for batch in _of_one_shape(members):
+        keys = list(batch[0].state)
+        weights, gradients, *state = zip(*(member.shards(keys) for member in batch), strict=True)
+        w, g, *moments = map(_stacked, (weights, gradients, *state))
+        formula(Stack(batch[0].parameter), w, g, dict(zip(keys, moments, strict=True)), scalars)
+        for originals, stacked in zip((weights, *state), (w, *moments), strict=True):
+            if len(batch) > 1 or originals[0].dtype != stacked.dtype:
+                copy_all(originals, stacked.unbind())
+
+
+def _of_one_shape(members: Sequence[Operands]) -> Iterator[list[Operands]]:
+    """They go by the whole tensors, so every rank forms the same."""
+    alike = defaultdict(list)
+    for member in members:
+        p = member.parameter
+        spread = (p.device_mesh, p.placements) if is_dtensor(p) else None
+        alike[p.shape, p.dtype, p.device, spread].append(member)
+    for own in alike.values():
+        count = max(1, batch_size(own[0].parameter) // own[0].parameter.numel())
+        yield from (own[start : start + count] for start in range(0, len(own), count))
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    stacked = tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(list(tensors))
+    return stacked.to(wide_dtype(stacked))

@@ -1,0 +1,121 @@
+"""The base of our own dense optimizers: the step loop, and state in full precision."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from tzopt.algorithms.executor import Operands, State
+from tzopt.model.batches import wide_dtype
+from tzopt.model.shards import is_dtensor
+
+Group = dict[str, Any]
+
+
+class FormulaOptimizer(torch.optim.Optimizer):
+    """A subclass names its state in `_moments`, and in `_update` gives the executor its formula."""
+
+    def initial_state(self, param: Tensor, group: Group) -> State:
+        """Return the state of `param` before its first update, without storing it."""
+        step = torch.zeros((), dtype=torch.int64, device="cpu")
+        return {"step": step, **self._moments(param, group)}
+
+    def _moments(self, param: Tensor, group: Group) -> State:
+        """Return the running averages that `param` needs, at their start."""
+        raise NotImplementedError
+
+    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+        """Apply update number `step`, counted from 1, to these parameters of a group."""
+        raise NotImplementedError
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient, and return the closure's loss."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            self._update_all()
+        return loss
+
+    def _update_all(self) -> None:
+        # Every gradient is checked first, so that a refused step changes nothing.
+        gradients = {
+            param: self._checked_gradient(param, param.grad)
+            for group in self.param_groups
+            for param in group["params"]
+            if param.grad is not None
+        }
+        torch.autograd.graph.increment_version(list(gradients))  # we may write only to shards
+        for group in self.param_groups:
+            by_step = defaultdict(list)
+            for param in (param for param in group["params"] if param in gradients):
+                if not (state := self.state[param]):
+                    state.update(self.initial_state(param, group))
+                step = int(state["step"]) + 1
+                state["step"].fill_(step)
+                if param.numel() > 0:
+                    moments = {name: value for name, value in state.items() if name != "step"}
+                    by_step[step].append(Operands(param, gradients[param], moments))
+            for step, members in by_step.items():
+                self._update(members, step, group)
+
+    def _checked_gradient(self, param: Tensor, grad: Tensor) -> Tensor:
+        name, shape = type(self).__name__, tuple(param.shape)
+        if grad.layout != torch.strided:
+            raise RuntimeError(
+                f"{name} cannot use the sparse gradient of the parameter of shape {shape}: "
+                "build its embedding with sparse=False, or give it a sparse optimizer"
+            )
+        if grad.is_complex():
+            raise RuntimeError(
+                f"{name} cannot update the complex parameter of shape {shape}: "
+                "store it as torch.view_as_real does"
+            )
+        if is_dtensor(param) and is_dtensor(grad) and grad.placements != param.placements:
+            # Tensor parallelism can leave a gradient as partial sums.
+            grad = grad.redistribute(placements=param.placements)
+        return grad
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of the state at full precision; torch's would round it to the weights'."""
+        saved: dict[Tensor, State] = {}
+
+        def withhold(_: torch.optim.Optimizer, loading: dict[str, Any]) -> dict[str, Any]:
+            keys = chain.from_iterable(group["params"] for group in loading["param_groups"])
+            params = chain.from_iterable(group["params"] for group in self.param_groups)
+            # If the two differ in length, torch says so next.
+            for key, param in zip(keys, params, strict=False):
+                if key in loading["state"]:
+                    saved[param] = loading["state"][key]
+            return {**loading, "state": {}}
+
+        def restore(_: torch.optim.Optimizer) -> None:
+            for param, state in saved.items():
+                self.state[param] = {
+                    name: value.to("cpu", torch.int64, copy=True)
+                    if name == "step"
+                    else value.to(param.device, wide_dtype(param), copy=True)
+                    for name, value in state.items()
+                }
+
+        # As the innermost hooks, so that the user's own see the state on both sides.
+        with (
+            self.register_load_state_dict_pre_hook(withhold),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+
+def zeros_like(param: Tensor) -> Tensor:
+    """Return zeros that are shaped and sharded as `param`, in fp32 at least."""
+    return torch.zeros_like(param, dtype=wide_dtype(param))

@@ -1,0 +1,90 @@
+"""Parameters of one shape along a new first axis, for formulas that need sums or norms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from tzopt.model.batches import rows_in_a_block, wide_dtype
+from tzopt.model.shards import is_dtensor, local
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+class Stack:
+    """What a formula must know beyond its operands, which hold only this rank's shards."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        """`parameter` is any one of them."""
+        self.shape, self._parameter = parameter.shape, parameter
+        shard = torch.atleast_1d(local(parameter))
+        self._rows, self._block = len(shard), rows_in_a_block(shard)
+        self._scratch: Tensor | None = None
+
+    def blocks(self, *operands: Tensor) -> Iterable[tuple[Tensor, ...]]:
+        """The operands cut along the parameter's first axis, to which they need only broadcast.
+
+        What a formula computes from one block stays in a CPU's cache, and bounds its memory.
+        """
+        if self._rows <= self._block:
+            return [operands]
+        expanded = (tensor.expand(-1, self._rows, *tensor.shape[2:]) for tensor in operands)
+        return zip(*(tensor.split(self._block, dim=1) for tensor in expanded), strict=True)
+
+    def product(self, block: Tensor, factor: Tensor) -> Tensor:
+        """`block * factor`, in the memory of the last product: new memory is not in the cache."""
+        if self._scratch is None:
+            self._scratch = block * factor
+            return self._scratch
+        return torch.mul(block, factor, out=self._scratch[:, : block.shape[1]])
+
+    def joined(self, results: list[Tensor]) -> Tensor:
+        """The reverse of `blocks`."""
+        return results[0] if len(results) == 1 else torch.cat(results, dim=1)
+
+    def over_shards(self, partial_sum: Tensor, axis: int | None = None) -> Tensor:
+        """Complete, in place, a sum along an axis that is counted from the end, or over all."""
+        if is_dtensor(parameter := self._parameter):
+            for mesh_axis, sharded in enumerate(_sharded_axes(parameter)):
+                if sharded is not None and axis in (None, sharded - parameter.ndim):
+                    ranks = parameter.device_mesh.get_group(mesh_axis)
+                    torch.distributed.all_reduce(partial_sum, group=ranks)
+        return partial_sum
+
+    def norms(self, operand: Tensor) -> Tensor:
+        """Each parameter's 2-norm over all ranks, in a shape that broadcasts to the operand's."""
+        # Row by row first, which is both faster and more exact on a CPU.
+        rows = torch.linalg.vector_norm(operand, dim=-1, keepdim=True)
+        norms: Tensor = torch.linalg.vector_norm(rows, dim=[*range(1, rows.ndim)], keepdim=True)
+        return self.over_shards(norms.square_()).sqrt_() if is_dtensor(self._parameter) else norms
+
+
+def zeros_without(axis: int, parameter: Tensor) -> Tensor:
+    """State that is shaped and sharded as the parameter, but lacks one of its axes."""
+    dropped = axis % parameter.ndim
+    kept = [axis for axis in range(parameter.ndim) if axis != dropped]
+    shard = local(parameter)
+    zeros = shard.new_zeros([shard.shape[axis] for axis in kept], dtype=wide_dtype(parameter))
+    if not is_dtensor(parameter):
+        return zeros
+
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    placements = list(parameter.placements)
+    for mesh_axis, sharded in enumerate(_sharded_axes(parameter)):
+        if sharded is not None and sharded >= dropped:
+            placements[mesh_axis] = Replicate() if sharded == dropped else Shard(sharded - 1)
+    # Uneven shards do not tell the whole shape.
+    whole = torch.empty([parameter.shape[axis] for axis in kept], device="meta")
+    return DTensor.from_local(
+        zeros, parameter.device_mesh, placements, shape=whole.shape, stride=whole.stride()
+    )
+
+
+def _sharded_axes(parameter: DTensor) -> list[int | None]:
+    """For each axis of the device mesh, the axis of the parameter that it splits."""
+    return [getattr(placement, "dim", None) for placement in parameter.placements]
