@@ -7,6 +7,7 @@ import sys
 from collections import OrderedDict
 from pathlib import Path
 
+import daily
 import pytest
 import resume
 import torch
@@ -64,6 +65,10 @@ def output_of(*arguments):
 
 def rmse(output):
     return float(re.search(r"held-out RMSE (\S+) \(mean alone 1\.3\d\d\)\n$", output)[1])
+
+
+def test_three_days_with_a_vocabulary_that_grows(tmp_path):
+    assert max(daily.main(tmp_path)) < 1.25  # the mean alone has 1.33
 
 
 def test_the_demo_on_two_ranks():

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tzopt.catalog.registry import register_optimizer as register_optimizer
     from tzopt.checkpoint.files import load_checkpoint as load_checkpoint
     from tzopt.checkpoint.files import save_checkpoint as save_checkpoint
+    from tzopt.checkpoint.importers import import_checkpoint as import_checkpoint
     from tzopt.compiler import attach as attach
     from tzopt.compiler import build as build
     from tzopt.diagnostics import ConfigError as ConfigError
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "catalog.registry": ("register_optimizer",),
     "checkpoint.files": ("load_checkpoint", "save_checkpoint"),
+    "checkpoint.importers": ("import_checkpoint",),
     "compiler": ("attach", "build"),
     "diagnostics": ("ConfigError", "ConfigWarning", "Diagnostic"),
     "lr_scheduler": ("BaseLR",),

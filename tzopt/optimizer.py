@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from tzopt.checkpoint import format
+from tzopt.checkpoint.foreign import Names, Source
+from tzopt.checkpoint.lent import lend
 from tzopt.checkpoint.restore import restore
 from tzopt.diagnostics import warn
 from tzopt.plan.plan import Plan
@@ -18,7 +20,7 @@ from tzopt.runtime import step
 from tzopt.runtime.clock import PassiveScheduler
 from tzopt.runtime.groups import options_of
 from tzopt.runtime.guards import Guards
-from tzopt.runtime.parts import MadeOfParts, Parts
+from tzopt.runtime.parts import MadeOfParts, Parts, publish_state
 
 
 class Optimizer(MadeOfParts):
@@ -37,7 +39,7 @@ class Optimizer(MadeOfParts):
         self.defaults = {k: v for k, v in first.items() if all(k in other for other in others)}
         # torch's helpers would take a step on a rank whose state is empty, and on no other.
         self.state.update((p, {}) for group in self.param_groups for p in group["params"])
-        self._publish_state()
+        publish_state(self)
         needs_epochs = any(group.rule.needs_epochs for group in parts.plan.groups)
         self.scheduler = PassiveScheduler(self, parts.clock, needs_epochs)
         """For hosts that demand a scheduler. Stepping, saving or loading it changes nothing."""
@@ -188,21 +190,46 @@ class Optimizer(MadeOfParts):
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
         format.warn_of_losses(self._parts)
-        return self._through(self._optimizer_state_dict_post_hooks, format.save(self._parts))
+        state = lend(self._parts, format.save(self._parts))
+        return self._through(self._optimizer_state_dict_post_hooks, state)
 
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], reset_mismatched: bool = False
+        self,
+        state_dict: Mapping[str, Any],
+        reset_mismatched: bool = False,
+        restart_schedules: bool = False,
     ) -> None:
         """Resume: the state and the clock are the checkpoint's, and the settings the config's.
 
         If a parameter is new, gone, or has another shape or optimizer, it raises
         `CheckpointError` and changes nothing, unless `reset_mismatched` starts those afresh.
+        `restart_schedules` keeps all state, but counts updates and epochs from 0 again.
         """
         saved = self._through(self._optimizer_load_state_dict_pre_hooks, copy.copy(state_dict))
-        restore(self._parts, saved, reset_mismatched)
-        self._publish_state()
+        restore(self._parts, saved, reset_mismatched, restart_schedules)
+        publish_state(self)
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
+
+    def import_state(
+        self,
+        source: Source | Sequence[Source],
+        updates: int | None = None,
+        names: Names = None,
+        *,
+        reset_mismatched: bool = False,
+    ) -> None:
+        """Go on from a plain torch or TorchRec optimizer, its state dict, or a list of those.
+
+        A state dict without names of its own is matched by `names`, in the order of its groups,
+        or with one group by the model's order. The schedules go on from `updates`, or else from
+        the state's own step count. If anything does not fit, it raises `CheckpointError` and
+        changes nothing, unless `reset_mismatched` starts those parameters afresh.
+        """
+        from tzopt.checkpoint import importers  # torch's checkpoints are slow to import
+
+        importers.import_state(self._parts, source, updates, names, reset_mismatched)
+        publish_state(self)
 
     def _through(self, hooks: Mapping[int, Callable[..., Any]], state: Any) -> dict[str, Any]:
         """torch's hooks, each of which may edit the state or return another."""
@@ -211,9 +238,6 @@ class Optimizer(MadeOfParts):
                 state = replaced
         return cast(dict[str, Any], state)
 
-    def _publish_state(self) -> None:
-        self.state.update(self._parts.live_state())
-
     @contextmanager
     def _publishing_state(self) -> Iterator[None]:
         """Around what may start some state, which replaces its placeholder."""
@@ -221,7 +245,7 @@ class Optimizer(MadeOfParts):
         waiting = [len(instance.moments.placeholders) for instance in instances]
         yield
         if self.updates == 1 or waiting != [len(i.moments.placeholders) for i in instances]:
-            self._publish_state()
+            publish_state(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(self.__dict__)

@@ -17,10 +17,12 @@ USE_DCP = (
     "sharded state is saved and loaded on every rank, with `tzopt.save_checkpoint` and "
     "`tzopt.load_checkpoint` or with torch.distributed.checkpoint"
 )
+NOTHING_LOADED = "nothing was loaded"
+PARTLY_LOADED = "the load broke off, and may have changed some weights and state"
 
 
 class CheckpointError(ValueError):
-    """A saved state does not fit this optimizer. Nothing has been changed."""
+    """A save or a load has failed. Nothing has been changed, unless the message says so."""
 
 
 @dataclass

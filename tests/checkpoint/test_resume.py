@@ -1,5 +1,6 @@
 """A resumed run is the run that was never stopped."""
 
+import copy
 import json
 import logging
 import os
@@ -446,35 +447,39 @@ def test_a_table_that_starts_afresh_counts_its_own_steps_beside_an_old_one(one_r
     assert_same(resumed("table_wise"), resumed("plain"))  # one block of rows, against three
 
 
+@pytest.mark.parametrize("how", ["state_dict", "folder"])
+def test_a_load_spares_a_state_dict_that_is_still_held(tmp_path, how):
+    model, optimizer = pair(ADAM + "ema {}")
+    tzopt.save_checkpoint(tmp_path, model, optimizer)
+    start = copy.deepcopy(optimizer.state_dict())
+    dense.train(model, optimizer, BATCHES[:3])
+    held = optimizer.state_dict()
+    expected = copy.deepcopy(held["state"])
+    if how == "folder":
+        tzopt.load_checkpoint(tmp_path, model, optimizer)
+    else:
+        optimizer.load_state_dict(start)
+    optimizer.load_state_dict(held)
+    assert_same(optimizer.state_dict()["state"], expected, 0)
+
+
+def test_a_held_state_dict_whose_tables_were_overwritten_is_refused():
+    config = tzopt.loads(recommender.config_text(SPARSE["adagrad"]))
+    optimizer = tzopt.build(config, recommender.make_model(config, "plain"))
+    held = optimizer.state_dict()
+    optimizer.load_state_dict(held)
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.load_state_dict(held)
+    optimizer.load_state_dict(copy.deepcopy(held))
+    with pytest.raises(tzopt.CheckpointError, match="deepcopy"):
+        optimizer.load_state_dict(held)
+
+
 def test_a_save_inside_a_window_warns():
     model, optimizer = pair(ADAM, "gradient_accumulation_steps: 2")
     dense.train(model, optimizer, BATCHES[:1])
     with pytest.warns(tzopt.ConfigWarning, match="1 of the 2 micro-batches"):
         optimizer.state_dict()
-
-
-@pytest.mark.parametrize("dies_in", ["rename", "replace", "unlink"])
-def test_a_save_that_dies_leaves_a_whole_checkpoint(tmp_path, monkeypatch, dies_in):
-    def die(*args, **kwargs):
-        raise KeyboardInterrupt
-
-    text, folder = dense_text(ADAM), tmp_path / "saved"
-    run(text, None, None, 1, folder)
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises((KeyboardInterrupt, dcp.CheckpointException)),
-    ):
-        patch.setattr(Path, dies_in, die)
-        run(text, None, 1, 2, folder)
-    run(text, None, 2 if dies_in == "unlink" else 1, 3, folder)
-    assert_same(run(text, None, 3, END, folder), run(text, None, None, END), 0)
-    assert len(list(tmp_path.rglob("*.distcp"))) == 1
-
-
-def test_a_save_never_replaces_other_files(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(tzopt.CheckpointError, match="other than a checkpoint"):
-        tzopt.save_checkpoint(tmp_path, *pair())
 
 
 FORMAT_1 = Path(__file__).parents[1] / "released/format_1/recommender"

@@ -72,18 +72,30 @@ def test_a_lookup_on_another_stream_is_refused_before_any_row_is_written(placeme
     assert_same(weights_of(model), expected(SPARSE["adam"], BATCHES))
 
 
-@pytest.mark.parametrize("name", ["sgd", "rowwise_adagrad", "adagrad"])
-def test_variable_batches_are_refused_where_the_kernel_would_assert(name):
-    config = tzopt.loads(config_text(SPARSE[name]))
-    tzopt.build(config, model := make_model(config, "table_wise"))
+def variable_batch():
     keys = ["u", "seen", "shown", "t"]
-    features = torchrec.KeyedJaggedTensor(
+    return torchrec.KeyedJaggedTensor(
         keys,
         values=torch.arange(5),
         lengths=torch.ones(5, dtype=torch.long),
         stride_per_key_per_rank=[[2], [1], [1], [1]],
         inverse_indices=(keys, torch.tensor([[0, 1], [0, 0], [0, 0], [0, 0]])),
     )
+
+
+@pytest.mark.parametrize("update", ["IN_BACKWARD", "AT_STEP"])
+def test_variable_batches_across_kernels_are_refused_with_the_remedy(update):
+    rule = 'table_optimizers { table: "tag" lr: 0.5 }'
+    config = tzopt.loads(config_text(f"{SPARSE['sgd']} {rule} update: {update}"))
+    tzopt.build(config, model := make_model(config, "table_wise"))
+    with pytest.raises(NotImplementedError, match="collections of their own"):
+        model.module.tables(variable_batch()).values()
+
+
+@pytest.mark.parametrize("name", ["sgd", "rowwise_adagrad", "adagrad"])
+def test_variable_batches_are_refused_where_the_kernel_would_assert(name):
+    config, features = tzopt.loads(config_text(SPARSE[name])), variable_batch()
+    tzopt.build(config, model := make_model(config, "table_wise"))
     if name == "adagrad":
         with pytest.raises(tzopt.ConfigError, match=r"(?s)adagrad kernel.*`update: AT_STEP`"):
             model.module.tables(features).values()

@@ -1,33 +1,31 @@
-"""Saving and loading through torch.distributed.checkpoint, checked first and never half done."""
+"""Saving and loading a model and its optimizer: checked first, and never half done."""
 
 from __future__ import annotations
 
+import json
 import logging
 import os
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
-from tzopt.checkpoint import format
-from tzopt.checkpoint.folder import commit, prepare, read_metadata
-from tzopt.checkpoint.manifest import Reasons, list_reasons, mismatches, refuse_mismatches
+from tzopt.checkpoint import format, reader
+from tzopt.checkpoint.lent import spare_lent
+from tzopt.checkpoint.manifest import grown_rows, list_reasons, mismatches, refuse_mismatches
+from tzopt.checkpoint.together import together
+from tzopt.checkpoint.weights import Weights
+from tzopt.checkpoint.writer import write
 from tzopt.diagnostics import listing, warn
-from tzopt.model.shards import local
+from tzopt.model.shards import is_first_rank, local
 from tzopt.model.wrappers import unwrappings
+from tzopt.runtime.averages import refuse_load_among_averages
 from tzopt.runtime.parts import Parts, parts_of
-from tzopt.stateful import RESERVED_KEYS, CheckpointError
+from tzopt.stateful import NOTHING_LOADED, PARTLY_LOADED, RESERVED_KEYS, CheckpointError
 
 logger = logging.getLogger("tzopt")
-
-_OUR_KEYS = ("state", "param_groups", "format")
 
 
 def save_checkpoint(
@@ -41,154 +39,115 @@ def save_checkpoint(
     Whenever the process dies, `path` is the old checkpoint or the new one. `extra` is anything
     else that a resume needs, such as the position in the data; it should be equal on all ranks.
     """
-    _warn_of_ruined_weights(parts_of(optimizer))
-    folder = Path(path).resolve()
-    staging = folder.with_name(f"{folder.name}.partial")
-    state = {
-        "model": unwrappings(model)[-1].state_dict(),
-        "optimizer": optimizer.state_dict(),
-        "extra": (dict(extra or {}),),  # a tuple is stored whole, so loading needs no template
-    }
-    _on_rank_0(lambda: prepare(folder, staging))
-    with _quiet():
-        dcp.save(state, checkpoint_id=staging)
-    _on_rank_0(lambda: commit(staging, folder))
+    parts = parts_of(optimizer)
+    with together(f"nothing was saved in {os.fspath(path)}"):
+        _warn_of_ruined_weights(parts)
+        state = {
+            "model": unwrappings(model)[-1].state_dict(),
+            "optimizer": optimizer.state_dict(),
+            "extra": (dict(extra or {}),),  # a tuple is stored whole
+        }
+    write(path, state)
 
 
 def load_checkpoint(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | None,
     reset_mismatched: bool = False,
+    restart_schedules: bool = False,
+    grow_rows: bool = False,
 ) -> dict[str, Any]:
     """Load a checkpoint into a freshly built pair, and return its `extra`. Call it on every rank.
 
-    If names, shapes or optimizers differ, it raises `CheckpointError` before anything is written,
-    unless `reset_mismatched` leaves those weights as they are and starts their state afresh.
+    If it is damaged, or names, shapes or optimizers differ, it raises `CheckpointError` before
+    anything is written. With `None` for the optimizer, it loads the weights alone.
+
+    `reset_mismatched` leaves the weights that differ as they are, and starts their state afresh.
+    `restart_schedules` keeps all state, but counts updates and epochs from 0 again.
+    `grow_rows` lets tables and embeddings have more rows than were saved.
     """
-    folder, parts = Path(path), parts_of(optimizer)
-    metadata = read_metadata(folder)
-    stored = metadata.state_dict_metadata
-    head: dict[str, Any] = {"optimizer": {"param_groups": ()}}
-    if "optimizer.param_groups" not in stored:
-        raise CheckpointError(f'{folder} has no optimizer from `tzopt.build` under "optimizer"')
-    if "extra" in stored:
-        head["extra"] = ()
-    with _quiet():
-        dcp.load(head, checkpoint_id=folder)
-    fresh = mismatches(parts, format.read_manifest(head["optimizer"]))
-    # Bare `dcp.save` keeps a wrapper's prefix.
-    model = max(
-        unwrappings(model), key=lambda m: sum(f"model.{k}" in stored for k in m.state_dict())
-    )
-    weights = model.state_dict()
-    with _quiet():
-        unloadable = _weight_mismatches(weights, stored)
-    if not reset_mismatched:
-        refuse_mismatches(unloadable | fresh)
-    elif unloadable:
-        logger.warning("resuming without the saved weights of:\n%s", list_reasons(unloadable))
+    parts = None if optimizer is None else parts_of(optimizer)
+    with reader.opened(path) as tree:
+        with together(NOTHING_LOADED):
+            refuse_load_among_averages(model)
+            weights = Weights(tree, model, grow_rows)
+            rest = {"extra": tree.get("extra", ({},))}
+            if parts:
+                rest["optimizer"] = _our_optimizer(tree, path)
+        reader.verify([weights.saved, rest])
 
-    for name in unloadable:
-        weights.pop(name, None)
-    state = format.save(parts)
-    live = {name: entry for name, entry in state.pop("state", {}).items() if name not in fresh}
-    if template := _template(metadata, live):
-        state["state"] = template
-    for key, place in metadata.planner_data.items():
-        if place[0] == "optimizer" and place[1] not in _OUR_KEYS and key in stored:  # a hook's
-            _put(state, place[1:], _room_for(stored[key]))
-    with _quiet():
-        dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
-    model.load_state_dict(weights, strict=False)
-    optimizer.load_state_dict(state, reset_mismatched)  # type: ignore[call-arg]
-    extra: dict[str, Any] = head["extra"][0] if "extra" in head else {}
-    return extra
+        with together(NOTHING_LOADED):
+            rest = reader.with_small_values(rest)
+            state = _SavedState(parts, rest["optimizer"], grow_rows) if parts else None
+            if not reset_mismatched:
+                refuse_mismatches((state.misfits if state else {}) | weights.misfits)
+        if weights.misfits and is_first_rank():
+            reasons = list_reasons(weights.misfits)
+            logger.warning("resuming without the saved weights of:\n%s", reasons)
+
+        with together(PARTLY_LOADED):
+            weights.load()
+            if optimizer and state:
+                optimizer.load_state_dict(state.read(), reset_mismatched, restart_schedules)  # type: ignore[call-arg]
+    return rest["extra"][0] if isinstance(rest["extra"], tuple) else {}
 
 
-def _template(metadata: dcp.Metadata, live: dict[str, Any]) -> dict[str, Any]:
-    """Room for all that is stored of these parameters. It is the live state wherever that fits."""
-    template: dict[str, Any] = {}
-    for key, path in metadata.planner_data.items():
-        item = metadata.state_dict_metadata.get(key)
-        if item is None or tuple(path[:2]) != ("optimizer", "state") or path[2] not in live:
-            continue
-        entry, name = live[path[2]], path[3]
-        may_have_grown = "keys" in entry and name not in RESERVED_KEYS
-        if name not in entry and not may_have_grown:  # it is another rank's, or no longer wanted
-            continue
-        room = entry.get(name) if len(path) == 4 else None
-        _put(template, path[2:], _room_for(item, room))
-    return template
+def _our_optimizer(tree: reader.Tree, path: str | os.PathLike[str]) -> reader.Tree:
+    saved = tree.get("optimizer")
+    if not (isinstance(saved, dict) and isinstance(saved.get("param_groups"), reader.Stored)):
+        raise CheckpointError(
+            f'{os.fspath(path)} has no optimizer from `tzopt.build` under "optimizer". To go on '
+            "from another optimizer, use `tzopt.import_checkpoint`; to load the weights alone, "
+            "give `None` for the optimizer"
+        )
+    return saved
 
 
-def _room_for(item: Any, live: Any = None) -> Any:
-    if not isinstance(item, dcp.TensorStorageMetadata):
-        return None
-    if isinstance(live, torch.Tensor) and live.size() == item.size:
-        return live
-    return torch.empty(item.size, dtype=item.properties.dtype)
+class _SavedState:
+    """An optimizer's state dict, whose large tensors are still on the disk."""
+
+    def __init__(self, parts: Parts, saved: reader.Tree, grow_rows: bool) -> None:
+        self._parts, self._saved = parts, saved
+        manifest = format.read_manifest(saved)
+        self._grown: Collection[str] = ()
+        if grow_rows:
+            self._grown = grown = grown_rows(parts, manifest)
+            for name, shape in grown.items():
+                manifest["parameters"][name]["shape"] = shape
+            saved["param_groups"][0]["manifest"] = json.dumps(manifest)
+        self.misfits = mismatches(parts, manifest)
+
+    @torch.no_grad()
+    def read(self) -> dict[str, Any]:
+        """Into the live state wherever that fits, so as to need no memory."""
+        spare_lent(self._parts, {})
+        for part in self._parts.stateful:
+            part.reset(self._grown)  # for the new rows
+        state, saved = format.save(self._parts), dict(self._saved)
+        entries, live = saved.pop("state", {}), state.get("state", {})
+        reads: reader.Reads = []
+        state["state"] = {
+            name: {
+                key: reader.make_room(value, live[name].get(key), reads, name in self._grown)
+                for key, value in entry.items()
+                # Other state is another rank's, or no longer wanted, unless a plugin's has grown.
+                if key in live[name] or ("keys" in live[name] and key not in RESERVED_KEYS)
+            }
+            for name, entry in entries.items()
+            if name in live and name not in self.misfits
+        }
+        state |= reader.make_room(saved, None, reads)  # with whatever a hook had added
+        reader.read(reads)
+        return state
 
 
 @torch.no_grad()
 def _warn_of_ruined_weights(parts: Parts) -> None:
-    if ruined := [name for name, weight in parts.dense.items() if local(weight).isnan().any()]:
+    # A sum needs no memory, and is NaN if any of its terms is.
+    suspects = ((name, local(w)) for name, w in parts.dense.items() if local(w).sum().isnan())
+    if ruined := [name for name, weight in suspects if weight.isnan().any()]:
         warn(
             f"this checkpoint has NaN in {listing(ruined, 4)}: keep an earlier one, and add "
             "`on_nonfinite: SKIP` or RAISE to keep bad gradients from the weights"
         )
-
-
-def _put(tree: Any, path: tuple[str | int, ...], value: Any) -> None:
-    """A number in the path is a place in a list."""
-    step, *rest = path
-    if isinstance(step, int):
-        tree += [None] * (step + 1 - len(tree))
-    if not rest:
-        tree[step] = value
-        return
-    if (tree[step] if isinstance(step, int) else tree.get(step)) is None:
-        tree[step] = [] if isinstance(rest[0], int) else {}
-    _put(tree[step], tuple(rest), value)
-
-
-def _weight_mismatches(weights: Mapping[str, Any], stored: dict[str, Any]) -> Reasons:
-    saved = {key[len("model.") :]: item for key, item in stored.items() if key.startswith("model.")}
-    nested = tuple(f"{name}." for name, value in weights.items() if isinstance(value, dict | list))
-    found = {
-        name: "in the checkpoint, but not in the model"
-        for name in saved.keys() - weights.keys()
-        if not name.startswith(nested)
-    }
-    for name, value in weights.items():
-        if f"{name}." in nested:  # a module's extra state, which is stored piece by piece
-            continue
-        if name not in saved:
-            found[name] = "not in the checkpoint"
-        elif hasattr(saved[name], "size") and saved[name].size != value.size():
-            found[name] = f"saved with shape {list(saved[name].size)}, now {list(value.size())}"
-    return found
-
-
-def _on_rank_0(action: Callable[[], None]) -> None:
-    """The other ranks wait for it, and fail with it."""
-    if not dist.is_initialized():
-        return action()
-    failure: list[Exception | None] = [None]
-    if dist.get_rank() == 0:
-        try:
-            action()
-        except (OSError, CheckpointError) as error:
-            failure[0] = error
-    dist.broadcast_object_list(failure, src=0)
-    if failure[0]:
-        raise failure[0]
-    return None
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """torch warns that one process is one process, and of its own `ShardedTensor`."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled|Please use DTensor")
-        yield

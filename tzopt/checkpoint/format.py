@@ -85,7 +85,8 @@ def read_manifest(saved: Mapping[str, Any]) -> dict[str, Any]:
     except (LookupError, TypeError, ValueError):
         raise CheckpointError(
             "this is not the state of an optimizer from `tzopt.build`: it has no manifest. "
-            "Load the weights only, and let the optimizer start afresh"
+            "To go on from another optimizer, use `optimizer.import_state`, or for a folder "
+            "`tzopt.import_checkpoint`"
         ) from None
     if version > VERSION:
         raise CheckpointError(

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tzopt.catalog.sparse import is_row_state
 from tzopt.diagnostics import listing
+from tzopt.model.wrappers import embedding_names, plain_name
 from tzopt.resolve.recipe import Recipe
 from tzopt.runtime.parts import Parts
 from tzopt.stateful import CheckpointError
 
 Reasons = dict[str, str]
 """For each name whose saved state or weight does not fit, why."""
+
+_GROW = "`tzopt.load_checkpoint` with `grow_rows=True` keeps the saved rows"
 
 
 def describe_parameters(parts: Parts) -> dict[str, dict[str, Any]]:
@@ -83,6 +86,7 @@ def mismatches(parts: Parts, manifest: Mapping[str, Any]) -> Reasons:
     then, now = manifest["parameters"], describe_parameters(parts)
     found = dict.fromkeys(then.keys() - now.keys(), "in the checkpoint, but not trained here")
     plugins = {a.name for a in parts.plan.assignments if a.rule.custom_type}
+    embeddings = embedding_names(parts.inventory.model)
     for name, new in now.items():
         old = then.get(name)
         if old and not old["state"] and manifest["format"] == 1 and name in plugins:
@@ -90,13 +94,41 @@ def mismatches(parts: Parts, manifest: Mapping[str, Any]) -> Reasons:
         if old is None:
             found[name] = "not in the checkpoint"
         elif old["column_shards"] != new["column_shards"] and old["optimizer"] == new["optimizer"]:
-            found[name] = (
-                f"saved in {old['column_shards']} column shards and now in {new['column_shards']}, "
-                "but row statistics are taken over each shard and cannot be converted"
-            )
-        elif key := next((k for k in ("optimizer", "shape", "state") if old[k] != new[k]), None):
+            found[name] = other_column_shards(old["column_shards"], new["column_shards"])
+        elif old["shape"] != new["shape"]:
+            found[name] = other_shape(old["shape"], new["shape"], plain_name(name) in embeddings)
+            if name in plugins and _GROW in found[name]:
+                found[name] += ", but not a `custom_optimizer`'s state"
+        elif key := next((k for k in ("optimizer", "state") if old[k] != new[k]), None):
             found[name] = f"saved with {key} {old[key]}, now {new[key]}"
     return dict(sorted(found.items()))
+
+
+def other_column_shards(old: int, new: int) -> str:
+    return (
+        f"saved in {old} column shards and now in {new}, but row statistics are taken over each "
+        "shard and cannot be converted"
+    )
+
+
+def has_grown(old: Sequence[int], new: Sequence[int]) -> bool:
+    return len(old) == len(new) == 2 and old[0] < new[0] and old[1] == new[1]
+
+
+def other_shape(old: Sequence[int], new: Sequence[int], is_embedding: bool) -> str:
+    hint = f": {_GROW}" if is_embedding and has_grown(old, new) else ""
+    return f"saved with shape {list(old)}, now {list(new)}{hint}"
+
+
+def grown_rows(parts: Parts, manifest: Mapping[str, Any]) -> dict[str, list[int]]:
+    """The new shape of each embedding that has more rows. Only a plugin could grow its state."""
+    saved, embeddings = manifest["parameters"], embedding_names(parts.inventory.model)
+    return {
+        a.name: list(a.shape)
+        for a in parts.plan.assignments
+        if a.name in saved and plain_name(a.name) in embeddings and not a.rule.custom_type
+        if has_grown(saved[a.name]["shape"], a.shape)
+    }
 
 
 def refuse_mismatches(found: Reasons) -> None:

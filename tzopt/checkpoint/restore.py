@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tzopt.checkpoint.format import read_manifest, share_of
+from tzopt.checkpoint.lent import refuse_overwritten, spare_lent
 from tzopt.checkpoint.manifest import (
     describe_groups,
     describe_run,
@@ -20,16 +21,20 @@ from tzopt.checkpoint.manifest import (
 from tzopt.diagnostics import listing, warn
 from tzopt.model.shards import is_first_rank
 from tzopt.resolve.rule import Origin
+from tzopt.runtime.averages import refuse_load_among_averages
 from tzopt.runtime.groups import ParamGroup, options_of, set_option
-from tzopt.runtime.metrics import LastUpdate
 from tzopt.runtime.parts import Parts
-from tzopt.runtime.step import abandon_window
+from tzopt.runtime.step import forget_run
 from tzopt.stateful import USE_DCP, CheckpointError, Snapshot
 
 logger = logging.getLogger("tzopt")
 
 
-def restore(parts: Parts, saved: Mapping[str, Any], reset_mismatched: bool) -> None:
+def restore(
+    parts: Parts, saved: Mapping[str, Any], reset_mismatched: bool, restart_schedules: bool
+) -> None:
+    refuse_load_among_averages(parts.inventory.model)
+    refuse_overwritten(saved)
     manifest, share = read_manifest(saved), getattr(saved, "share", None)
     if share and tuple(share) != share_of(parts):
         raise CheckpointError(f"this is only rank {share[0]}'s share of {share[1]}: {USE_DCP}")
@@ -55,15 +60,18 @@ def restore(parts: Parts, saved: Mapping[str, Any], reset_mismatched: bool) -> N
             f"{listing(misfits)} are missing or cut short. If this is one rank's share: {USE_DCP}"
         )
 
-    abandon_window(parts)
-    parts.inventory.reshard()
-    parts.last, parts.is_half_applied = LastUpdate(), False
+    spare_lent(parts, entries)
+    forget_run(parts)
     with torch.no_grad():
         for part in parts.stateful:
             part.reset(fresh)
             part.load(snapshot)
+    if restart_schedules:
+        parts.clock.restart()
     changes = _run_changes(manifest, describe_run(parts.recipe))
-    changes += _restore_groups(parts, saved["param_groups"], manifest["group_settings"])
+    changes += _restore_groups(
+        parts, saved["param_groups"], manifest["group_settings"], restart_schedules
+    )
     if manifest["format"] == 1:
         changes += _unite_groups(parts)
     parts.follow_model(anyway=True)  # the groups may have been given another run's kernel
@@ -75,7 +83,7 @@ def restore(parts: Parts, saved: Mapping[str, Any], reset_mismatched: bool) -> N
 
 
 def _restore_groups(
-    parts: Parts, saved: Sequence[ParamGroup], recorded: list[dict[str, str]]
+    parts: Parts, saved: Sequence[ParamGroup], recorded: list[dict[str, str]], restarts: bool
 ) -> list[str]:
     """Set the rates, and what a scheduler or a plugin wrote where the config is as it was."""
     origin = {name: index for index, group in enumerate(saved) for name in group["param_names"]}
@@ -91,9 +99,12 @@ def _restore_groups(
         if not sources:
             continue
         old, source = recorded[sources[0]], saved[sources[0]]
-        continued.append((prefix, group, source, old["lr"] != new["lr"]))
+        if not restarts:
+            continued.append((prefix, group, source, old["lr"] != new["lr"]))
         for key, value in options_of(source).items():
             is_rate = key in ("lr", "initial_lr")
+            if is_rate and restarts:
+                continue
             causes = ("lr", "lr_scale", "schedule") if is_rate else (key,)
             was_written = is_rate or repr(value) != old.get(key)
             if was_written and all(_is_same(old.get(cause), new.get(cause)) for cause in causes):

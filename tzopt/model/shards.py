@@ -19,8 +19,16 @@ def has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def own_rank() -> int:
+    return dist.get_rank() if has_ranks() else 0
+
+
+def rank_count() -> int:
+    return dist.get_world_size() if has_ranks() else 1
+
+
 def is_first_rank() -> bool:
-    return not has_ranks() or dist.get_rank() == 0
+    return own_rank() == 0
 
 
 def is_dtensor(tensor: Tensor) -> TypeGuard[DTensor]:

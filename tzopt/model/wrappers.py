@@ -17,6 +17,10 @@ _WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
+_EMBEDDINGS = (
+    *("Embedding", "EmbeddingBag"),
+    *("ShardedEmbeddingCollection", "ShardedEmbeddingBagCollection"),
+)
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
 
@@ -80,6 +84,23 @@ def unwrappings(model: nn.Module) -> list[nn.Module]:
     if inner is None or is_a(model, "DistributedModelParallel"):
         return [model]
     return [model, *unwrappings(getattr(model, inner))]
+
+
+def plain_name(name: str) -> str:
+    """For comparing names that were taken inside and outside wrappers.
+
+    >>> plain_name("module.encoder._orig_mod.weight")
+    'encoder.weight'
+    """
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS.values())
+
+
+def embedding_names(model: nn.Module) -> set[str]:
+    """The weights that have a row for each id, and those tied to them, by their plain names."""
+    modules = [module for module in model.modules() if is_a(module, *_EMBEDDINGS)]
+    weights = {id(weight) for module in modules for weight in module.parameters()}
+    named = model.named_parameters(remove_duplicate=False)
+    return {plain_name(name) for name, weight in named if id(weight) in weights}
 
 
 def is_a(module: object, *class_names: str) -> bool:

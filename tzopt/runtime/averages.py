@@ -7,13 +7,25 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tzopt.model.batches import batches, copy_all, shards, wide_dtype, widened
 from tzopt.model.shards import fits, laid_out
+from tzopt.model.wrappers import unwrappings
 from tzopt.resolve.recipe import Averaging
 from tzopt.runtime.inventory import Inventory
-from tzopt.stateful import Snapshot, Stateful
+from tzopt.stateful import CheckpointError, Snapshot, Stateful
+
+_SHOWING_AVERAGES: list[nn.Module] = []
+
+
+def refuse_load_among_averages(model: nn.Module) -> None:
+    if any(unwrappings(other)[-1] is unwrappings(model)[-1] for other in _SHOWING_AVERAGES):
+        raise CheckpointError("leaving `averaged_weights()` would undo this load: load outside it")
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.device, wide_dtype(tensor), tensor.is_contiguous()
 
 
 class MovingAverage(Stateful):
@@ -49,8 +61,8 @@ class MovingAverage(Stateful):
             if average.shape != source.shape:  # a buffer that its module has replaced
                 average = torch.empty_like(source)
                 self._unstarted.add(name)
-            if (average.device, average.dtype) != (source.device, wide_dtype(source)):
-                average = average.to(source.device, wide_dtype(source))
+            if _layout(average) != _layout(source):  # a host has moved or converted the model
+                average = torch.empty_like(source, dtype=wide_dtype(source)).copy_(average)
             self._averages[name] = average
             (starting if name in self._unstarted else moving)[source] = average
         for batch in batches(starting):
@@ -78,7 +90,10 @@ class MovingAverage(Stateful):
         self._unstarted = self._averages.keys() - saved.keys()
 
     def reset(self, names: Collection[str]) -> None:
-        self._unstarted |= self._averages.keys() & names
+        for name, tensor in self._dense.items():
+            if name in names:
+                self._averages[name].copy_(tensor)  # for rows that a load leaves out
+                self._unstarted.add(name)
 
     def _saved(self, snapshot: Snapshot) -> dict[str, Any]:
         if (unstarted := snapshot.manifest["ema_unstarted"]) is None:
@@ -99,9 +114,11 @@ class MovingAverage(Stateful):
         started = {name: t for name, t in self._live().items() if name not in self._unstarted}
         try:
             self.is_swapped_in = True
+            _SHOWING_AVERAGES.append(self._inventory.model)
             self._write({tensor: self._averages[name] for name, tensor in started.items()})
             yield
         finally:
+            _SHOWING_AVERAGES.remove(self._inventory.model)
             self._inventory.reshard()
             self._write(before)
             for slot, tensor in buffers.items():

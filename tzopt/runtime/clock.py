@@ -22,6 +22,9 @@ class Clock(Stateful):
     """Calls to `step()` in all."""
     epochs_are_driven: bool = False
 
+    def restart(self) -> None:
+        self.updates = self.epoch = self.steps = 0
+
     def save(self, snapshot: Snapshot) -> None:
         snapshot.manifest |= {"updates": self.updates, "epoch": self.epoch, "steps": self.steps}
 

@@ -55,8 +55,8 @@ class DenseInstance:
             group |= _differences(base, own.settings)
             self._own_options |= dict.fromkeys(group["params"], options_of(group))
         group_of = {parameter: group for group in groups for parameter in group["params"]}
-        self._parameters: list[Tensor] = list(group_of)
-        self.owned = [p for p in self._parameters if not sharding or sharding.is_mine(p)]
+        self.parameters: list[Tensor] = list(group_of)
+        self.owned = [p for p in self.parameters if not sharding or sharding.is_mine(p)]
         """The parameters whose state is on this rank."""
         self._layout: list[object] = []
 
@@ -70,7 +70,7 @@ class DenseInstance:
         self.moments = Moments(
             self.optimizer, self.spec, group_of, recipe.half_precision, is_lazy, self._make_alone
         )
-        self._make_scratch = partial(self._make_alone, self._parameters[0])
+        self._make_scratch = partial(self._make_alone, self.parameters[0])
         self.closure_use = trials.closure_use(self._make_scratch) if self.spec.is_plugin else None
         if not self.moments.is_made_by_class:
             for parameter in self.owned:
@@ -107,7 +107,7 @@ class DenseInstance:
 
     def follow_model(self, anyway: bool = False) -> bool:
         """Hosts move and convert the model after the build. Returns whether one has."""
-        layout: list[object] = [(p.dtype, p.device, p.stride()) for p in self._parameters]
+        layout: list[object] = [(p.dtype, p.device, p.stride()) for p in self.parameters]
         if layout == self._layout and not anyway:
             return False
         self._keep_masters()
@@ -162,7 +162,7 @@ class DenseInstance:
         yield self._stand_ins()
         if self.sharding and self._recipe.averaging:
             self.sharding.broadcast(instead=self._masters.copies)
-            self._masters.write_model(self._parameters)
+            self._masters.write_model(self.parameters)
             return
         self._masters.write_model(self.owned)
         if self.sharding:
@@ -177,7 +177,7 @@ class DenseInstance:
     def _keep_masters(self) -> None:
         if self._recipe.half_precision == "MASTER_WEIGHTS":
             # Every rank averages every copy.
-            self._masters.keep(self._parameters if self._recipe.averaging else self.owned)
+            self._masters.keep(self.parameters if self._recipe.averaging else self.owned)
 
     def _facts_of(self, parameter: Tensor) -> ParameterFacts:
         return facts_of(parameter, (self._names[parameter],)).as_optimized(self._recipe.widens)

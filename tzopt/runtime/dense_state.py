@@ -58,12 +58,14 @@ class DenseState(Stateful):
         for parameter, _, entry in self._saved(snapshot):
             if entry is None:
                 self._moments.reset(parameter)
-                continue
-            live = self._moments[parameter]
-            saved = {_unescaped(key): value for key, value in entry.items()}
-            self._moments[parameter] = {
-                key: _adopted(value, live.get(key), parameter) for key, value in saved.items()
-            }
+            else:
+                self.adopt(parameter, {_unescaped(key): value for key, value in entry.items()})
+
+    def adopt(self, parameter: Tensor, saved: Entry) -> None:
+        live = self._moments[parameter]
+        self._moments[parameter] = {
+            key: _adopted(value, live.get(key), parameter) for key, value in saved.items()
+        }
 
     def reset(self, names: Collection[str]) -> None:
         for parameter in self._instance.owned:

@@ -37,6 +37,9 @@ class Guards:
         elif not self._steps:
             self._drop_scaler_proxies()
         self._steps += 1
+        if parts.has_just_resumed:
+            parts.has_just_resumed = False
+            self._check_schedules_go_on()
         self._check_overrun()
         if parts.loss_scale:
             if not parts.loss_scale.was_applied:
@@ -132,6 +135,29 @@ class Guards:
                 raise RuntimeError(message)
             self._known.update(new)  # a run that is under way is not worth ending for this
             warn(message)
+
+    def _check_schedules_go_on(self) -> None:
+        """Yesterday's checkpoint has used up yesterday's schedule."""
+        clock, plan, ended = self._parts.clock, self._parts.plan, []
+        for name, groups in self._parts.rules.items():
+            if (schedule := groups.rule.schedule) is None or not groups.rule.lr_scale:
+                continue
+            now, length = (
+                (clock.epoch, plan.epochs) if schedule.by_epoch else (clock.updates, plan.updates)
+            )
+            is_past_run = length is not None and now >= length and schedule.fitted_part()
+            curve = groups.rule.curve()
+            stays_at_0 = any(map(curve, (0, now // 2))) and not any(map(curve, (now, 2 * now + 1)))
+            if is_past_run or stays_at_0:
+                ended.append(name)
+        if ended:
+            self._overrun |= {"num_steps", "num_epochs"}
+            rate = self._parts.rules[ended[0]].current_rate()
+            warn(
+                f"the schedule of {listing(ended)} was over when the checkpoint was saved, and is "
+                f"at a rate of {rate:g}. To begin it again and keep the moments, load with "
+                "`restart_schedules=True`; to draw it out, raise `num_steps`"
+            )
 
     def _check_overrun(self) -> None:
         clock, plan = self._parts.clock, self._parts.plan

@@ -51,7 +51,10 @@ class Inventory:
             if not is_sharded_collection(visit.module):
                 self._note(visit)
         self.tables, self.kernels = list(finder.tables.values()), finder.kernels
-        dense = {p: tuple(names) for p, names in self._names.items() if p not in finder.tables}
+        self.names = {p: tuple(names) for p, names in self._names.items()}
+        """Of every parameter, in the model's order, but for sharded tables, which come last."""
+        self.names |= {t.parameter: (t.facts.parameter,) for t in self.tables if t.is_in_kernel}
+        dense = {p: names for p, names in self.names.items() if p not in finder.tables}
         self.trainable = {p: names for p, names in dense.items() if p.requires_grad}
         self.untrainable = {p: names for p, names in dense.items() if not p.requires_grad}
 

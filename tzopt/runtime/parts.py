@@ -56,6 +56,7 @@ class Parts:
         """Whether an outside scaler has found an overflow in this window."""
         self.is_half_applied = False
         """Whether an exception has ended an update that was under way."""
+        self.has_just_resumed = False
 
         named = {names[0]: parameter for parameter, names in inventory.trainable.items()}
         trained = {name for group in plan.groups for name in group.parameters}
@@ -203,6 +204,11 @@ class MadeOfParts(torch.optim.Optimizer):
     """The base of `tzopt.Optimizer`, through which checkpoints and hosts get at its parts."""
 
     _parts: Parts
+
+
+def publish_state(optimizer: torch.optim.Optimizer) -> None:
+    """Bring `optimizer.state` up to date, after entries were replaced."""
+    optimizer.state.update(parts_of(optimizer).live_state())
 
 
 def parts_of(optimizer: object) -> Parts:

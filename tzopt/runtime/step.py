@@ -13,6 +13,7 @@ from tzopt.diagnostics import listing, warn
 from tzopt.model import fsdp
 from tzopt.model.shards import local
 from tzopt.runtime.gradients import Correction, Gradients
+from tzopt.runtime.metrics import LastUpdate
 from tzopt.runtime.norms import Norms, Share
 from tzopt.runtime.parts import Parts
 
@@ -83,6 +84,14 @@ def abandon_window(parts: Parts) -> None:
     """Drop its gradients, with those that FSDP2 still holds back."""
     _clear_window(parts)
     fsdp.drop_gradients(parts.inventory.fsdp_modules)
+
+
+def forget_run(parts: Parts) -> None:
+    """Before another run's state takes its place."""
+    abandon_window(parts)
+    parts.inventory.reshard()
+    parts.last, parts.is_half_applied = LastUpdate(), False
+    parts.has_just_resumed = True
 
 
 def _close_window(parts: Parts, unscale: float) -> None:

@@ -18,7 +18,7 @@ from tzopt.tables.kernel_rows import KernelRows, Lookup
 from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sum_by_row
 from tzopt.tables.row_matrix import Member, RowMatrix
 from tzopt.tables.table import Kernel, Shard, Table
-from tzopt.tables.updater import Hook, Updater
+from tzopt.tables.updater import Hook, Updater, refuse_merged_lookups
 
 GradientScale = Callable[[], float]
 """How many times too large a backward pass's gradient is: by loss scaling and accumulation."""
@@ -199,6 +199,7 @@ class KernelAtStep(AtStep):
         self._stream_of_lookup: object = None
         hook = self._module.register_forward_hook(Hook(self._after_lookup), with_kwargs=True)
         self._own(self._module, hook)
+        self._own(self._module, refuse_merged_lookups(self._module))
 
     def _follow(self, lookup: Lookup, output: Tensor) -> Tensor:
         """See to it that the backward pass leaves what `_take` needs. Returns the output."""

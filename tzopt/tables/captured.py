@@ -21,7 +21,7 @@ from tzopt.tables.kernel_rows import Bags, KernelRows, Lookup
 from tzopt.tables.row_gradient import AnyRowGradient, RowTerms, sort_rows
 from tzopt.tables.row_matrix import RowMatrix
 from tzopt.tables.table import Kernel
-from tzopt.tables.updater import Hook, Updater
+from tzopt.tables.updater import Hook, Updater, refuse_merged_lookups
 from tzopt.tables.zero_grad_watch import ZeroGradWatch
 
 _Keep = Callable[[list[tuple[RowMatrix, RowTerms]]], None]
@@ -56,11 +56,6 @@ class _Capture:
         self._features_by_matrix = upload([*chain(*rows.features)], rows.device)
 
     def divert(self, lookup: Lookup, output: Tensor, keep: _Keep | None) -> Tensor:
-        if lookup.get("vbe_output") is not None:
-            raise NotImplementedError(
-                "AT_STEP and `frozen` cannot follow variable-batch lookups that TorchRec merges "
-                "across kernels: put these tables in collections of their own"
-            )
         receive = partial(self._receive, lookup, keep)
         weights = lookup.get("per_sample_weights")
         diverted: Tensor = _Divert.apply(self._anchor, weights, [output.detach()], receive)
@@ -183,6 +178,7 @@ class FrozenKernel(Updater):
     def __init__(self, rule: Rule, kernel: Kernel) -> None:
         super().__init__(rule, kernel.tables)
         self._capture = _Capture(kernel.module, KernelRows(rule, kernel))
+        self._own(kernel.module, refuse_merged_lookups(kernel.module))
         self._own(
             kernel.module, kernel.module.register_forward_hook(Hook(self._hook), with_kwargs=True)
         )

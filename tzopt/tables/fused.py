@@ -16,7 +16,7 @@ from tzopt.resolve.rule import Rule
 from tzopt.tables import internals
 from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
 from tzopt.tables.table import Kernel, Shard, Table
-from tzopt.tables.updater import Hook, Updater
+from tzopt.tables.updater import Hook, Updater, refuse_merged_lookups
 
 
 def tag_for_sharding(table: Table, assignment: Assignment, recipe: Recipe) -> None:
@@ -87,6 +87,8 @@ class FusedKernel(Updater):
         self.has_stale_state = self._take_over(kernel.module)
         hook = kernel.module.register_forward_pre_hook(Hook(self._before_lookup), with_kwargs=True)
         self._own(kernel.module, hook)
+        if kernel.tables[0].facts.device == "cpu":  # where FBGEMM has only an assertion for them
+            self._own(kernel.module, refuse_merged_lookups(kernel.module))
         self.push_rate()
         if not self.has_stale_state:
             self.reset(kernel.tables)

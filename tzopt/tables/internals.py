@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from tzopt.model.wrappers import is_a
-from tzopt.tables.table import Attachment, Kernel, Offset, Piece, Table
+from tzopt.tables.table import Attachment, Kernel, Table
 
 _ATTACHMENT = "tzopt_attachment"
 
@@ -124,19 +124,20 @@ def set_kernel_step(kernel: Any, step: int) -> None:
 
 
 def sharded_tensor(
-    local: dict[Offset, Tensor], pieces: Sequence[Piece], ranks: ProcessGroup | None
+    local: Mapping[Any, Tensor], pieces: Sequence[tuple[Any, Any, int]], ranks: ProcessGroup | None
 ) -> Tensor:
-    """This rank's pieces as one tensor that torch.distributed.checkpoint can reshard."""
+    """This rank's pieces as one tensor that torch.distributed.checkpoint can reshard.
+
+    `pieces` has the offset, size and rank of each, as a `Piece` does.
+    """
     from torch.distributed._shard import sharded_tensor as api
 
     sample = next(iter(local.values()))
     places = {
-        piece.offset: api.ShardMetadata(
-            list(piece.offset), list(piece.size), f"rank:{piece.rank}/{sample.device}"
-        )
-        for piece in pieces
+        offset: api.ShardMetadata(list(offset), list(size), f"rank:{rank}/{sample.device}")
+        for offset, size, rank in pieces
     }
-    size = [max(piece.offset[dim] + piece.size[dim] for piece in pieces) for dim in (0, 1)]
+    size = [max(at[dim] + size[dim] for at, size, _ in pieces) for dim in range(sample.dim())]
     metadata = api.ShardedTensorMetadata(
         list(places.values()), torch.Size(size), api.TensorProperties(dtype=sample.dtype)
     )
@@ -146,7 +147,7 @@ def sharded_tensor(
     )
 
 
-def local_pieces(value: Any) -> dict[Offset, Tensor] | None:
+def local_pieces(value: Any) -> dict[tuple[int, ...], Tensor] | None:
     """This rank's pieces of a `ShardedTensor`; None for any other value."""
     api = sys.modules.get("torch.distributed._shard.sharded_tensor")
     if api is None or not isinstance(value, api.ShardedTensor):

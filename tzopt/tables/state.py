@@ -20,11 +20,19 @@ class TableState(Stateful):
     def __init__(self, updaters: Sequence[Updater]) -> None:
         self._updaters = updaters
 
-    def entries(self) -> dict[Table, Entry]:
-        """Views of the state of each table that has a shard here."""
+    def entries(self, flat_rows: bool = False) -> dict[Table, Entry]:
+        """Views of the state of each table that has a shard here.
+
+        With `flat_rows`, row statistics are as TorchRec has them: one column after the other.
+        """
         entries: dict[Table, Entry] = {}
         for table, shards in _shards_by_table(self._updaters).items():
-            entries[table] = {name: _assemble(table, name, shards) for name in shards[0].state}
+            entries[table] = {
+                name: (_flat if flat_rows and is_row_state(name) else _assemble)(
+                    table, name, shards
+                )
+                for name in shards[0].state
+            }
         for updater in self._counting():
             for table, step in updater.steps().items():
                 entries[table]["step"] = step
@@ -98,6 +106,19 @@ def _assemble(table: Table, name: str, shards: list[Shard]) -> Tensor:
         for offset, (rows, dim), rank in table.pieces
     ]
     local = {_place(table, name, shard.offset): shard.state[name] for shard in shards}
+    return internals.sharded_tensor(local, pieces, table.ranks)
+
+
+def _flat(table: Table, name: str, shards: list[Shard]) -> Tensor:
+    if len(table.pieces) <= 1:
+        return shards[0].state[name][:, 0]
+
+    def start(offset: Offset) -> tuple[int]:
+        row, column = _place(table, name, offset)
+        return (column * table.facts.shape[0] + row,)
+
+    pieces = [(start(offset), size[:1], rank) for offset, size, rank in table.pieces]
+    local = {start(shard.offset): shard.state[name][:, 0] for shard in shards}
     return internals.sharded_tensor(local, pieces, table.ranks)
 
 

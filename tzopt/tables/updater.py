@@ -27,6 +27,19 @@ class Hook:
         return Hook, ()
 
 
+def refuse_merged_lookups(kernel: nn.Module) -> RemovableHandle:
+    return kernel.register_forward_pre_hook(Hook(_refuse_merged), with_kwargs=True)
+
+
+def _refuse_merged(kernel: nn.Module, _: Any, lookup: dict[str, Any]) -> None:
+    if lookup.get("vbe_output") is not None:
+        raise NotImplementedError(
+            "TorchRec merges variable-batch lookups across a collection's kernels, which only "
+            "IN_BACKWARD on a GPU can follow. Each rule and each pooling has a kernel of its own: "
+            "put their tables in collections of their own"
+        )
+
+
 class Updater:
     """Trains the tables of one kernel or module, all under one rule. This base does nothing."""
 
