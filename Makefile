@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONFIGS ?= configs/
+# build, or dispatcher for what its calls would refuse or leave to the trainer.
+FOR ?= build
 RANKS ?= 1
 # Left empty, a second device is simulated.
 DEVICE ?=
@@ -23,8 +25,8 @@ help:  ## List these targets
 
 setup: $(VENV)/.full  ## Install all that the tests, examples and plots need
 
-check: $(VENV)/.light  ## Check CONFIGS (configs/ by default); installs no torch
-	@$(BIN)/python -m tzopt check $(CONFIGS)
+check: $(VENV)/.light  ## Check CONFIGS (configs/ by default), FOR build or dispatcher; installs no torch
+	@$(BIN)/python -m tzopt check --for $(FOR) $(CONFIGS)
 
 demo: $(VENV)/.full  ## Check a config and train a recommender from it, on RANKS ranks
 	@$(BIN)/python -m tzopt check configs/demo.config

@@ -39,17 +39,17 @@ def examples(tokenizer: Any) -> list[dict[str, list[int]]]:
     ]
 
 
-def with_tzopt(model: torch.nn.Module) -> dict[str, Any]:
-    optimizer = tzopt.build(tzopt.load(CONFIG), model, num_steps=STEPS)
-    return {"optimizers": (optimizer, optimizer.scheduler), "callbacks": [tzopt.TrainerCallback()]}
+def with_tzopt(model: torch.nn.Module, **arguments: Any) -> transformers.Trainer:
+    return tzopt.Trainer(model, optimizer_config=CONFIG, **arguments)
 
 
-def with_transformers(model: torch.nn.Module) -> dict[str, Any]:
+def with_transformers(model: torch.nn.Module, **arguments: Any) -> transformers.Trainer:
     optimizer = Adafactor(model.parameters(), lr=1e-3, scale_parameter=False, relative_step=False)
-    return {"optimizers": (optimizer, get_constant_schedule(optimizer))}
+    optimizers = optimizer, get_constant_schedule(optimizer)
+    return transformers.Trainer(model, optimizers=optimizers, **arguments)
 
 
-def losses(wiring: Callable[[torch.nn.Module], dict[str, Any]], dtype: torch.dtype) -> list[float]:
+def losses(make_trainer: Callable[..., transformers.Trainer], dtype: torch.dtype) -> list[float]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.T5ForConditionalGeneration.from_pretrained(MODEL, dtype=dtype)
     with tempfile.TemporaryDirectory() as folder:
@@ -57,16 +57,15 @@ def losses(wiring: Callable[[torch.nn.Module], dict[str, Any]], dtype: torch.dty
             folder,
             max_steps=STEPS,
             per_device_train_batch_size=BATCH,
-            max_grad_norm=0,  # Trainer would clip at 1.0, which is no part of the recipe
+            max_grad_norm=0,  # the recipe does not clip
             logging_steps=1,
             save_strategy="no",
         )
-        trainer = transformers.Trainer(
+        trainer = make_trainer(
             model,
-            arguments,
+            args=arguments,
             data_collator=transformers.DataCollatorForSeq2Seq(tokenizer),
             train_dataset=examples(tokenizer),
-            **wiring(model),
         )
         trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

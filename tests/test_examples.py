@@ -11,6 +11,7 @@ import daily
 import pytest
 import resume
 import torch
+from optional import need_torchrec
 from torch import nn
 
 import tzopt
@@ -69,6 +70,11 @@ def rmse(output):
 
 def test_three_days_with_a_vocabulary_that_grows(tmp_path):
     assert max(daily.main(tmp_path)) < 1.25  # the mean alone has 1.33
+
+
+def test_the_dispatchers_example():
+    need_torchrec()
+    assert rmse(output_of("examples/dispatcher.py")) <= 1.25
 
 
 def test_the_demo_on_two_ranks():

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -145,3 +146,13 @@ def test_without_fbgemm_dense_works_and_sparse_says_what_to_install(tmp_path):
     assert done.stdout == "Adam\n['dense', 'sparse']\n"
     assert "libcuda.so.1" in done.stderr.rpartition("ImportError:")[2]
     assert sys.platform != "linux" or "pip install --no-deps 'torchrec==" in done.stderr
+
+
+def test_inside_torcheasyrec_an_initial_accumulator_goes_where_its_patch_looks(monkeypatch):
+    need_torchrec()
+    variable = "FBGEMM_MOMENTUM1_STATE_INIT_VALUE"
+    monkeypatch.setenv(variable, "0")
+    monkeypatch.setitem(sys.modules, "tzrec.optim.optimizer", sys)
+    text = "sparse_optimizer { adagrad_optimizer { lr: 0.1 initial_accumulator_value: 0.25 } }"
+    _, arguments = tzopt.create_sparse_optimizer(tzopt.loads(text).sparse_optimizer)
+    assert os.environ[variable] == "0.25" and "initial_accumulator_value" not in arguments

@@ -19,6 +19,9 @@ from torch import nn
 
 import tzopt
 from tzopt import optimizer_builder as dispatcher
+from tzopt.diagnostics import Source
+from tzopt.resolve.check_dispatcher import check_for_dispatcher
+from tzopt.resolve.read import read
 from tzopt.syntax import schema
 
 STEPS, STEPS_AN_EPOCH = 16, 2
@@ -362,3 +365,16 @@ def test_no_two_members_of_a_oneof_train_alike(path, oneof):
         ends[member.name], said = outcome(through_build, config_with((*path, member), decay))
         assert said == ""
     assert [pair for pair in combinations(ends, 2) if not differ(*map(ends.get, pair))] == []
+
+
+@pytest.mark.parametrize("path", SETTINGS, ids=dotted)
+def test_check_foretells_what_the_dispatcher_refuses_or_leaves_out(path):
+    need_torchrec()
+    texts = case_of(path)
+    found = read(Source("<string>", texts[1]), (), [check_for_dispatcher]).report.diagnostics
+    if path[0].name not in schema.BLOCKS:
+        is_reported = any(f"apply `{path[0].name}`" in diagnostic.message for diagnostic in found)
+        assert is_reported != path[0].name.startswith("num_")
+    else:
+        is_refused = outcome(through_dispatcher, texts[1])[0] is None
+        assert is_refused == any(diagnostic.severity == "error" for diagnostic in found)

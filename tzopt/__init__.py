@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from tzopt.diagnostics import ConfigWarning as ConfigWarning
     from tzopt.diagnostics import Diagnostic as Diagnostic
     from tzopt.hosts.lightning import LightningCallback as LightningCallback
-    from tzopt.hosts.trainer import TrainerCallback as TrainerCallback
+    from tzopt.hosts.trainer import Trainer as Trainer
+    from tzopt.hosts.trainer import TrainerMixin as TrainerMixin
+    from tzopt.hosts.trainer_callback import TrainerCallback as TrainerCallback
     from tzopt.lr_scheduler import BaseLR as BaseLR
     from tzopt.optimizer import Optimizer as Optimizer
     from tzopt.optimizer_builder import create_dense_optimizer as create_dense_optimizer
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from tzopt.resolve.read import loads as loads
     from tzopt.resolve.show import show as show
     from tzopt.stateful import CheckpointError as CheckpointError
+    from tzopt.tables.hooks import detach as detach
 
 _EXPORTS = {
     "catalog.registry": ("register_optimizer",),
@@ -49,11 +52,13 @@ _EXPORTS = {
     "resolve.read": ("check", "load", "loads"),
     "resolve.show": ("show",),
     "stateful": ("CheckpointError",),
+    "tables.hooks": ("detach",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
 # Not in __all__, since each needs its host installed.
-_HOMES |= {"LightningCallback": "hosts.lightning", "TrainerCallback": "hosts.trainer"}
+_HOMES |= {"LightningCallback": "hosts.lightning", "TrainerCallback": "hosts.trainer_callback"}
+_HOMES |= dict.fromkeys(("Trainer", "TrainerMixin"), "hosts.trainer")
 
 
 def __getattr__(name: str) -> Any:

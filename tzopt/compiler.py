@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import operator
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,6 +25,7 @@ from tzopt.protos.train_pb2 import TrainConfig
 from tzopt.resolve.caller_groups import CallerGroup, with_caller_groups
 from tzopt.resolve.check_schedules import check_length_is_known
 from tzopt.resolve.messages import checking
+from tzopt.resolve.read import load
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
 from tzopt.runtime.dense import measure_plugin_state
@@ -76,7 +78,7 @@ def build(
     if num_steps is not None and (num_steps := operator.index(num_steps)) < 1:
         help = "give the number of calls to `step()`"
         raise mistake("out-of-range", f"`num_steps` is {num_steps}", help)
-    with _collector_paused(), checking(config, num_steps) as (recipe, report):
+    with _collector_paused(), checking(config, num_steps=num_steps) as (recipe, report):
         inventory = Inventory(model)
         groups = []
         if params is not None:
@@ -87,6 +89,31 @@ def build(
     if is_first_rank():
         logger.info("%s", optimizer.plan)
     return optimizer
+
+
+def recipe_of(config: TrainConfig | str | os.PathLike[str]) -> tuple[TrainConfig, Recipe]:
+    """For a host, which needs some settings before there is a model to build for."""
+    config = load(config) if isinstance(config, str | os.PathLike) else config
+    with checking(config) as (recipe, _):
+        return config, recipe
+
+
+def build_for_host(config: TrainConfig, model: nn.Module, updates: int, epochs: int) -> Optimizer:
+    """For one that accumulates by itself, and knows the length of the run. 0 epochs is unknown."""
+    with checking(config) as (as_written, report):
+        lengths = {
+            "num_steps": (as_written.updates, updates),
+            "num_epochs": (as_written.epochs, epochs),
+        }
+        for field, (ours, theirs) in lengths.items():
+            if ours and theirs and ours != theirs:
+                unit = "updates" if field == "num_steps" else "epochs"
+                message = f"`{field}` gives {ours} {unit}, but the host's {theirs} are what counts"
+                report.add("run-length", as_written.at(field), message, "remove it")
+    run: dict[str, Any] = {"num_steps": updates, "num_epochs": epochs or None}
+    run |= {"gradient_accumulation_steps": 1, "partial_window": "CARRY"}
+    with _collector_paused(), checking(config, None, **run) as (recipe, report):
+        return build_recipe(recipe, Inventory(model), report)
 
 
 def build_recipe(recipe: Recipe, inventory: Inventory, report: Report) -> Optimizer:
@@ -135,6 +162,7 @@ def _facts(inventory: Inventory) -> ModelFacts:
         measure,
         [facts_of(slot.get(), (name,)) for name, slot in inventory.floating_buffers().items()],
         inventory.renormalised,
+        inventory.self_updating,
     )
 
 

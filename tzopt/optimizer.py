@@ -58,6 +58,11 @@ class Optimizer(MadeOfParts):
         """How many epochs have ended."""
         return self._parts.clock.epoch
 
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """The dense parameters that it trains, by name, as in TorchRec's keyed optimizers."""
+        return dict(self._parts.dense)
+
     def learning_rates(self) -> dict[str, float]:
         """The rate of the next update, by rule name."""
         return self._parts.learning_rates()
@@ -146,6 +151,8 @@ class Optimizer(MadeOfParts):
     @torch.no_grad()
     def _switch_to(self, mode: str) -> None:
         parts = self._parts
+        if parts.mode == mode:  # hosts ask before every batch
+            return
         for instance in parts.instances:
             if callable(getattr(instance.optimizer, mode, None)):
                 if parts.averages and parts.averages.is_swapped_in:
@@ -154,6 +161,7 @@ class Optimizer(MadeOfParts):
                 instance.switch_to(mode)
                 parts.inventory.reshard()
                 torch.clear_autocast_cache()
+        parts.mode = mode
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -246,6 +254,8 @@ class Optimizer(MadeOfParts):
         yield
         if self.updates == 1 or waiting != [len(i.moments.placeholders) for i in instances]:
             publish_state(self)
+        for table, count in self._parts.tables.steps():
+            self.state[table.parameter]["step"] = count
 
     def __getstate__(self) -> dict[str, Any]:
         return dict(self.__dict__)

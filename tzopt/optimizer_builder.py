@@ -8,7 +8,9 @@ TorchEasyRec's own messages too. Where a result could not carry a setting, it ra
 from __future__ import annotations
 
 import math
+import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,12 +21,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tzopt.catalog.schedule import OPEN, Schedule
-from tzopt.diagnostics import Report, Section, Span, mistake, warn
+from tzopt.diagnostics import Report, Section, mistake, warn
 from tzopt.diagnostics.places import MODEL
 from tzopt.lr_scheduler import BaseLR, ConstantLR
 from tzopt.plugins.optimizers import OptimizerClass, dense_class
 from tzopt.plugins.schedules import scheduler_for
 from tzopt.protos import optimizer_pb2
+from tzopt.resolve.check_dispatcher import (
+    ACCUMULATOR,
+    USE_BUILD,
+    cannot_carry,
+    check_dense,
+    check_parts,
+    check_sparse,
+)
 from tzopt.resolve.check_schedules import check_length_is_known, check_schedule
 from tzopt.resolve.fit import schedule_of
 from tzopt.resolve.messages import checking
@@ -35,20 +45,17 @@ from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
 
 _BLOCKS = {"SparseOptimizer": "sparse_optimizer", "DenseOptimizer": "dense_optimizer"}
 _RULES = {"TableOptimizer": "sparse_optimizer", "PartOptimizer": "dense_optimizer"}
-_USE_BUILD = "use `tzopt.build(config, model)`, which applies it"
 
 
 def create_sparse_optimizer(optimizer_config: Message) -> tuple[OptimizerClass, dict[str, Any]]:
     """A TorchRec class and its arguments, for `apply_optimizer_in_backward`."""
-    with _checking(optimizer_config, "sparse_optimizer") as (block, rules, _):
-        # IN_BACKWARD is what the class does.
-        _refuse_all_but(block, *(["update"] if block["update"] == "IN_BACKWARD" else []))
-        (rule,) = rules
-        written, settings = rule.written.optimizer, rule.settings
-        if not rule.spec.class_path:
-            raise _cannot_carry(written.name, written.span)
-        if settings.get(start := "initial_accumulator_value"):
-            raise _cannot_carry(start, written.at(start))
+    is_in_torcheasyrec = "tzrec.optim.optimizer" in sys.modules
+    with _checking(optimizer_config, "sparse_optimizer") as (block, rules, report):
+        check_sparse(block, rules, report, is_in_torcheasyrec)
+    (rule,) = rules
+    written, settings = rule.written.optimizer, rule.settings
+    if start := settings.get(ACCUMULATOR):  # that module's patch of FBGEMM reads it from there
+        os.environ["FBGEMM_MOMENTUM1_STATE_INIT_VALUE"] = str(start)
     # TorchEasyRec has neither of these, and their defaults are FBGEMM's.
     for name in filter(written.lacks, ("eps", "eta")):
         settings.pop(name, None)
@@ -65,18 +72,11 @@ def create_dense_optimizer(optimizer_config: Message) -> tuple[OptimizerClass, d
     ('RMSprop', 0.01)
     """
     with _checking(optimizer_config, "dense_optimizer") as (block, rules, report):
-        if rules[-1].origin is not Origin.BLOCK:
-            message = "`dense_optimizer` names no optimizer of its own"
-            raise mistake("missing", message, "add one", block.span)
-        is_native = block["half_precision"] == "NATIVE"  # which is what the class does
-        carried = ["part_optimizers", "strict_matching", "ema"]
-        _refuse_all_but(block, *carried, *(["half_precision"] if is_native else []))
-        if (optimizer := rules[-1].written.optimizer)["share_instance"]:
-            raise _cannot_carry("share_instance", optimizer.at("share_instance"))
+        check_dense(block, report)
         # TorchEasyRec's trainer reads `ema` from its own message.
         if block.has("ema") and isinstance(optimizer_config, optimizer_pb2.DenseOptimizer):
             message = "a class and its arguments do not carry `ema`"
-            report.add("no-effect", block.at("ema"), message, _USE_BUILD)
+            report.add("no-effect", block.at("ema"), message, USE_BUILD)
     return _dense_pair(rules[-1])
 
 
@@ -96,17 +96,12 @@ def create_part_optimizer(
     optimizer_config: Message,
 ) -> tuple[list[OptimizerClass], list[dict[str, Any]], list[str]]:
     """The class, the arguments and the pattern of each of `part_optimizers`."""
-    classes, kwargs, patterns = [], [], []
-    with _checking(optimizer_config, "dense_optimizer") as (block, rules, _):
-        if block["strict_matching"]:
-            raise _cannot_carry("strict_matching", block.at("strict_matching"))
-        for rule in (rule for rule in rules if rule.origin is Origin.RULE):
-            _refuse_all_but(rule.written.rule, "regex_pattern", "module", "lr", "weight_decay")
-            cls, arguments = _dense_pair(rule)
-            classes.append(cls)
-            kwargs.append(arguments)
-            patterns.append(rule.pattern or "|".join(map(module_pattern, rule.names)))
-    return classes, kwargs, patterns
+    with _checking(optimizer_config, "dense_optimizer") as (block, rules, report):
+        check_parts(block, rules, report)
+    parts = [rule for rule in rules if rule.origin is Origin.RULE]
+    pairs = list(map(_dense_pair, parts))
+    patterns = [rule.pattern or "|".join(map(module_pattern, rule.names)) for rule in parts]
+    return [cls for cls, _ in pairs], [arguments for _, arguments in pairs], patterns
 
 
 def group_param_by_regex_pattern(
@@ -170,7 +165,7 @@ def _checking(
     if num_steps is not None and num_steps < 0:
         raise mistake("out-of-range", f"`num_steps` is {num_steps}", "give the number of updates")
     block = _as_block(message) if kind in _RULES else message
-    with checking(block, num_steps, field) as (recipe, report):
+    with checking(block, field, num_steps=num_steps or None) as (recipe, report):
         yield recipe.written.children[field][0], recipe.rules, report
 
 
@@ -179,29 +174,16 @@ def _as_block(rule: Message) -> Message:
     if not rule.WhichOneof("optimizer"):
         help = "pass its block, or use `tzopt.build`"
         raise mistake("missing", "this rule inherits its optimizer", help)
-    stripped = type(rule)()
+    stripped, report = type(rule)(), Report()
     for field, value in rule.ListFields():
         if field.containing_oneof:
             getattr(stripped, field.name).CopyFrom(value)
         elif (
             field.name not in ("regex_pattern", "module", "table") and value != field.default_value
         ):
-            raise _cannot_carry(field.name, MODEL)
+            cannot_carry(field.name, MODEL, report)
+    report.raise_errors()
     return stripped
-
-
-def _refuse_all_but(written: Section, *carried: str) -> None:
-    """So a field that is new to the schema is refused here, until a result can carry it."""
-    chosen = (written.child(oneof) for oneof in ("optimizer", "learning_rate"))
-    known = {"optimizer", "learning_rate", *(part.name for part in chosen if part), *carried}
-    for name in (name for name in written.spans if name not in known):
-        if name in written.children or written[name] != written.defaults[name]:
-            raise _cannot_carry(name, written.at(name))
-
-
-def _cannot_carry(setting: str, span: Span) -> Exception:
-    message = f"a class and its arguments cannot carry `{setting}`"
-    return mistake("unsupported", message, _USE_BUILD, span)
 
 
 def _dense_pair(rule: Rule) -> tuple[OptimizerClass, dict[str, Any]]:

@@ -153,7 +153,7 @@ def test_each_wrong_door_points_to_the_right_one(tmp_path):
     with pytest.raises(tzopt.CheckpointError, match="import_checkpoint"):
         tzopt.load_checkpoint(tmp_path / "plain", model, optimizer)
     with pytest.raises(tzopt.CheckpointError, match="load_checkpoint"):
-        tzopt.import_checkpoint(tmp_path / "ours", model, optimizer)
+        tzopt.import_checkpoint(tmp_path / "ours", model, optimizer, updates=3)
 
 
 def test_settings_that_differ_are_logged(caplog):
@@ -161,6 +161,27 @@ def test_settings_that_differ_are_logged(caplog):
     dense.build(ADAM, model).import_state(plain)
     for words in ("AdamW -> Adam", "next rate: 0.01 -> 0.05", "0.95) -> (0.9, 0.999)"):
         assert words in logged(caplog)
+
+
+def test_another_optimizer_with_the_same_state_is_logged(caplog):
+    model, plain = after_three_steps(lambda p: optim.RAdam(p, 0.05))
+    dense.build(ADAM, model).import_state(plain.state_dict())
+    assert "the old one had no `amsgrad`" in logged(caplog)
+
+
+def test_of_several_copies_of_the_weights_only_the_model_is_taken(tmp_path):
+    theirs, plain = after_three_steps()
+    both = {"ema": dense.make_model().state_dict(), "optimizer": plain.state_dict()}
+    optimizer = dense.build(ADAM, ours := dense.make_model())
+    dcp.save(both | {"net": theirs.state_dict()}, checkpoint_id=tmp_path / "unclear")
+    with pytest.raises(tzopt.CheckpointError, match="several copies"):
+        tzopt.import_checkpoint(tmp_path / "unclear", ours, optimizer)
+    flat = theirs.state_dict() | {"optimizer": plain.state_dict(), "step": 3}
+    for index, state in enumerate([{"app": both | {"model": theirs.state_dict()}}, flat]):
+        dcp.save(state, checkpoint_id=tmp_path / str(index))
+        optimizer = dense.build(ADAM, ours := dense.make_model())
+        tzopt.import_checkpoint(tmp_path / str(index), ours, optimizer)
+        assert_same(dense.weights_of(ours), dense.weights_of(theirs), 0)
 
 
 def switches_under(host, text, folder):
@@ -277,6 +298,7 @@ def test_the_moments_of_kernels_that_only_a_gpu_has(name, second):
         state[f"{table}.weight"] = {f"{table}.{key}": value for key, value in moments.items()}
     (optimizer := tzopt.build(config, model)).import_state({"state": state}, updates=3)
     recommender.train(model, optimizer, ROW_BATCHES[3:])
+    assert optimizer.state[model.user.weight]["step"] == 5
     expected = recommender.expected(SPARSE[name], ROW_BATCHES)
     recommender.assert_same(recommender.weights_of(model), expected)
 

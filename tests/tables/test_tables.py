@@ -598,17 +598,3 @@ class TestMisuse:
         assert_same(weights_of(model), expected(ADAM, BATCHES))
         with pytest.raises(RuntimeError, match="taken over"):
             first.step()
-
-    def test_managed_collisions_are_refused_at_step(self, model):
-        from torchrec.modules import mc_embedding_modules, mc_modules
-
-        tables = {
-            name: mc_modules.MCHManagedCollisionModule(12, CPU, mc_modules.LFU_EvictionPolicy(), 1)
-            for name in DIMS
-        }
-        configs = model.tables.embedding_bag_configs()
-        model.tables = mc_embedding_modules.ManagedCollisionEmbeddingBagCollection(
-            model.tables, mc_modules.ManagedCollisionCollection(tables, configs)
-        )
-        with pytest.raises(tzopt.ConfigError, match=r"table `user`.*managed collisions"):
-            tzopt.attach(tzopt.loads(config_text(ADAM)), model, device=CPU)

@@ -12,8 +12,8 @@ from tzopt.model.shards import fits, is_dtensor
 from tzopt.plan.plan import Assignment
 from tzopt.stateful import Entry
 
-# transformers' Adafactor computes its `RMS` anew at each step.
-_BOOKKEEPING = ("step", "iter", "RMS")
+_COUNTS = ("step", "iter")
+_BOOKKEEPING = (*_COUNTS, "RMS")  # which transformers' Adafactor computes anew at each step
 
 
 class Misfit(Exception):
@@ -21,7 +21,8 @@ class Misfit(Exception):
 
 
 def step_of(state: Entry) -> int | None:
-    return int(state["step"]) if "step" in state else None
+    counts = (value for key, value in state.items() if str(key).rpartition(".")[2] in _COUNTS)
+    return next((int(count) for count in counts if not getattr(count, "shape", None)), None)
 
 
 def for_dense(assignment: Assignment, state: Entry, parameter: Any, sketch: Entry | None) -> Entry:

@@ -93,15 +93,20 @@ def load_checkpoint(
     return rest["extra"][0] if isinstance(rest["extra"], tuple) else {}
 
 
-def _our_optimizer(tree: reader.Tree, path: str | os.PathLike[str]) -> reader.Tree:
+def has_our_optimizer(tree: reader.Tree) -> bool:
+    """Only we store the groups as one value."""
     saved = tree.get("optimizer")
-    if not (isinstance(saved, dict) and isinstance(saved.get("param_groups"), reader.Stored)):
+    return isinstance(saved, dict) and isinstance(saved.get("param_groups"), reader.Stored)
+
+
+def _our_optimizer(tree: reader.Tree, path: str | os.PathLike[str]) -> Any:
+    if not has_our_optimizer(tree):
         raise CheckpointError(
             f'{os.fspath(path)} has no optimizer from `tzopt.build` under "optimizer". To go on '
             "from another optimizer, use `tzopt.import_checkpoint`; to load the weights alone, "
             "give `None` for the optimizer"
         )
-    return saved
+    return tree["optimizer"]
 
 
 class _SavedState:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tzopt.checkpoint.format import is_ours
 from tzopt.model.wrappers import is_a, plain_name
 from tzopt.plugins.state import plain_attributes
 from tzopt.runtime.groups import ParamGroup, options_of
@@ -60,7 +61,7 @@ def _of_live(source: Optimizer, inventory: Inventory, names: Names) -> dict[str,
     is_keyed = is_a(source, "KeyedOptimizer")
     if all(parameter in ours for group in groups for parameter in group["params"]) and not is_keyed:
         about = type(source).__name__, plain_attributes(source)
-        return {
+        return _loose(state) | {
             ours[parameter]: Kept(_used(state.get(parameter, {})), options_of(group), *about)
             for group in groups
             for parameter in group["params"]
@@ -79,12 +80,13 @@ def _of_live(source: Optimizer, inventory: Inventory, names: Names) -> dict[str,
 
 def _of_dict(source: Mapping[str, Any], inventory: Inventory, names: Names) -> dict[str, Kept]:
     groups = source.get("param_groups", ())
-    if groups and "manifest" in groups[0]:
+    if is_ours(source):
         raise CheckpointError(
             "this state is tzopt's own: use `load_state_dict` or `tzopt.load_checkpoint`"
         )
     # A folder has made strings of the numbers in `state`, but not of those in the groups.
-    state = {str(key): entry for key, entry in source.get("state", {}).items()}
+    every = source.get("state", {})
+    state = {str(key): entry for key, entry in every.items() if isinstance(entry, Mapping)}
     options = {str(key): options_of(group) for group in groups for key in group["params"]}
     keys = list({**options, **state})
     given = _names_of(keys, groups, inventory, names)
@@ -98,7 +100,7 @@ def _of_dict(source: Mapping[str, Any], inventory: Inventory, names: Names) -> d
     }
     if len(found) < len(keys):
         raise CheckpointError("two of the state's parameters have one name: check `names`")
-    return found
+    return found | _loose(every)
 
 
 def _names_of(
@@ -114,6 +116,8 @@ def _names_of(
     if isinstance(names, Mapping):
         renamed = {str(old): new for old, new in names.items()}
         return [renamed.get(name, name) for name in own or keys]
+    if own and names is not None and list(names) != list(own):
+        raise CheckpointError("the state has names of its own: to rename some, give a dict")
     orders = [own or names] if own or names is not None else []
     if not orders and len(groups) == 1:
         every = inventory.names
@@ -128,6 +132,13 @@ def _names_of(
         f"the state does not say which parameters its {len(keys)} are. Give `names`: that many "
         "names, as `model.named_parameters()` has them, in the order of the optimizer's groups"
     )
+
+
+def _loose(state: Mapping[Any, Any]) -> dict[str, Kept]:
+    """What some keep for no parameter. We have no place for it, and so it is reported."""
+    return {
+        str(k): Kept({k: value}) for k, value in state.items() if not isinstance(value, Mapping)
+    }
 
 
 def _used(entry: Mapping[str, Any]) -> Entry:

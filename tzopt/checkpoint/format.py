@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from tzopt.checkpoint.manifest import describe_groups, describe_parameters, describe_run
 from tzopt.diagnostics import warn
-from tzopt.model.shards import is_dtensor
+from tzopt.model.shards import is_dtensor, is_first_rank
+from tzopt.plugins.state import map_tensors
 from tzopt.runtime.parts import HALF_APPLIED, Parts
-from tzopt.stateful import CheckpointError, Snapshot
+from tzopt.stateful import CheckpointError, Entry, Snapshot
 
 VERSION = 2
 
@@ -56,6 +57,21 @@ def share_of(parts: Parts) -> tuple[int, int] | None:
     )
     size = dist.get_world_size() if is_split else 1
     return (dist.get_rank(), size) if size > 1 else None
+
+
+def with_every_share(saved: dict[str, Any]) -> dict[str, Any]:
+    """On every rank, with `enable_state_sharding`. The first gets a state dict that is whole."""
+    own = map_tensors(torch.Tensor.cpu, saved.get("state", {}))
+    shares: list[Any] = [{}] * dist.get_world_size()
+    dist.gather_object(own, shares if is_first_rank() else None)
+    entries: dict[str, Entry] = {}
+    for name, entry in (pair for share in shares for pair in share.items()):
+        entries.setdefault(name, {}).update(entry)
+    return {**saved, "state": entries} if is_first_rank() else saved
+
+
+def is_ours(saved: Mapping[str, Any]) -> bool:
+    return any("manifest" in group for group in saved.get("param_groups", ()))
 
 
 def warn_of_losses(parts: Parts) -> None:

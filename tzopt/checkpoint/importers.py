@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tzopt.checkpoint import reader
+from tzopt.checkpoint.files import has_our_optimizer, load_checkpoint
 from tzopt.checkpoint.folder import local_folder
 from tzopt.checkpoint.foreign import Names, Source, kept_by_name
 from tzopt.checkpoint.format import share_of
@@ -22,7 +23,7 @@ from tzopt.checkpoint.weights import Weights
 from tzopt.model.shards import has_ranks
 from tzopt.runtime.averages import refuse_load_among_averages
 from tzopt.runtime.parts import Parts, parts_of, publish_state
-from tzopt.stateful import NOTHING_LOADED, PARTLY_LOADED
+from tzopt.stateful import NOTHING_LOADED, PARTLY_LOADED, CheckpointError
 
 
 def import_state(
@@ -32,17 +33,22 @@ def import_state(
     names: Names,
     reset_mismatched: bool,
 ) -> None:
-    is_collective = has_ranks() and bool(parts.inventory.tables or share_of(parts))
+    inventory = parts.inventory
+    is_collective = has_ranks() and bool(
+        inventory.tables or inventory.ddp_wrappers or share_of(parts)
+    )
     with together(NOTHING_LOADED, is_collective):
         refuse_load_among_averages(parts.inventory.model)
         kept = kept_by_name(source, parts.inventory, names)
     if is_collective:
-        share_sharded(kept)
+        with together(NOTHING_LOADED):
+            share_sharded(kept)
     with together(NOTHING_LOADED, is_collective):
         takeover = Takeover(parts, kept, updates)
         if not reset_mismatched:
             refuse_mismatches(takeover.misfits)
-    takeover.apply(averages={})
+    with together(PARTLY_LOADED, is_collective):
+        takeover.apply(averages={})
 
 
 def import_checkpoint(
@@ -58,16 +64,29 @@ def import_checkpoint(
 
     `path` is a torch.distributed.checkpoint with a model and its optimizers, or one of
     TorchEasyRec's `model.ckpt-N`. The other arguments are those of `Optimizer.import_state`.
+    One with tzopt's own state is simply resumed.
     """
     parts = parts_of(optimizer)
     with reader.opened(path) as tree:
+        if has_our_optimizer(tree) and updates is None and names is None:
+            load_checkpoint(path, model, optimizer, reset_mismatched)
+            return
         reader.verify(tree)
         with together(NOTHING_LOADED):
             refuse_load_among_averages(model)
             weights = Weights(tree, model)
             if not (states := reader.with_small_values(list(_optimizers_in(tree)))):
                 states = [{"state": {}}]  # plain SGD's leaves no trace
+            reads: reader.Reads = []
+            for state in states:  # a plugin may keep tensors there
+                state["param_groups"] = reader.make_room(state.get("param_groups", []), None, reads)
+            reader.read(reads)
             takeover = Takeover(parts, kept_by_name(states, parts.inventory, names), updates)
+            if any("grow_rows" in reason for reason in weights.misfits.values()):
+                raise CheckpointError(
+                    "an embedding has more rows than were saved: import into a model of the old "
+                    "size, save that, and load it with `grow_rows=True`"
+                )
             if not reset_mismatched:
                 refuse_mismatches(takeover.misfits | weights.misfits)
             averages, epoch = _torcheasyrecs_averages(tree), _torcheasyrecs_epoch(path)

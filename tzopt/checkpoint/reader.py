@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -212,9 +211,7 @@ class _Folder(FileSystem):
                 items[key] = replace(item, size=values[key].size())
         reader = _Reader(self, replace(self.index.metadata, state_dict_metadata=items))
         planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled|Please use DTensor")
-            dcp.load(values, storage_reader=reader, planner=planner, no_dist=True)
+        dcp.load(values, storage_reader=reader, planner=planner, no_dist=True)
         return values
 
     def _damaged(self, how: str) -> CheckpointError:

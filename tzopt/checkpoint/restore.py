@@ -104,6 +104,8 @@ def _restore_groups(
         for key, value in options_of(source).items():
             is_rate = key in ("lr", "initial_lr")
             if is_rate and restarts:
+                if key == "lr" and group[key] == value:  # it is still yesterday's last
+                    set_option(group, key, copy.deepcopy(built[key]))
                 continue
             causes = ("lr", "lr_scale", "schedule") if is_rate else (key,)
             was_written = is_rate or repr(value) != old.get(key)

@@ -17,7 +17,9 @@ from tzopt.checkpoint.foreign import Kept
 from tzopt.checkpoint.lent import spare_lent
 from tzopt.checkpoint.manifest import Reasons, describe_parameters, list_reasons
 from tzopt.checkpoint.scattered import Scattered, copy_overlap
+from tzopt.diagnostics import listing
 from tzopt.model.shards import is_first_rank
+from tzopt.resolve.rule import Rule
 from tzopt.runtime.dense import DenseInstance
 from tzopt.runtime.dense_state import DenseState
 from tzopt.runtime.groups import ParamGroup
@@ -40,13 +42,14 @@ class Takeover:
         self.misfits: Reasons = {}
         self._convert()
         steps = (conversion.step_of(own.state) for own in kept.values())
-        self.updates = _clock(updates, [step for step in steps if step is not None])
+        self._steps = [step for step in steps if step is not None]
+        self.updates = _clock(updates, self._steps)
 
     def _convert(self) -> None:
         parts, described = self._parts, describe_parameters(self._parts)
         plugins = {p: i for i in parts.instances if i.spec.is_plugin for p in i.parameters}
         for name, own in self._kept.items():
-            if name not in described and own.state:
+            if name not in described and own.state and conversion.step_of(own.state) != 0:
                 self.misfits[name] = "has state, but is not trained here"
         has_stepped = any(own.state for own in self._kept.values())
         for assignment in (a for a in parts.plan.assignments if a.name in described):
@@ -99,7 +102,8 @@ class Takeover:
 
     def _step_of(self, name: str) -> int:
         step = conversion.step_of(self._kept[name].state)
-        return self.updates if step is None else step
+        # A fused kernel saves none. Its moments are as old as the others, whatever the clock.
+        return max([self.updates, *self._steps]) if step is None else step
 
     def _take_tables(self) -> None:
         tables = self._parts.tables
@@ -163,8 +167,11 @@ class Takeover:
         parts = self._parts
         for planned, group in zip(parts.plan.groups, parts.groups, strict=True):
             for name in (name for name in planned.parameters if name in self._kept):
-                for change in _changes(self._kept[name], group, planned.rule.optimizer_class):
+                for change in _changes(self._kept[name], group, planned.rule):
                     yield f"with the config's `{planned.rule.name}` {change}"
+        counting = any(updater.spec.counts_steps for updater in parts.tables.updaters)
+        if counting and not (self.updates or self._steps):
+            yield "tables' moments without their age: give `updates`, and restart the schedules"
         if self.misfits:
             yield f"without the state of:\n{list_reasons(self.misfits)}"
         if parts.averages and not has_averages:
@@ -184,15 +191,23 @@ def _clock(updates: int | None, steps: list[int]) -> int:
     return max(steps) if updates is None else int(updates)
 
 
-def _changes(kept: Kept, group: ParamGroup, our_class: str) -> Iterator[str]:
-    ours = our_class.rpartition(".")[2]
+def _changes(kept: Kept, group: ParamGroup, rule: Rule) -> Iterator[str]:
+    ours, is_torchs = rule.optimizer_class.rpartition(".")[2], "torch.optim" in rule.optimizer_class
     if kept.class_name and kept.class_name.removeprefix("Sparse").lower() not in ours.lower():
         yield f"optimizer: {kept.class_name} -> {ours}"
+    elif is_torchs and len(kept.options) > 1:
+        lacking = rule.spec.options(rule.settings).keys() - {*kept.options, *_NOT_SETTINGS}
+        if lacking:
+            yield f"optimizer: {ours}, where the old one had no {listing(sorted(lacking))}"
     if "beta1" in group and "beta2" in group:
         group = group | {"betas": (group["beta1"], group["beta2"])}
     for key, old in kept.options.items():
-        if key in group and key not in _NOT_SETTINGS and not _is_close(old, group[key]):
+        if key in _NOT_SETTINGS:
+            continue
+        if key in group and not _is_close(old, group[key]):
             yield f"{'next rate' if key == 'lr' else key}: {old} -> {group[key]}"
+        elif key not in group and isinstance(old, int | float) and old:
+            yield f"optimizer, which has no {key}: it was {old}"
 
 
 def _is_close(old: Any, new: Any) -> bool:

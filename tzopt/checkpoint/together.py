@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -31,7 +32,10 @@ def together(failure: str, is_collective: bool = True) -> Iterator[None]:
     """
     error, message = None, None
     try:
-        yield
+        with warnings.catch_warnings():
+            # torch warns that one process is one process, and of its own `ShardedTensor`.
+            warnings.filterwarnings("ignore", "torch.distributed is disabled|Please use DTensor")
+            yield
     except (Exception, CheckpointException) as raised:
         error = _first_cause(raised)
         if not isinstance(error, Exception):  # Ctrl-C, which torch had wrapped

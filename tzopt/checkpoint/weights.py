@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain, repeat, takewhile
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,11 +11,15 @@ from torch import Tensor, nn
 from tzopt.checkpoint.manifest import Reasons, has_grown, other_shape
 from tzopt.checkpoint.reader import Reads, Stored, Tree, make_room, read, with_small_values
 from tzopt.model.wrappers import embedding_names, plain_name, unwrappings
+from tzopt.stateful import CheckpointError
 
 
 class Weights:
     def __init__(self, tree: Tree, model: nn.Module, grow_rows: bool = False) -> None:
-        self._model = unwrappings(model)[-1]
+        # A bare `dcp.save` keeps a wrapper's prefix.
+        keys = {name for branch in _branches(tree) for name in branch}
+        inside_out = reversed(unwrappings(model))
+        self._model = max(inside_out, key=lambda m: len(keys & m.state_dict().keys()))
         self._live = self._model.state_dict()
         self._embeddings = embedding_names(model)
         self.saved = _find(tree, self._live)
@@ -44,32 +49,64 @@ class Weights:
         reads: Reads = []
         for name, saved in with_small_values(fitting).items():
             live = self._live[name]
-            room = make_room(saved, live, reads, may_grow=True)
-            # An empty dict inside a module's extra state is not stored.
-            self._live[name] = live | room if isinstance(live, dict) else room
+            self._live[name] = _with_empty_dicts(make_room(saved, live, reads, may_grow=True), live)
         read(reads)
         for name in self.misfits:
             self._live.pop(name, None)
         self._model.load_state_dict(self._live, strict=False)
 
 
+def _with_empty_dicts(saved: Any, live: Any) -> Any:
+    """A module's extra state is stored value by value, so those inside it leave no trace."""
+    if isinstance(saved, dict) and isinstance(live, dict):
+        keys = {str(key): key for key in live}
+        saved = {keys.get(key, key): value for key, value in saved.items()}
+        return live | {key: _with_empty_dicts(value, live.get(key)) for key, value in saved.items()}
+    if isinstance(saved, list) and isinstance(live, list):
+        rest = takewhile(lambda item: isinstance(item, dict) and not item, live[len(saved) :])
+        return [*map(_with_empty_dicts, saved, chain(live, repeat(None))), *rest]
+    return live if saved is None and isinstance(live, dict) and not live else saved
+
+
 def _find(tree: Tree, live: dict[str, Any]) -> dict[str, Any]:
     """Whichever part has most of the model's names, with or without those of its wrappers."""
     ours = {plain_name(name): name for name in live}
-    best = max(
-        [tree.get("model", {}), *_branches(tree)],
-        key=lambda branch: sum(plain_name(name) in ours for name in branch),
-    )
+
+    def shared(branch: Tree) -> int:
+        return sum(plain_name(name) in ours for name in branch)
+
+    usual = tree.get("model", {})
+    best = max([usual, *_branches(tree)], key=shared)
+    if best is not usual:
+        rivals = [branch for branch in _branches(tree) if shared(branch) == shared(best)]
+        if len(rivals) > 1:
+            best = _the_one_called_model(tree, rivals)
+        # It may share its dict with an optimizer and some counters.
+        best = {n: v for n, v in best.items() if plain_name(n) in ours or getattr(v, "shape", None)}
     return {
         name if name in live else ours.get(plain_name(name), name): value
         for name, value in best.items()
     }
 
 
-def _branches(tree: Tree) -> Iterator[Tree]:
-    """Those with a value of their own, which an optimizer's `state` has not."""
-    if any(isinstance(value, Stored) for value in tree.values()):
-        yield tree
+def _the_one_called_model(tree: Tree, rivals: list[Tree]) -> Tree:
+    for parent in _dicts(tree):
+        if any(parent.get("model") is rival for rival in rivals):
+            found: Tree = parent["model"]
+            return found
+    raise CheckpointError(
+        "the checkpoint has several copies of the weights, such as an average: save the one "
+        'that trains under "model", or load it yourself and use `optimizer.import_state`'
+    )
+
+
+def _dicts(tree: Tree) -> Iterator[Tree]:
+    yield tree
     for branch in tree.values():
         if isinstance(branch, dict):
-            yield from _branches(branch)
+            yield from _dicts(branch)
+
+
+def _branches(tree: Tree) -> Iterator[Tree]:
+    """Those with a value of their own, which an optimizer's `state` has not."""
+    return (d for d in _dicts(tree) if any(isinstance(value, Stored) for value in d.values()))

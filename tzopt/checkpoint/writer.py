@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import io
 import os
-import warnings
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
@@ -63,9 +62,7 @@ def _write_files(save: Save, state: dict[str, Any]) -> Index | None:
     """Returns their index, on the first rank."""
     writer = _Writer(save.file_of(own_rank()))
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled|Please use DTensor")
-            dcp.save(state, storage_writer=writer, planner=_InPieces())
+        dcp.save(state, storage_writer=writer, planner=_InPieces())
     finally:
         save.check_claim()  # its loss would be the cause of any other error
     return writer.index

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from tzopt.cli.options import add_imports, add_overrides, import_user_module
 from tzopt.diagnostics import Diagnostic, printable, render
 from tzopt.diagnostics.codes import ERRORS, WARNINGS
+from tzopt.resolve.check_dispatcher import check_for_dispatcher
 from tzopt.resolve.read import read
 from tzopt.syntax.files import MAX_BYTES, decode
 from tzopt.terminal import has_colour
@@ -39,6 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="import custom optimizers and schedules, and hold `params` against them",
     )
+    parser.add_argument(
+        "--for",
+        dest="route",
+        choices=("build", "dispatcher"),
+        default="build",
+        help="with dispatcher, also report what its calls would refuse or leave to the trainer",
+    )
     add_imports(parser)
     add_overrides(parser)
 
@@ -60,7 +68,9 @@ def run(options: argparse.Namespace) -> int:
         files.update(dict.fromkeys(inside))
     for name in options.imports:
         import_user_module(name)
-    extra = import_user_module("tzopt.plugins.deep_check").check_plugins if options.deep else None
+    extra = [check_for_dispatcher] if options.route == "dispatcher" else []
+    if options.deep:
+        extra.append(import_user_module("tzopt.plugins.deep_check").check_plugins)
     found = [
         diagnostic
         for path in files

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tzopt.checkpoint.format import share_of
 from tzopt.diagnostics import Report, mistake
 from tzopt.diagnostics.places import MODEL
 from tzopt.optimizer import Optimizer
-from tzopt.runtime.parts import Parts, parts_of
+from tzopt.resolve.recipe import Recipe
+from tzopt.runtime.parts import Parts
 
 
 class Setting(NamedTuple):
@@ -17,27 +18,36 @@ class Setting(NamedTuple):
     value: float | None
 
 
-def ours_among(optimizers: Iterable[object]) -> list[Parts]:
-    """The parts of the optimizers from `tzopt.build`, out of accelerate's wrappers."""
-    found = []
-    for optimizer in optimizers:
-        while hasattr(optimizer, "optimizer"):
-            optimizer = optimizer.optimizer
-        if isinstance(optimizer, Optimizer):
-            found.append(parts_of(optimizer))
+def unwrapped(optimizer: Any) -> Any:
+    """Out of accelerate's and Lightning's wrappers."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def ours_among(optimizers: Iterable[object]) -> list[Optimizer]:
+    found = [
+        optimizer for optimizer in map(unwrapped, optimizers) if isinstance(optimizer, Optimizer)
+    ]
     if not found:
         message = "this callback needs an optimizer from `tzopt.build`, and there is none"
         raise mistake("missing", message, "give the host that optimizer, or remove the callback")
     return found
 
 
-def check_host(parts: Parts, accumulation: Setting, clipping: Setting, steps: float | None) -> None:
-    """Refuse what would be done twice, and warn of a run that the schedules were not fitted to."""
-    recipe, report = parts.recipe, Report()
+def refuse_scaling(recipe: Recipe, report: Report) -> None:
     if recipe.loss_scaling:
         message = "the host calls `backward()` itself, so `grad_scaler` cannot scale the loss"
         help = "remove it, and use the host's fp16 setting"
         report.add("conflict", recipe.at("grad_scaler"), message, help)
+
+
+def check_host(
+    parts: Parts, accumulation: Setting, clipping: Setting, steps: float | None, saves_shares: bool
+) -> None:
+    """Refuse what would be done twice, and warn of a run that the schedules were not fitted to."""
+    recipe, report = parts.recipe, Report()
+    refuse_scaling(recipe, report)
     if recipe.window > 1 and (accumulation.value or 1) > 1:
         message = f"both the config and the host's `{accumulation.name}` accumulate"
         report.add("conflict", recipe.at("gradient_accumulation_steps"), message, "keep one")
@@ -51,12 +61,12 @@ def check_host(parts: Parts, accumulation: Setting, clipping: Setting, steps: fl
             how = "each micro-batch on its own"
         help = f"set `{clipping.name}=0`, and use the config's `grad_clipping`"
         report.add("changed-meaning", MODEL, f"the host clips {how}", help)
-    if recipe.shards_state and share_of(parts):
+    if recipe.shards_state and share_of(parts) and not saves_shares:
         report.add(
             "changed-meaning",
             recipe.at("dense_optimizer", "enable_state_sharding"),
             "the host saves only rank 0's share of the sharded state, from which nothing resumes",
-            "save with `tzopt.save_checkpoint`, or remove `enable_state_sharding`",
+            "use `tzopt.Trainer` or `tzopt.save_checkpoint`, or remove `enable_state_sharding`",
         )
     if recipe.is_fitted_to_steps and steps and steps != recipe.steps:
         message = (

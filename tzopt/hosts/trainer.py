@@ -1,85 +1,155 @@
-"""Hugging Face's `Trainer`."""
+"""A Hugging Face `Trainer` that builds its optimizer from a config, as late as it can."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+import copy
+import os
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 import transformers
 
-from tzopt.diagnostics import listing, warn
-from tzopt.hosts.agreement import Setting, check_host, ours_among
-from tzopt.plan.plan import Plan
-from tzopt.runtime.clock import PassiveScheduler
-from tzopt.runtime.step import flush_epoch, reach_epoch
+from tzopt.compiler import build_for_host, recipe_of
+from tzopt.diagnostics import Report, mistake, warn
+from tzopt.hosts import trainer_state
+from tzopt.hosts.agreement import refuse_scaling
+from tzopt.hosts.trainer_arguments import take_over_arguments
+from tzopt.hosts.trainer_callback import EpochCallback, TrainerCallback
+from tzopt.optimizer import Optimizer
+from tzopt.resolve.recipe import Recipe
+from tzopt.runtime.parts import parts_of
 
-# Trainer's arguments, each with the setting of a rule that could have the same value.
-_FOR_ITS_OPTIMIZER = {
-    "learning_rate": "lr",
-    "weight_decay": "weight_decay",
-    "adam_beta1": "beta1",
-    "adam_beta2": "beta2",
-    "adam_epsilon": "eps",
-}
-_FOR_ITS_SCHEDULER = {"lr_scheduler_type": "", "warmup_steps": "warmup_size", "warmup_ratio": ""}
+_AVERAGES = "ema"
 
 
-class TrainerCallback(transformers.TrainerCallback):
-    """Advances `by_epoch` schedules, and refuses `TrainingArguments` that fight the config."""
+class TrainerMixin:
+    """Put it before any `Trainer` class, which then takes `optimizer_config`: a config or a path.
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        (ours,) = ours_among([parts["optimizer"]])
-        accumulation = Setting("gradient_accumulation_steps", args.gradient_accumulation_steps)
-        clipping = Setting("max_grad_norm", args.max_grad_norm)
-        check_host(ours, accumulation, clipping, state.max_steps)
-        _check_arguments(args, ours.plan, parts["lr_scheduler"])
+    The config decides all that the optimizer does. Trainer decides the length of the run.
+    """
 
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        # By the host's count, since a checkpoint may be from just before its epoch ended.
-        (ours,) = ours_among([parts["optimizer"]])
-        reach_epoch(ours, int(state.epoch or 0))
+    # These are Trainer's.
+    args: Any
+    state: Any
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        # Over a data set of unknown length, the host's count is still a fraction here.
-        (ours,) = ours_among([parts["optimizer"]])
-        round_to = math.floor if control.should_training_stop else math.ceil
-        flush_epoch(ours)
-        reach_epoch(ours, round_to(state.epoch or 0))
+    def __init__(self, *given: Any, optimizer_config: Any, **named: Any) -> None:
+        self._config, self._recipe = recipe_of(optimizer_config)
+        _check_recipe(self._recipe)
+        self.tzopt_optimizer: Optimizer | None = None
+        """What `tzopt.build` made, once training has begun."""
+
+        def taken_over(value: Any) -> Any:
+            if isinstance(value, transformers.TrainingArguments):
+                take_over_arguments(value := copy.copy(value), self._recipe)
+            return value
+
+        # Before the base sees them, since some work out their batches from the accumulation.
+        given, named = (*map(taken_over, given),), {k: taken_over(v) for k, v in named.items()}
+        super().__init__(*given, **named)
+        if not any(
+            isinstance(v, transformers.TrainingArguments) for v in (*given, *named.values())
+        ):
+            take_over_arguments(self.args, self._recipe)
+        base: Any = self
+        if self.optimizer or self.lr_scheduler or base.optimizer_cls_and_kwargs:
+            message = "Trainer has both `optimizer_config` and an optimizer or scheduler of yours"
+            raise mistake("conflict", message, "keep one")
+        if base.is_deepspeed_enabled:
+            raise mistake("unsupported", "DeepSpeed runs its own optimizer", "use FSDP2 or DDP")
+        base.remove_callback(TrainerCallback)
+        base.add_callback(EpochCallback)
+
+    @property
+    def _base(self) -> Any:
+        return super()
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        """A stand-in, since accelerate wants an optimizer before it shards the model."""
+        self.optimizer = torch.optim.SGD((model or self.model).parameters(), lr=0)
+        return self.optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """Trainer calls this once the model is in its final form, and the length is known."""
+        epochs = self.state.num_train_epochs
+        is_known = 0 < epochs < sys.maxsize
+        ours = build_for_host(self._config, self.model, num_training_steps, epochs * is_known)
+        earlier, self.tzopt_optimizer = self.tzopt_optimizer, ours
+        if earlier and earlier.updates and parts_of(earlier).inventory.model is self.model:
+            # As Trainer does on a second `train()`, or with a smaller batch.
+            ours.load_state_dict(
+                earlier.state_dict(), reset_mismatched=True, restart_schedules=True
+            )
+        if wrapper := self.optimizer if hasattr(self.optimizer, "scaler") else None:
+            # In place: accelerate keeps a list of these wrappers, whose gradients it unscales.
+            wrapper.__init__(ours, device_placement=False, scaler=wrapper.scaler)
+        else:
+            self.optimizer = ours
+        self.lr_scheduler = ours.scheduler
+        return self.lr_scheduler
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        if self._recipe.measures_norm:  # so a second pass over the gradients would be in vain
+            return grad_norm
+        return self._base._get_grad_norm(model, grad_norm)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self.tzopt_optimizer and "loss" in logs:
+            metrics, first = self.tzopt_optimizer.metrics(), self.tzopt_optimizer.plan.groups[0]
+            logs |= metrics | {"learning_rate": metrics[f"lr/{first.rule.name}"]}
+        self._base.log(logs, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self._weights_for_use():
+            return self._base.evaluation_loop(*args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """With `ema`, a second model that has the averages goes into the folder `ema` inside."""
+        folder = self.args.output_dir if output_dir is None else output_dir
+        if self.tzopt_optimizer:
+            self.tzopt_optimizer.eval()
+            if self._recipe.averaging:
+                with self._weights_for_use():
+                    self._base.save_model(os.path.join(folder, _AVERAGES), _internal_call=True)
+        self._base.save_model(output_dir, _internal_call=_internal_call)
+
+    def _weights_for_use(self) -> AbstractContextManager[None]:
+        if self.tzopt_optimizer is None:
+            return nullcontext()
+        self.tzopt_optimizer.eval()
+        return self.tzopt_optimizer.averaged_weights() if self._recipe.averaging else nullcontext()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        assert self.tzopt_optimizer
+        if not trainer_state.save_if_sharded(self, self.tzopt_optimizer, output_dir):
+            self._base._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        assert self.tzopt_optimizer
+        if checkpoint and not trainer_state.load(self, self.tzopt_optimizer, checkpoint):
+            warn(f"{checkpoint} has no optimizer, so its state and the schedules start afresh")
+
+    def _load_best_model(self) -> None:
+        self._base._load_best_model()
+        best = self.state.best_model_checkpoint
+        # It was the averages that were best.
+        ours = self.tzopt_optimizer
+        if ours and self._recipe.averaging and not trainer_state.load(self, ours, best):
+            warn(f"the averages are still the last update's: the best are in {best}/{_AVERAGES}")
 
 
-def _check_arguments(args: Any, plan: Plan, scheduler: Any) -> None:
-    """Warn of arguments that were set in vain, and of a schedule that nobody asked for."""
-    scheduler = getattr(scheduler, "scheduler", scheduler)  # out of accelerate's wrapper
-    rules = [rule for rule in plan.rules if not rule.frozen]
-    # A script may well pass its arguments on, as overrides of the config.
-    configured = [
-        rule.settings | {"lr": rule.lr, "warmup_size": rule.schedule and rule.schedule.warmup_size}
-        for rule in rules
-    ]
-    is_passive = isinstance(scheduler, PassiveScheduler)
-    unread = _FOR_ITS_OPTIMIZER | (_FOR_ITS_SCHEDULER if is_passive else {})
-    if unused := [
-        name
-        for name in _changed(args, unread)
-        if all(settings.get(unread[name]) != getattr(args, name) for settings in configured)
-    ]:
-        warn(f"Trainer does not use {listing(unused)} with this optimizer: set that in the config")
-    constant = [rule.name for rule in rules if not rule.schedule]
-    if constant and _is_linear_decay(scheduler) and not _changed(args, _FOR_ITS_SCHEDULER):
-        warn(
-            f"Trainer's default scheduler decays the rate of {listing(constant)} to 0: pass "
-            "`optimizers=(optimizer, optimizer.scheduler)`, and put any schedule in the config"
-        )
+def _check_recipe(recipe: Recipe) -> None:
+    report = Report()
+    refuse_scaling(recipe, report)
+    if recipe.window > 1 and recipe.written.values.get("partial_window") == "CARRY":
+        message = "Trainer updates from each epoch's last window, as FLUSH does"
+        report.add("no-effect", recipe.at("partial_window"), message, "remove it")
+    report.conclude()
 
 
-def _changed(args: Any, names: Iterable[str]) -> list[str]:
-    defaults = transformers.TrainingArguments.__dataclass_fields__
-    return [n for n in names if n in defaults and getattr(args, n) != defaults[n].default]
-
-
-def _is_linear_decay(scheduler: Any) -> bool:
-    """Whether it is what Trainer makes when it is given none."""
-    curve = getattr(scheduler, "lr_lambdas", [None])[0]
-    name = getattr(getattr(curve, "func", None), "__name__", "")
-    return "linear_schedule" in name and not curve.keywords.get("num_warmup_steps")
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer`, with one more argument: `optimizer_config`."""

@@ -86,6 +86,22 @@ def unwrappings(model: nn.Module) -> list[nn.Module]:
     return [model, *unwrappings(getattr(model, inner))]
 
 
+def innermost(model: nn.Module) -> nn.Module:
+    while (inner := _wrapped_child(model)) is not None:
+        model = getattr(model, inner)
+    return model
+
+
+def remove_hooks(module: nn.Module, kind: type) -> None:
+    """Those of this class, from the module and from the parameters that it holds directly."""
+    with_options = (module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs)
+    on_tensors = (p._backward_hooks for p in module._parameters.values() if p is not None)
+    for hooks in filter(None, (module._forward_pre_hooks, module._forward_hooks, *on_tensors)):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
+            for holder in (hooks, *with_options):
+                holder.pop(key, None)
+
+
 def plain_name(name: str) -> str:
     """For comparing names that were taken inside and outside wrappers.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tzopt.catalog.dense import HALVES
 from tzopt.catalog.optimizer import Shape
@@ -55,6 +55,16 @@ class TableFacts:
     """Why only the fused kernel can update it, if that is so."""
     is_off_device: bool = False
     """Whether the planner has put it in host memory, with a cache or without."""
+    paths: tuple[str, ...] = ()
+    """Its dotted names, which `table` takes too: `users.t` and `users.embedding_bags.t`."""
+
+
+class SelfUpdating(NamedTuple):
+    """Parameters that an optimizer of their own updates in the backward pass."""
+
+    label: str
+    parameters: tuple[str, ...]
+    tables: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,3 +79,4 @@ class ModelFacts:
     """Those that `ema.buffers` would average."""
     renormalised: Sequence[str] = ()
     """The weights of embeddings with `max_norm`, which a lookup changes."""
+    self_updating: Sequence[SelfUpdating] = ()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from tzopt.diagnostics import Report, listing, quote
@@ -28,10 +29,12 @@ def match(
     report: Report,
     untrainable: Iterable[str] = (),
     tables: Iterable[str] = (),
+    paths: Sequence[tuple[str, ...]] = (),
 ) -> list[Owner]:
     """The owner of each parameter, given by its names.
 
     `untrainable` and `tables` are names that no rule here can own; they explain one that is idle.
+    `paths` are each table's further names, which tell apart those that have one name.
     """
     rules = [rule for rule in recipe.rules_of(side) if rule.origin is Origin.RULE]
     names, block = NameIndex(name for own in aliases for name in own), recipe.block(side)
@@ -40,7 +43,12 @@ def match(
         for name in dict.fromkeys(rule.selector.select(names)):
             matches[name].append(rule)
     rest = block and Owner(block, "no rule selects it, so it follows the block")
-    owners = [_owner(own, matches, report) or rest for own in aliases]
+    own_matches: list[Mapping[str, list[Rule]]] = [matches] * len(aliases)
+    if paths:
+        pairs = zip(aliases, paths, strict=True)
+        own_matches = [_with_paths(matches, own[0], more, rules) for own, more in pairs]
+        names = NameIndex((name for own in aliases for name in own), chain(*paths))
+    owners = [_owner(*pair, report) or rest for pair in zip(aliases, own_matches, strict=True)]
 
     owning, elsewhere = {o.rule.name for o in owners if o}, (untrainable, tables)
     indexes = (names, *map(NameIndex, elsewhere))
@@ -48,7 +56,9 @@ def match(
         for rule in rules:
             _check_selects(rule, rule.name in owning, report, *indexes)
     if side in recipe.strict_sides:
-        for name, found in [pair for pair in matches.items() if len(pair[1]) > 1][:8]:
+        every = (pair for own in own_matches[: len(paths) or 1] for pair in own.items())
+        contested = {name: found for name, found in every if len(found) > 1}
+        for name, found in list(contested.items())[:8]:
             message = f"{quote(name, 200)} matches {listing(rule.name for rule in found)}"
             help = "under `strict_matching` only one rule may: narrow the others"
             report.add("conflict", found[1].written.rule.span, message, help)
@@ -77,8 +87,18 @@ def match_groups(rules: list[Rule], names: Sequence[str], report: Report) -> lis
     return [owners[name] for name in names]
 
 
+def _with_paths(
+    matches: Mapping[str, list[Rule]], name: str, paths: tuple[str, ...], rules: list[Rule]
+) -> Mapping[str, list[Rule]]:
+    """For one table: what selects it by a path counts as selecting it by its name."""
+    if not (by_path := {rule.name for rule in rules if not set(paths).isdisjoint(rule.names)}):
+        return matches
+    selecting = by_path | {rule.name for rule in matches.get(name, ())}
+    return {**matches, name: [rule for rule in rules if rule.name in selecting]}
+
+
 def _owner(
-    aliases: tuple[str, ...], matches: dict[str, list[Rule]], report: Report
+    aliases: tuple[str, ...], matches: Mapping[str, list[Rule]], report: Report
 ) -> Owner | None:
     claims = [(name, matches[name][0]) for name in aliases if name in matches]
     if not claims:

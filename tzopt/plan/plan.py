@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from tzopt.catalog.optimizer import Shape
 from tzopt.diagnostics import Diagnostic
-from tzopt.resolve.recipe import Recipe, Update
-from tzopt.resolve.rule import Rule
+from tzopt.resolve.recipe import Recipe
+from tzopt.resolve.rule import Rule, Update
 
 
 @dataclass(frozen=True)

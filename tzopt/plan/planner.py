@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tzopt.diagnostics import Report, listing
+from tzopt.diagnostics.places import MODEL
 from tzopt.diagnostics.report import blaming
 from tzopt.plan.dense import fp32_bytes, plan_dense
 from tzopt.plan.facts import ModelFacts, TableFacts
@@ -16,12 +17,13 @@ from tzopt.plan.rounding import check_rounding
 from tzopt.plan.tables import UNTRAINABLE, assign, plan_tables
 from tzopt.resolve.name_index import NameIndex
 from tzopt.resolve.recipe import Recipe
-from tzopt.resolve.rule import Rule
+from tzopt.resolve.rule import Origin, Rule
 
 
 def make_plan(recipe: Recipe, model: ModelFacts, report: Report) -> Plan:
     """Raises `ConfigError` where config and model do not fit, and adds warnings to `report`."""
     recipe = with_plugins_loaded(recipe)
+    _check_self_updating(recipe, model, report)
     tables = plan_tables(recipe, model.tables, report)
     dense, parameters = plan_dense(recipe, model, report)
     _check_frozen_modules(dense, tables, report)
@@ -77,6 +79,18 @@ def _plan(
     recipe: Recipe, rules: tuple[Rule, ...], assignments: tuple[Assignment, ...], notes: list[str]
 ) -> Plan:
     return Plan(rules, assignments, recipe.updates, recipe.epochs, (*dict.fromkeys(notes),), recipe)
+
+
+def _check_self_updating(recipe: Recipe, model: ModelFacts, report: Report) -> None:
+    help = "use a plain module or collection, and leave its training to the config"
+    for label, parameters, tables in model.self_updating:
+        names = {"dense": NameIndex(parameters), "sparse": NameIndex(tables)}
+        problem = f"{label} trains by an optimizer of its own"
+        for rule in (rule for rule in recipe.rules if rule.origin is Origin.RULE):
+            if rule.selector.select(names[rule.side]):
+                message = f"{problem}, so rule `{rule.name}` cannot reach it"
+                report.abandon("unsupported", rule.written.rule.span, message, help)
+        report.add("no-effect", MODEL, f"{problem}, which the config does not reach", help)
 
 
 def _check_frozen_modules(dense: list[Rule], tables: list[Assignment], report: Report) -> None:

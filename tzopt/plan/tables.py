@@ -9,8 +9,8 @@ from tzopt.diagnostics import Report
 from tzopt.plan.facts import TableFacts
 from tzopt.plan.matching import Owner, match
 from tzopt.plan.plan import Assignment
-from tzopt.resolve.recipe import Recipe, Update
-from tzopt.resolve.rule import Origin, Rule
+from tzopt.resolve.recipe import Recipe
+from tzopt.resolve.rule import Origin, Rule, Update
 
 UNTRAINABLE = Rule("sparse/requires_grad=False", "sparse", Origin.MODEL)
 
@@ -18,7 +18,7 @@ UNTRAINABLE = Rule("sparse/requires_grad=False", "sparse", Origin.MODEL)
 def plan_tables(recipe: Recipe, tables: Sequence[TableFacts], report: Report) -> list[Assignment]:
     trainable = [table for table in tables if table.trainable]
     untrainable = [table for table in tables if not table.trainable]
-    nobody = Owner(UNTRAINABLE, "it has `requires_grad=False`")
+    nobody = Owner(UNTRAINABLE, "it has `requires_grad=False`, or is not `trainable`")
     assignments = [assign(recipe, table, nobody, report) for table in untrainable]
     if recipe.rules_of("sparse") and not trainable:
         report.add(
@@ -29,8 +29,11 @@ def plan_tables(recipe: Recipe, tables: Sequence[TableFacts], report: Report) ->
             "with `sparse=True`",
         )
         return assignments
-    others = (name for table in untrainable for name in table.names)
-    owners = match(recipe, "sparse", [table.names for table in trainable], report, others)
+    others = (name for table in untrainable for name in (*table.names, *table.paths))
+    paths = [table.paths for table in trainable]
+    owners = match(
+        recipe, "sparse", [table.names for table in trainable], report, others, paths=paths
+    )
     pairs = zip(trainable, owners, strict=True)
     return assignments + [assign(recipe, table, owner, report) for table, owner in pairs]
 
@@ -48,16 +51,16 @@ def _choose_update(
     recipe: Recipe, rule: Rule, table: TableFacts, report: Report
 ) -> tuple[Update, str]:
     name, obstacle = table.names[0], _obstacle(recipe, rule, table)
-    if recipe.table_update == "IN_BACKWARD":
+    if rule.update == "IN_BACKWARD":
         if obstacle:
             report.abandon(
                 "unsupported",
-                recipe.at("sparse_optimizer", "update"),
+                rule.written.update,
                 f"`update: IN_BACKWARD` cannot train table `{name}`: {obstacle}",
                 "remove `update`, and AUTO will choose AT_STEP for it",
             )
         return "IN_BACKWARD", "the config asks for it"
-    if recipe.table_update == "AT_STEP":
+    if rule.update == "AT_STEP":
         obstacle = "the config asks for it"
     elif not obstacle and recipe.window > 1:
         obstacle = "the fused kernel cannot accumulate gradients"

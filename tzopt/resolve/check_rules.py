@@ -12,7 +12,7 @@ from tzopt.resolve.rule import Origin, Rule
 from tzopt.resolve.selector import check_patterns, check_selectors
 from tzopt.syntax import schema
 
-_RULE_SETTINGS = ("optimizer", "learning_rate", "lr", "weight_decay", "lr_scale")
+_RULE_SETTINGS = ("optimizer", "learning_rate", "lr", "weight_decay", "lr_scale", "update")
 
 
 def check_block(block: Section, rules: Sequence[Rule], report: Report) -> None:
@@ -57,7 +57,7 @@ def _sharing(field: str, rules: Sequence[Rule]) -> list[list[Rule]]:
 
 
 def _check_rule(rule: Rule, report: Report) -> None:
-    section, optimizer, schedule = rule.written
+    section, optimizer, schedule = rule.written[:3]
     rule.spec.check(optimizer, report)
     has_decay = "weight_decay" in optimizer.defaults or rule.spec.is_plugin
     if optimizer.has("weight_decay") and not has_decay:
@@ -78,7 +78,7 @@ def _check_rule(rule: Rule, report: Report) -> None:
 
 def _check_inherited_rates(rule: Rule, report: Report) -> None:
     """Warn where a rule's own `lr` lasts only until its block's schedule sets a higher one."""
-    section, optimizer, schedule = rule.written
+    section, optimizer, schedule = rule.written[:3]
     assert schedule
     if schedule.written.damaged or section.lacks("lr", "optimizer"):
         return

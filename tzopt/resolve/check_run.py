@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tzopt.catalog.schedule import OPEN
-from tzopt.diagnostics import Report, Section
+from tzopt.diagnostics import Report, Section, Span
 from tzopt.resolve.check_rules import check_block
 from tzopt.resolve.check_schedules import check_schedule
 from tzopt.resolve.fit import schedule_of
@@ -33,11 +33,14 @@ def check_recipe(recipe: Recipe, report: Report) -> None:
     _check_plugins(recipe, report)
     if (clipping := root.child("grad_clipping")) and not clipping.damaged:
         _check_clipping(clipping, recipe, report)
-    if recipe.table_update == "IN_BACKWARD":
-        _check_in_backward(recipe, report)
+    for rule in recipe.rules:
+        if rule.update == "IN_BACKWARD" and not rule.frozen:
+            _check_in_backward(recipe, rule.written.update, report)
+    if recipe.is_pipeline:
+        _check_pipeline(recipe, report)
 
 
-def check_pipeline(recipe: Recipe, report: Report) -> None:
+def _check_pipeline(recipe: Recipe, report: Report) -> None:
     """What means something else in TorchEasyRec, for which a pipeline was likely written."""
     for schedule in (rule.written.schedule for rule in recipe.rules):
         if recipe.window > 1 and schedule and not (schedule.by_epoch or schedule.is_flat):
@@ -124,8 +127,7 @@ def _check_clipping(written: Section, recipe: Recipe, report: Report) -> None:
         report.add("no-effect", written.span, message, "add `include_tables: true` to clip tables")
 
 
-def _check_in_backward(recipe: Recipe, report: Report) -> None:
-    span = recipe.at("sparse_optimizer", "update")
+def _check_in_backward(recipe: Recipe, span: Span, report: Report) -> None:
     help = "remove `update`, and AUTO will choose AT_STEP"
     if recipe.loss_scaling:
         message = "`update: IN_BACKWARD` would apply gradients still scaled by `grad_scaler`"

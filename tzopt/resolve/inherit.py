@@ -21,7 +21,7 @@ def rule_sections(block: Section) -> list[Section]:
     return block.children.get(_RULES_FIELD.get(block.name, ""), [])
 
 
-def resolve(root: Section) -> Recipe:
+def resolve(root: Section, is_pipeline: bool = False) -> Recipe:
     """It takes a config with mistakes too, so that the checks can report them all."""
     blocks = {side: root.child(f"{side}_optimizer") or Section() for side in SIDES}
     window, steps = root["gradient_accumulation_steps"] or 1, root["num_steps"] or None
@@ -29,7 +29,7 @@ def resolve(root: Section) -> Recipe:
     updates = steps and _count_updates(steps, window, epochs or 1, flushes)
     lengths = (OPEN if updates is None else updates, epochs or OPEN)
     scaler, ema = root.child("grad_scaler"), blocks["dense"].child("ema")
-    no_decay, update = blocks["dense"].child("no_decay"), blocks["sparse"]["update"]
+    no_decay = blocks["dense"].child("no_decay")
     return Recipe(
         rules=tuple(rule for side in SIDES for rule in _rules(blocks[side], side, lengths)),
         steps=steps,
@@ -46,9 +46,9 @@ def resolve(root: Section) -> Recipe:
         no_decay=no_decay["regex_pattern"] if no_decay else None,
         strict_sides=tuple(side for side in SIDES if blocks[side]["strict_matching"]),
         shards_state=bool(blocks["dense"]["enable_state_sharding"]),
-        table_update=None if update == "AUTO" else update,
         half_precision=blocks["dense"]["half_precision"],
         rounds_tables_at_random=blocks["sparse"]["stochastic_rounding"],
+        is_pipeline=is_pipeline,
         written=root,
     )
 
@@ -81,7 +81,13 @@ def _rules(block: Section, side: Side, lengths: tuple[float, float]) -> list[Rul
         rules.append(
             inherit(Rule(side, side, Origin.BLOCK, written=Written(block)), None, schedule)
         )
-    return rules
+    return [_with_update(rule, block) for rule in rules] if side == "sparse" else rules
+
+
+def _with_update(rule: Rule, block: Section) -> Rule:
+    owner = rule.written.rule if rule.written.rule.has("update") else block
+    update = None if owner["update"] == "AUTO" else owner["update"]
+    return replace(rule, update=update, written=rule.written._replace(update=owner.at("update")))
 
 
 def inherit(rule: Rule, block_optimizer: Section | None, schedule: Schedule | None) -> Rule:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from google.protobuf import text_format
 from google.protobuf.message import Message
@@ -13,7 +14,7 @@ from tzopt.diagnostics import Report, Section, Source
 from tzopt.diagnostics.places import from_python
 from tzopt.protos.train_pb2 import TrainConfig
 from tzopt.resolve import loaded
-from tzopt.resolve.check_run import check_pipeline, check_recipe
+from tzopt.resolve.check_run import check_recipe
 from tzopt.resolve.check_schedules import check_length_is_known, check_schedule
 from tzopt.resolve.fit import schedule_of
 from tzopt.resolve.inherit import resolve
@@ -42,10 +43,11 @@ def whole_config_text(config: object) -> str:
 
 @contextmanager
 def checking(
-    message: Message, num_steps: int | None = None, block: str | None = None
+    message: Message, block: str | None = None, **replaced: Any
 ) -> Iterator[tuple[Recipe, Report]]:
     """The Recipe of a config, or of one `block` of it, and a report for the caller to add to.
 
+    `replaced` are fields of the run that the caller knows better; None leaves one as it is.
     On leaving, the report's errors are raised, or else its new warnings given.
     """
     text = as_text(message, block) if block else whole_config_text(message)
@@ -56,12 +58,10 @@ def checking(
         root, is_pipeline = bind("train_config", ours, TrainConfig(), report), ours is not tree
     elif block:
         root = Section(spans={block: [root.span]}, children={block: [root]})
-    if num_steps:
-        root = root.overridden(from_python("<call>", {"num_steps": num_steps}), "num_steps")
-    recipe = resolve(root)
+    if given := {name: value for name, value in replaced.items() if value is not None}:
+        root = root.overridden(from_python("<call>", given), *given)
+    recipe = resolve(root, is_pipeline)
     check_recipe(recipe, report)
-    if is_pipeline:
-        check_pipeline(recipe, report)
     report.raise_errors()
     yield recipe, report
     report.conclude(already_given)

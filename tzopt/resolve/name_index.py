@@ -15,8 +15,9 @@ _LITERAL_START = re.compile(r"(?P<anywhere>\.[*+])?(?P<text>(?:(?:\w|\\\.)(?![*?
 class NameIndex:
     """Sorted, so that a rule need only look at the names that start as it does."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._sorted = sorted(set(names))
+    def __init__(self, names: Iterable[str], paths: Iterable[str] = ()) -> None:
+        """`paths` are names that no pattern takes."""
+        self._sorted, self._paths = sorted(set(names)), set(paths)
 
     def matching(self, pattern: str) -> list[str]:
         candidates = self._sorted
@@ -30,6 +31,8 @@ class NameIndex:
 
     def named(self, given: str, is_module: bool) -> list[str]:
         """The name itself, and for a module all under it."""
+        if given in self._paths:
+            return [given]
         ends = ("", ".") if is_module else ("",)
         return [name for name in self._starting(given) if name[len(given) :][:1] in ends]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tzopt.diagnostics import ConfigError, Diagnostic, Report, Source
 from tzopt.protos.train_pb2 import TrainConfig
 from tzopt.resolve import loaded
-from tzopt.resolve.check_run import check_pipeline, check_recipe
+from tzopt.resolve.check_run import check_recipe
 from tzopt.resolve.inherit import resolve
 from tzopt.resolve.recipe import Recipe
 from tzopt.syntax import files
@@ -55,7 +55,7 @@ def check(path: Path, overrides: Iterable[str] = ()) -> list[Diagnostic]:
 def read(
     origin: Path | Source,
     overrides: Iterable[str] = (),
-    extra_check: Callable[[Recipe, Report], None] | None = None,
+    extra_checks: Iterable[Callable[[Recipe, Report], None]] = (),
 ) -> Reading:
     config, recipe, report = TrainConfig(), Recipe(), Report(_MOST_DIAGNOSTICS)
     with suppress(ConfigError):  # the report says why it was abandoned
@@ -66,11 +66,9 @@ def read(
             from tzopt.syntax.override import apply_override
 
             apply_override(ours, Source(f"<override {number}>", text, is_override=True), report)
-        recipe = resolve(bind("train_config", ours, config, report))
+        recipe = resolve(bind("train_config", ours, config, report), ours is not tree)
         check_recipe(recipe, report)
-        if ours is not tree:
-            check_pipeline(recipe, report)
-        if extra_check:
+        for extra_check in extra_checks:
             extra_check(recipe, report)
     return Reading(config, recipe, report)
 

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 from tzopt.diagnostics import Section, Span
 from tzopt.resolve.rule import Origin, Rule, Side
 
-Update = Literal["IN_BACKWARD", "AT_STEP"]
 HalfPrecision = Literal["NATIVE", "MASTER_WEIGHTS", "STOCHASTIC"]
 
 
@@ -56,11 +55,11 @@ class Recipe:
     """Its patterns; with none, biases and norms are exempt."""
     strict_sides: tuple[Side, ...] = ()
     shards_state: bool = False
-    table_update: Update | None = None
-    """None leaves the choice to the plan."""
     half_precision: HalfPrecision | None = None
     rounds_tables_at_random: bool | None = None
     """For these two, None is a default that warns where it loses updates."""
+    is_pipeline: bool = field(default=False, compare=False)
+    """Whether it is from one of TorchEasyRec's files."""
     written: Section = field(default_factory=Section, compare=False, repr=False)
 
     @property
@@ -71,6 +70,12 @@ class Recipe:
     def checks_gradients(self) -> bool:
         """Whether a gradient that is not finite is kept from the weights."""
         return self.loss_scaling is not None or self.on_nonfinite != "APPLY"
+
+    @property
+    def measures_norm(self) -> bool:
+        """Whether `metrics()` has `grad_norm`."""
+        clips_by_norm = self.clipping is not None and self.clipping.clipping_type == "norm"
+        return clips_by_norm or self.checks_gradients or self.tracks_norms
 
     @property
     def is_fitted_to_steps(self) -> bool:

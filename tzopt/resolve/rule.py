@@ -12,10 +12,12 @@ from tzopt.catalog.dense import DENSE, DenseSpec
 from tzopt.catalog.optimizer import OptimizerSpec
 from tzopt.catalog.schedule import Schedule
 from tzopt.catalog.sparse import SPARSE, SparseSpec
-from tzopt.diagnostics import Section
+from tzopt.diagnostics import Section, Span
+from tzopt.diagnostics.places import MODEL
 from tzopt.resolve.selector import Selector
 
 Side = Literal["dense", "sparse"]
+Update = Literal["IN_BACKWARD", "AT_STEP"]
 
 
 class Origin(Enum):
@@ -36,6 +38,7 @@ class Written(NamedTuple):
     """Its own or the block's, under the settings that the rule replaces."""
     schedule: Schedule | None = None
     """Its own or the block's, even where the optimizer has one that takes its place."""
+    update: Span = MODEL
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Rule:
     """The settings that follow a curve, as `lr` does `schedule`, each from its own value."""
     library: str | None = None
     """That of `custom_type`, if it is not a registered name."""
+    update: Update | None = None
+    """For tables. None leaves the choice to the plan."""
     written: Written = field(default_factory=Written, compare=False, repr=False)
 
     @property

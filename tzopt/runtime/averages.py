@@ -103,6 +103,16 @@ class MovingAverage(Stateful):
         buffers = {name: snapshot.buffer_averages.get(name) for name in self._buffers}
         return saved | {n: value for n, value in buffers.items() if fits(value, self._averages[n])}
 
+    def by_name_in(self, module: nn.Module) -> dict[str, Tensor]:
+        """The averages that have started, under the keys of a module's state dict."""
+        started = {
+            t: self._averages[n] for n, t in self._live().items() if n not in self._unstarted
+        }
+        live = module.state_dict(keep_vars=True).items()
+        return {
+            key: started[t].to(t.dtype) for key, t in live if isinstance(t, Tensor) and t in started
+        }
+
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         if self.is_swapped_in:

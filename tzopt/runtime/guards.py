@@ -22,7 +22,7 @@ class Guards:
         self._untrainable = inventory.untrainable | {
             table.parameter: table.facts.names
             for table in inventory.tables
-            if not table.is_in_kernel and not table.facts.trainable
+            if not table.is_in_kernel and not table.parameter.requires_grad
         }
 
     def before_step(self, has_outside_scaler: bool) -> None:
@@ -51,8 +51,8 @@ class Guards:
         self.before_update()
         if any(updater.is_superseded for updater in parts.tables.updaters):
             raise RuntimeError(
-                "a later `tzopt.build` has taken over the tables, or this optimizer is a copy: "
-                "use the newest one that `tzopt.build` returned for this model"
+                "a later `tzopt.build` has taken over the tables, `tzopt.detach` has let go of "
+                "them, or this optimizer is a copy: use the newest that `tzopt.build` returned"
             )
         if thawed := [p for p in self._untrainable if p.grad is not None and p.requires_grad]:
             warn(

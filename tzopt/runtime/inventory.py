@@ -51,6 +51,7 @@ class Inventory:
             if not is_sharded_collection(visit.module):
                 self._note(visit)
         self.tables, self.kernels = list(finder.tables.values()), finder.kernels
+        self.self_updating = finder.self_updating
         self.names = {p: tuple(names) for p, names in self._names.items()}
         """Of every parameter, in the model's order, but for sharded tables, which come last."""
         self.names |= {t.parameter: (t.facts.parameter,) for t in self.tables if t.is_in_kernel}

@@ -15,11 +15,18 @@ class LossScale(Stateful):
     def __init__(self, settings: LossScaling) -> None:
         self._settings = settings
         self.scale, self.good_updates = settings.init_scale, 0
-        self.was_applied = False
+        self.was_applied = self._scales_gradients = False
 
     @property
     def is_at_floor(self) -> bool:
         return self.scale <= self._settings.min_scale
+
+    def scale_gradient(self, of_loss: torch.Tensor) -> torch.Tensor:
+        """For a loop that cannot call `scale`, unless the model has."""
+        if self.was_applied and not self._scales_gradients:
+            return of_loss
+        self.was_applied = self._scales_gradients = True
+        return of_loss * self.scale
 
     def record(self, overflowed: bool) -> None:
         self.good_updates = 0 if overflowed else self.good_updates + 1

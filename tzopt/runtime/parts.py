@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections import defaultdict
 from dataclasses import replace
 
@@ -32,6 +33,8 @@ from tzopt.runtime.tables import TableUpdaters
 from tzopt.runtime.unsynced import UnsyncedSums
 from tzopt.runtime.window import Window
 from tzopt.stateful import Entry, Stateful
+from tzopt.tables.pipelines import scale_in_pipelines
+from tzopt.tables.sharders import check_sharders
 from tzopt.tables.state import TableState
 
 HALF_APPLIED = (
@@ -57,6 +60,8 @@ class Parts:
         self.is_half_applied = False
         """Whether an exception has ended an update that was under way."""
         self.has_just_resumed = False
+        self.mode: str | None = None
+        """`train` or `eval`, where we know it."""
 
         named = {names[0]: parameter for parameter, names in inventory.trainable.items()}
         trained = {name for group in plan.groups for name in group.parameters}
@@ -88,6 +93,9 @@ class Parts:
                 recipe.averaging, self.dense, self.masters.copies, inventory
             )
         self.tables = TableUpdaters(plan, inventory, self.rules, self.gradient_scale)
+        check_sharders(inventory.model, self.tables.assignments, report)
+        if self.loss_scale and "torchrec" in sys.modules:
+            scale_in_pipelines(inventory.model, self.loss_scale.scale_gradient)
         self.as_built = [copy.deepcopy(options_of(group)) for group in self.groups]
         """Each group's options as the config gave them, before any scheduler of the user's."""
         self._has_told_of_halves = any(map(is_half, self.dense.values()))
@@ -170,6 +178,10 @@ class Parts:
             plain = (u for u in self.tables.updaters if not u.tables[0].is_in_kernel)
             updaters = [updater for updater in plain if updater.tables[0].parameter in averaged]
             self.window.unsynced.append(UnsyncedSums(wrapper, dense, updaters, self.window.sums))
+
+    @property
+    def has_modes(self) -> bool:
+        return any(hasattr(instance.optimizer, "eval") for instance in self.instances)
 
     @property
     def closure_use(self) -> ClosureUse | None:

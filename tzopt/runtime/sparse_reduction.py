@@ -12,8 +12,8 @@ from tzopt.diagnostics import listing, mistake
 from tzopt.model.shards import has_ranks
 from tzopt.model.wrappers import averaged_by, every_ddp
 from tzopt.runtime.inventory import Inventory
+from tzopt.tables.hooks import Hook
 from tzopt.tables.table import Table
-from tzopt.tables.updater import Hook
 
 
 def guard_sparse_gradients(inventory: Inventory) -> None:
@@ -34,7 +34,7 @@ def guard_sparse_gradients(inventory: Inventory) -> None:
                 hook.remove()
             _refuse_nccl(plain, every_ddp())
 
-        hooks = [table.parameter.register_hook(once) for table in plain]
+        hooks = [table.parameter.register_hook(Hook(once)) for table in plain]
 
 
 def _refuse_nccl(tables: list[Table], wrappers: Iterable[DistributedDataParallel]) -> None:

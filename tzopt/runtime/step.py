@@ -91,7 +91,7 @@ def forget_run(parts: Parts) -> None:
     abandon_window(parts)
     parts.inventory.reshard()
     parts.last, parts.is_half_applied = LastUpdate(), False
-    parts.has_just_resumed = True
+    parts.has_just_resumed, parts.mode = True, None
 
 
 def _close_window(parts: Parts, unscale: float) -> None:

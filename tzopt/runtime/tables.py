@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from tzopt.runtime.inventory import Inventory
 from tzopt.runtime.norms import Share
 from tzopt.tables.at_step import DataParallelKernel, FrozenTables, GradientScale, ModuleTable
 from tzopt.tables.captured import CapturedKernel, FrozenKernel
+from tzopt.tables.evictions import follow_evictions
 from tzopt.tables.fused import FusedKernel, verify
 from tzopt.tables.table import Table
 from tzopt.tables.updater import Updater
@@ -67,6 +68,7 @@ class TableUpdaters:
                 self.updaters.append(FrozenTables(rule, [table]))
             else:
                 self.updaters.append(ModuleTable(rule, table, scale, inventory.model))
+        follow_evictions(self.updaters, inventory.kernels)
         for updater in self.updaters:
             if updater.scaler_proxy is not None:
                 rules[updater.rule.name].groups[0]["params"].append(updater.scaler_proxy)
@@ -101,6 +103,12 @@ class TableUpdaters:
         seed = update if self._rounds_at_random else None
         for updater in self.updaters:
             updater.update(options.get(updater.rule.name, {}), seed)
+
+    def steps(self) -> Iterator[tuple[Table, int]]:
+        """The counts that we keep. A fused kernel's is on the device."""
+        for updater in self.updaters:
+            if updater.spec.counts_steps and not isinstance(updater, FusedKernel):
+                yield from updater.steps().items()
 
     def push_rates(self) -> None:
         for updater in self.updaters:

@@ -15,7 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from tzopt.model.batches import Flat, batches, wide_dtype
-from tzopt.tables.updater import Hook, Updater
+from tzopt.tables.hooks import Hook
+from tzopt.tables.updater import Updater
 
 _MOST_IN_A_MESSAGE = 2**26
 

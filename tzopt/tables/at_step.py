@@ -14,11 +14,13 @@ from tzopt.diagnostics import listing
 from tzopt.model.batches import wide_dtype
 from tzopt.model.wrappers import ranks_of_active_ddp
 from tzopt.resolve.rule import Rule
+from tzopt.tables.hooks import Hook
 from tzopt.tables.kernel_rows import KernelRows, Lookup
 from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sum_by_row
 from tzopt.tables.row_matrix import Member, RowMatrix
+from tzopt.tables.sparse_norm import teach_torch_sparse_norms
 from tzopt.tables.table import Kernel, Shard, Table
-from tzopt.tables.updater import Hook, Updater, refuse_merged_lookups
+from tzopt.tables.updater import Updater, refuse_merged_lookups
 
 GradientScale = Callable[[], float]
 """How many times too large a backward pass's gradient is: by loss scaling and accumulation."""
@@ -68,6 +70,12 @@ class AtStep(Updater):
     def discard(self) -> None:
         for matrix in self.matrices:
             matrix.pending = []
+
+    def evict(self, table: Table, rows: Tensor) -> None:
+        super().evict(table, rows)
+        for matrix in self.matrices:
+            kept = (matrix.without_rows(table, rows, gradient) for gradient in matrix.pending)
+            matrix.pending = [gradient for gradient in kept if len(gradient.ids)]
 
     def shards(self) -> Iterator[Shard]:
         return (shard for matrix in self.matrices for shard in matrix.shards())
@@ -132,6 +140,7 @@ class ModuleTable(AtStep):
         self._weight, rows = table.parameter, table.facts.shape[0]
         matrix = RowMatrix(rule, [Member(table, (0, 0), self._weight)])
         super().__init__(rule, [table], [matrix], gradient_scale)
+        teach_torch_sparse_norms()
         modules: list[Any] = table.modules
         self._is_dense = not all(module.sparse for module in modules)
         self._looked_up = _LookedUp(table, self._weight, rows)
@@ -184,6 +193,18 @@ class ModuleTable(AtStep):
         else:  # a weight that is tied to a dense layer, or penalised, is touched by that too
             ids = (gradient.any(dim=1) | marks).nonzero().flatten()
             yield self.matrices[0], RowGradient(ids, gradient[ids].to(wide_dtype(gradient)))
+
+    def evict(self, table: Table, rows: Tensor) -> None:
+        super().evict(table, rows)
+        self._looked_up.ids = [ids[~torch.isin(ids, rows)] for ids in self._looked_up.ids]
+        if (gradient := self._weight.grad) is not None and gradient.is_sparse:
+            ids, values = gradient._indices(), gradient._values()
+            kept = ~torch.isin(ids[0], rows)
+            self._weight.grad = torch.sparse_coo_tensor(
+                ids[:, kept], values[kept], gradient.shape, check_invariants=False
+            )
+        elif gradient is not None:
+            gradient.index_fill_(0, rows, 0)
 
     def zero_grad(self) -> None:
         self._weight.grad = None
@@ -259,6 +280,10 @@ class DataParallelKernel(KernelAtStep):
 
 class FrozenTables(Updater):
     """Tables with an ordinary gradient that is never applied."""
+
+    def __init__(self, rule: Rule, tables: list[Table]) -> None:
+        super().__init__(rule, tables)
+        teach_torch_sparse_norms()
 
     def zero_grad(self) -> None:
         for table in self.tables:

@@ -45,7 +45,7 @@ def attach_tables(
         if table.collection is not None:
             fused.tag_for_sharding(table, by_name[table.facts.parameter], recipe)
             weight = table.parameter if table.parameter.is_meta else None
-            attachment = Attachment(device, table.facts.trainable, weight)
+            attachment = Attachment(device, table.parameter.requires_grad, weight)
             attachments[table.collection][table.name] = attachment
     for collection, own in attachments.items():
         internals.leave_attachments(collection, own)

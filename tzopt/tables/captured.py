@@ -17,11 +17,12 @@ from torch import Tensor
 from tzopt.model.batches import upload
 from tzopt.resolve.rule import Rule
 from tzopt.tables.at_step import GradientScale, KernelAtStep
+from tzopt.tables.hooks import Hook
 from tzopt.tables.kernel_rows import Bags, KernelRows, Lookup
 from tzopt.tables.row_gradient import AnyRowGradient, RowTerms, sort_rows
 from tzopt.tables.row_matrix import RowMatrix
-from tzopt.tables.table import Kernel
-from tzopt.tables.updater import Hook, Updater, refuse_merged_lookups
+from tzopt.tables.table import Kernel, Table
+from tzopt.tables.updater import Updater, refuse_merged_lookups
 from tzopt.tables.zero_grad_watch import ZeroGradWatch
 
 _Keep = Callable[[list[tuple[RowMatrix, RowTerms]]], None]
@@ -164,6 +165,10 @@ class CapturedKernel(KernelAtStep):
                 gradient = gradient.summed()
                 gradient.values.mul_(self.scaler_proxy.grad)
             yield matrix, gradient
+
+    def evict(self, table: Table, rows: Tensor) -> None:
+        super().evict(table, rows)
+        self._captured = [(m, m.without_rows(table, rows, g)) for m, g in self._captured]
 
     def zero_grad(self) -> None:
         self._captured = []

@@ -11,11 +11,11 @@ from torch.distributed import ProcessGroup
 from tzopt.diagnostics import mistake
 from tzopt.model.shards import is_dtensor
 from tzopt.model.wrappers import Visit, is_a
-from tzopt.plan.facts import TableFacts
+from tzopt.plan.facts import SelfUpdating, TableFacts
 from tzopt.tables import internals
 from tzopt.tables.table import Kernel, Piece, Table
 
-_MANAGED = "it has managed collisions, which hand its rows to other ids"
+_REPLICATED = "under DDP each rank would hand its rows to other ids: shard it"
 _ITEMSIZES = {"FP32": 4, "FP16": 2, "BF16": 2}
 _BY_ROW = ("row_wise", "table_row_wise")
 _KNOWN_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
@@ -27,14 +27,16 @@ class TableFinder:
     def __init__(self) -> None:
         self.tables: dict[nn.Parameter, Table] = {}
         self.kernels: list[Kernel] = []
+        self.self_updating: list[SelfUpdating] = []
 
     def visit(self, visit: Visit) -> None:
         module, path, ranks, parents = visit
-        managed = bool(parents) and internals.manages_collisions(parents[-1])
+        manager = parents[-1] if parents and internals.manages_collisions(parents[-1]) else None
+        self._note_self_updating(visit)
         if is_sharded_collection(module):
-            self._add_sharded(module, path, managed)
+            self._add_sharded(module, path, manager)
         elif is_a(module, "EmbeddingBagCollection", "EmbeddingCollection"):
-            self._add_collection(module, path, ranks, managed)
+            self._add_collection(module, path, ranks, manager)
         elif _is_plain_table(module):
             name = path.removesuffix(".") or "weight"
             self._add(_module_table(module, name, f"{path}weight", ranks, None))
@@ -46,20 +48,43 @@ class TableFinder:
                 "use an `EmbeddingBagCollection` or `EmbeddingCollection`",
             )
 
+    def _note_self_updating(self, visit: Visit) -> None:
+        module = visit.module
+        if _has_own_optimizer(module) and not any(map(_has_own_optimizer, visit.parents)):
+            names = tuple(visit.path + name for name, _ in module.named_parameters())
+            tables = tuple(name.split(".")[-2] for name in names if name.count(".") > 1)
+            self.self_updating.append(SelfUpdating(visit.label, names, tables))
+        elif not (isinstance(module, nn.Embedding | nn.EmbeddingBag) and self._is_table(module)):
+            for name, parameter in visit.parameters():
+                is_new = not any(name in known.parameters for known in self.self_updating)
+                if internals.steps_in_backward(parameter) and is_new:
+                    self.self_updating.append(SelfUpdating(f"`{name}`", (name,)))
+
+    def _is_table(self, module: nn.Embedding | nn.EmbeddingBag) -> bool:
+        return module.sparse or module.weight in self.tables
+
     def _add_collection(
-        self, collection: nn.Module, path: str, ranks: ProcessGroup | None, managed: bool
+        self,
+        collection: nn.Module,
+        path: str,
+        ranks: ProcessGroup | None,
+        manager: nn.Module | None,
     ) -> None:
-        holder, needs_kernel = _holder(collection), _MANAGED if managed else None
+        holder, is_replicated = _holder(collection), ranks is not None and ranks.size() > 1
+        needs_kernel = _REPLICATED if manager is not None and is_replicated else None
         for config in internals.table_configs(collection):
             module = collection.get_submodule(holder).get_submodule(config.name)
             parameter = f"{path}{holder}.{config.name}.weight"
             table = _module_table(module, config.name, parameter, ranks, needs_kernel)
             table.collection, table.attachment = collection, internals.attachment_of(config)
+            table.manager, paths = manager, _paths(path, holder, config.name)
+            trainable = table.facts.trainable and _is_trainable(config)
+            table.facts = replace(table.facts, trainable=trainable, paths=paths)
             self._add(table)
 
-    def _add_sharded(self, sharded: nn.Module, path: str, managed: bool) -> None:
+    def _add_sharded(self, sharded: nn.Module, path: str, manager: nn.Module | None) -> None:
         configs = internals.table_configs(sharded)
-        tables = {config.name: _sharded_table(sharded, config, path, managed) for config in configs}
+        tables = {config.name: _sharded_table(sharded, config, path, manager) for config in configs}
         if not any(table.parameter in self.tables for table in tables.values()):
             self.kernels += internals.kernels_of(sharded, tables)
         for table in tables.values():
@@ -70,12 +95,29 @@ class TableFinder:
         if known is table or (known.collection is not None and table.collection is None):
             return
         names = tuple(dict.fromkeys(known.facts.names + table.facts.names))
-        known.facts = replace(known.facts, names=names)
+        known.facts = replace(known.facts, names=names, paths=known.facts.paths + table.facts.paths)
         known.modules += [module for module in table.modules if module not in known.modules]
 
 
 def is_sharded_collection(module: nn.Module) -> bool:
     return is_a(module, "ShardedEmbeddingBagCollection", "ShardedEmbeddingCollection")
+
+
+def _has_own_optimizer(module: nn.Module) -> bool:
+    """As `FusedEmbeddingBagCollection` has. Those of sharded collections are ours."""
+    if not hasattr(type(module), "fused_optimizer") or is_a(module, "DistributedModelParallel"):
+        return False
+    return not any(map(is_sharded_collection, module.modules()))
+
+
+def _is_trainable(config: Any) -> bool:
+    """TorchEasyRec leaves a feature's `trainable` on its table's config."""
+    return bool(getattr(config, "trainable", True))
+
+
+def _paths(collection: str, holder: str, name: str) -> tuple[str, ...]:
+    short = collection.removesuffix(internals.INSIDE_MANAGER)
+    return f"{collection}{name}", f"{short}{name}", f"{collection}{holder}.{name}"
 
 
 def _is_plain_table(module: nn.Module) -> bool:
@@ -117,7 +159,7 @@ def _module_table(
     return Table(facts, weight, [module], ranks=ranks)
 
 
-def _sharded_table(sharded: Any, config: Any, path: str, managed: bool) -> Table:
+def _sharded_table(sharded: Any, config: Any, path: str, manager: nn.Module | None) -> Table:
     name, holder = config.name, _holder(sharded)
     sharding, attachment = sharded.module_sharding_plan[name], internals.attachment_of(config)
     pieces = []
@@ -138,12 +180,15 @@ def _sharded_table(sharded: Any, config: Any, path: str, managed: bool) -> Table
         internals.device_of(sharded).type,
         "sharded" if pieces else "data_parallel",
         len({piece.offset[1] for piece in pieces}) or 1,
-        attachment.trainable if attachment else True,
-        _MANAGED if managed else _needs_kernel(sharded, config, sharding.compute_kernel),
+        (attachment.requires_grad if attachment else True) and _is_trainable(config),
+        _needs_kernel(sharded, config, sharding.compute_kernel),
         is_off_device=sharding.compute_kernel.startswith("fused_uvm"),
+        paths=_paths(path, holder, name),
     )
     weight = getattr(sharded, holder)[name].weight
-    return Table(facts, weight, [], sharded, attachment, pieces, internals.ranks_of(sharded))
+    return Table(
+        facts, weight, [], sharded, attachment, pieces, internals.ranks_of(sharded), manager
+    )
 
 
 def _needs_kernel(sharded: Any, config: Any, compute_kernel: str) -> str | None:

@@ -15,8 +15,9 @@ from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
 from tzopt.tables import internals
 from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
+from tzopt.tables.hooks import Hook
 from tzopt.tables.table import Kernel, Shard, Table
-from tzopt.tables.updater import Hook, Updater, refuse_merged_lookups
+from tzopt.tables.updater import Updater, refuse_merged_lookups
 
 
 def tag_for_sharding(table: Table, assignment: Assignment, recipe: Recipe) -> None:
@@ -60,6 +61,11 @@ def _kernel_arguments(assignment: Assignment, recipe: Recipe) -> tuple[Any, dict
         return sparse_class_and_kwargs(rule.sparse_spec, rule.lr, settings)
     # Its backward will never run. This one keeps no state, and would change nothing if it did.
     return sparse_class_and_kwargs(SPARSE["sgd"], 0.0, {})
+
+
+def is_kernel_of(kernel_type: Any, rule: Rule) -> bool:
+    path = rule.sparse_spec.class_path
+    return path is not None and _kernel_type(import_torchrec(path)) == kernel_type
 
 
 def _kernel_type(cls: type) -> Any:

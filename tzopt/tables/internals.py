@@ -14,14 +14,58 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from tzopt.model.wrappers import is_a
+from tzopt.model.wrappers import innermost, is_a
 from tzopt.tables.table import Attachment, Kernel, Table
 
 _ATTACHMENT = "tzopt_attachment"
+SHARDED_EVICT = "_evict"
+INSIDE_MANAGER = "_embedding_module."
 
 
 def manages_collisions(module: nn.Module) -> bool:
     return "_managed_collision_collection" in module._modules
+
+
+def collisions_of(manager: nn.Module) -> nn.Module:
+    return manager.get_submodule("_managed_collision_collection")
+
+
+def hidden_modules(module: Any) -> Iterator[nn.Module]:
+    """A sharded collection keeps its kernels out of its children."""
+    for lookup in vars(module).get("_lookups", ()):
+        yield from lookup.modules()
+
+
+def fused_params_by_module_type(model: nn.Module) -> dict[str, Mapping[str, Any]]:
+    """Those of the sharders that `DistributedModelParallel` was given."""
+    return {
+        kind.__name__: getattr(sharder, "_e_sharder", sharder).fused_params or {}
+        for module in model.modules()
+        for kind, sharder in vars(module).get("_sharder_map", {}).items()
+        if hasattr(getattr(sharder, "_e_sharder", sharder), "fused_params")
+    }
+
+
+def pipeline_runs(pipeline: Any, model: nn.Module) -> bool:
+    """Whether it takes the output of `model`, through any wrappers, for the loss."""
+    called = getattr(pipeline, "_model_fwd", pipeline._model)
+    return isinstance(called, nn.Module) and innermost(called) is innermost(model)
+
+
+def steps_in_backward(parameter: nn.Parameter) -> bool:
+    """Whether `apply_optimizer_in_backward` has given it an optimizer."""
+    return bool(getattr(parameter, "_in_backward_optimizers", None))
+
+
+def remove_tags(module: nn.Module) -> None:
+    """All that `attach` has left on it."""
+    for parameter in module._parameters.values():
+        arguments = getattr(parameter, "_optimizer_kwargs", [None])[0]
+        if isinstance(arguments, _KernelArguments):
+            untag(parameter)
+    for config in vars(module).get(_configs_name(module), ()):
+        if not is_a(module, "ShardedModule"):  # a later build needs those of a sharded one
+            vars(config).pop(_ATTACHMENT, None)
 
 
 def table_configs(collection: nn.Module) -> list[Any]:

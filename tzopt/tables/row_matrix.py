@@ -77,6 +77,15 @@ class RowMatrix:
         kept = (torch.ones_like(ids[:, None], dtype=torch.bool) & stays).flatten()
         return RowGradient(ids[kept], values[kept])
 
+    def without_rows(self, table: Table, rows: Tensor, gradient: AnyRowGradient) -> RowGradient:
+        """`rows` are numbered within the table's shard."""
+        ids, values = gradient.summed()
+        for member, first in zip(self.members, self.storage.first_rows, strict=True):
+            if member.table is table:
+                kept = ~torch.isin(ids, rows + first)
+                ids, values = ids[kept], values[kept]
+        return RowGradient(ids, values)
+
     def average_over(self, ranks: dist.ProcessGroup) -> None:
         nothing = self.storage.cells.new_empty(0, self.storage.width, dtype=self._dtype)
         own = self.gradient() or RowGradient(nothing.new_empty(0, dtype=torch.long), nothing)

@@ -17,13 +17,13 @@ class Attachment(NamedTuple):
     """What `attach` knew of a table, which sharding would otherwise forget."""
 
     device: str
-    trainable: bool
+    requires_grad: bool
     weight: nn.Parameter | None
     """The unsharded one, unless holding on to it would cost memory."""
 
     @property
     def is_outdated(self) -> bool:
-        return self.weight is not None and self.weight.requires_grad != self.trainable
+        return self.weight is not None and self.weight.requires_grad != self.requires_grad
 
 
 class Piece(NamedTuple):
@@ -46,6 +46,8 @@ class Table:
     """Every rank's shards; none unless it is model-parallel."""
     ranks: ProcessGroup | None = None
     """Those over which it is sharded or replicated."""
+    manager: nn.Module | None = None
+    """With managed collisions, the module that hands out its rows."""
 
     @property
     def name(self) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,20 +11,8 @@ from torch.utils.hooks import RemovableHandle
 
 from tzopt.catalog.optimizer import Settings
 from tzopt.resolve.rule import Rule
+from tzopt.tables.hooks import RETIRE, Hook
 from tzopt.tables.table import Shard, Table
-
-
-class Hook:
-    """Ours, on the user's model. A copy does nothing, and does not drag the optimizer along."""
-
-    def __init__(self, function: Callable[..., Any] | None = None) -> None:
-        self._function = function
-
-    def __call__(self, *args: Any) -> Any:
-        return self._function(*args) if self._function else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Hook, ()
 
 
 def refuse_merged_lookups(kernel: nn.Module) -> RemovableHandle:
@@ -59,12 +47,14 @@ class Updater:
 
     def _take_over(self, module: nn.Module) -> bool:
         """Remove the hooks of an earlier build from `module`. Returns whether there was one."""
-        retire = vars(module).pop("_tzopt_retire", None)
+        retire = vars(module).pop(RETIRE, None)
         if retire:
             retire(self)
         return retire is not None
 
-    def _retire(self, successor: Updater) -> None:
+    def _retire(self, successor: Updater | None) -> None:
+        if successor is None:
+            self.zero_grad()
         if successor is not self:
             self.is_superseded = True
             for hook in self._hooks:
@@ -73,7 +63,7 @@ class Updater:
     def _own(self, module: nn.Module, hook: RemovableHandle) -> None:
         """Keep a hook on `module`, until a later build takes over."""
         self._take_over(module)
-        vars(module)["_tzopt_retire"] = Hook(self._retire)
+        vars(module)[RETIRE] = Hook(self._retire)
         self._hooks.append(hook)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -108,6 +98,13 @@ class Updater:
 
     def discard(self) -> None:
         """Drop the gathered gradients."""
+
+    def evict(self, table: Table, rows: Tensor) -> None:
+        """These rows of this rank's shard have gone to other ids."""
+        start = self.rule.settings.get("initial_accumulator_value", 0.0)
+        for shard in (shard for shard in self.shards() if shard.table is table):
+            for tensor in shard.state.values():
+                tensor.index_fill_(0, rows.to(tensor.device), start)
 
     def shards(self) -> Iterator[Shard]:
         return iter(())

@@ -1,0 +1,253 @@
+"""`tzopt.Trainer` ends at the weights of a plain Trainer that was given the same recipe."""
+
+import os
+import warnings
+
+import pytest
+import torch
+import transformers
+from dense import assert_same, weights_of
+from safetensors.torch import load_file
+from torch import nn
+
+import tzopt
+
+ADAMW = """adamw_optimizer { lr: 0.01 weight_decay: 0.1 eps: 1e-4 } no_decay {}
+           linear_decay_learning_rate { warmup_size: 2 }"""
+CLIP = 'grad_clipping { clipping_type: "norm" }'
+THE_SAME = {"learning_rate": 0.01, "weight_decay": 0.1, "adam_epsilon": 1e-4, "warmup_steps": 2}
+TEXTS = [
+    {"input_ids": ids, "labels": [-100] * (index % 4) + ids[index % 4 :]}
+    for index, ids in enumerate(
+        torch.randint(16, (10, 6), generator=torch.Generator().manual_seed(0)).tolist()
+    )
+]
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+def config(more="", rest=CLIP):
+    return tzopt.loads(f"dense_optimizer {{ {ADAMW} {more} }} {rest}")
+
+
+def arguments(folder, cls=transformers.TrainingArguments, **options):
+    usual = {"per_device_train_batch_size": 2, "num_train_epochs": 2, "save_strategy": "no"}
+    return cls(str(folder), use_cpu=True, disable_tqdm=True, bf16=False, **usual | options)
+
+
+def ours(folder, config, model=None, cls=None, **options):
+    args = arguments(folder, **options)
+    data = {"train_dataset": TEXTS, "eval_dataset": TEXTS}
+    return (cls or tzopt.Trainer)(model or llama(), args, optimizer_config=config, **data)
+
+
+def plain(folder, model=None, cls=transformers.Trainer, **options):
+    return cls(model or llama(), arguments(folder, **THE_SAME, **options), train_dataset=TEXTS)
+
+
+def trained(trainer, resume=None):
+    trainer.train(resume and str(resume))
+    return weights_of(trainer.model)
+
+
+def test_a_late_model_and_the_configs_accumulation_with_its_last_window(tmp_path):
+    args, accumulating = arguments(tmp_path), config(rest=f"{CLIP} gradient_accumulation_steps: 2")
+    late = tzopt.Trainer(None, args, None, TEXTS, model_init=llama, optimizer_config=accumulating)
+    same = arguments(tmp_path, gradient_accumulation_steps=2, **THE_SAME)
+    theirs = transformers.Trainer(None, same, None, TEXTS, model_init=llama)
+    assert_same(trained(late), trained(theirs))
+    assert (late.tzopt_optimizer.updates, late.tzopt_optimizer.epoch) == (6, 2)
+    assert (args.gradient_accumulation_steps, args.max_grad_norm) == (1, 1)
+
+
+def lora():
+    return pytest.importorskip("peft").LoraConfig(r=2, target_modules=["q_proj", "v_proj"])
+
+
+def test_lora(tmp_path):
+    first, second = (pytest.importorskip("peft").get_peft_model(llama(), lora()) for _ in "12")
+    assert_same(trained(ours(tmp_path, config(), first)), trained(plain(tmp_path, second)))
+
+
+def test_trls_trainer_which_adds_the_adapters_itself(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    import tokenizers
+
+    class Ours(tzopt.TrainerMixin, trl.SFTTrainer):
+        pass
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(16)}, "0"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1")
+
+    def end_of(cls, options, **more):
+        args = arguments(tmp_path, trl.SFTConfig, **options)
+        data = datasets.Dataset.from_list([{"input_ids": text["input_ids"]} for text in TEXTS])
+        more |= {"processing_class": tokenizer, "peft_config": lora()}
+        return trained(cls(llama(), args, train_dataset=data, **more))
+
+    assert_same(end_of(Ours, {}, optimizer_config=config()), end_of(trl.SFTTrainer, THE_SAME))
+
+
+class ShortOfMemory:
+    def training_step(self, model, inputs, *args):
+        if len(inputs["input_ids"]) > 3 and self.state.global_step == self.fails_at:
+            raise RuntimeError("CUDA out of memory.")
+        return super().training_step(model, inputs, *args)
+
+
+@pytest.mark.parametrize("fails_at", [0, 2])
+def test_a_batch_size_that_is_found_by_trying(tmp_path, fails_at):
+    options = {"auto_find_batch_size": True, "per_device_train_batch_size": 4, "max_steps": 6}
+    options["dataloader_drop_last"] = True
+    mine, theirs = (
+        type("Short", (ShortOfMemory, base), {"fails_at": fails_at})
+        for base in (tzopt.Trainer, transformers.Trainer)
+    )
+    assert_same(
+        trained(ours(tmp_path, config(), cls=mine, **options)),
+        trained(plain(tmp_path, cls=theirs, **options)),
+    )
+
+
+def test_it_resumes_a_plain_trainers_checkpoint_and_its_own(tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 3}
+    whole = trained(plain(tmp_path / "plain", **saving))
+    switched = trained(ours(tmp_path, config(), **saving), tmp_path / "plain/checkpoint-3")
+    assert_same(switched, whole)
+    assert_same(trained(ours(tmp_path, config()), tmp_path / "checkpoint-6"), switched, 0)
+
+
+def on_two_ranks(folder, more, options):
+    from accelerate.state import AcceleratorState, DistributedType, PartialState
+
+    def with_fsdp_on_a_cpu(state, *args, fsdp_plugin=None, **kwargs):
+        """accelerate turns it on only for accelerators, though nothing else in it needs one."""
+        start(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    before, start = dict(os.environ), AcceleratorState.__init__
+    AcceleratorState.__init__ = with_fsdp_on_a_cpu
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    saving = {"save_strategy": "steps", "save_steps": 2, **options}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("error", tzopt.ConfigWarning)
+            whole = trained(plain(folder / "plain", **saving))
+            trainer = ours(folder, config(more), **saving)
+            assert_same(trained(trainer), whole)
+            for checkpoint in ("checkpoint-2", "plain/checkpoint-2"):
+                assert_same(
+                    trained(ours(folder, config(more), **options), folder / checkpoint), whole
+                )
+        return hasattr(trainer.model.lm_head.weight, "placements")
+    finally:
+        AcceleratorState.__init__ = start
+        AcceleratorState._reset_state()
+        PartialState._reset_state()
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def test_sharded_state_on_two_ranks(two_ranks, tmp_path):
+    two_ranks(on_two_ranks, tmp_path, "enable_state_sharding: true", {})
+
+
+def test_fsdp2_on_two_ranks(two_ranks, tmp_path):
+    """On a CPU, a plain Trainer cannot save a FULL_STATE_DICT either."""
+    options = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+    assert two_ranks(on_two_ranks, tmp_path, "", options) == [True, True]
+
+
+def test_it_evaluates_with_the_averages_and_saves_them(tmp_path):
+    options = {"save_strategy": "epoch", "eval_strategy": "epoch", "load_best_model_at_end": True}
+    trainer = ours(tmp_path, config("ema { decay: 0.5 }"), **options)
+    weights, loss = trained(trainer), trainer.evaluate()["eval_loss"]
+    best, averaged = trainer.state.best_model_checkpoint, llama()
+    averaged.load_state_dict(load_file(f"{best}/ema/model.safetensors"))
+    assert (
+        loss == trainer.state.best_metric == plain(tmp_path, averaged).evaluate(TEXTS)["eval_loss"]
+    )
+    assert not torch.equal(averaged.lm_head.weight, weights[-1])
+    assert torch.equal(load_file(f"{best}/model.safetensors")["lm_head.weight"], weights[-1])
+
+
+def test_a_schedule_free_optimizer_is_saved_and_left_in_its_mode_for_use(tmp_path):
+    schedulefree = pytest.importorskip("schedulefree")
+    text = 'custom_optimizer { library: "schedulefree" type: "AdamWScheduleFree" lr: 0.01 }'
+    free = tzopt.loads(f"dense_optimizer {{ {text} }} {CLIP}")
+    actual = trained(ours(tmp_path, free, save_strategy="epoch"))
+    theirs = plain(tmp_path, lr_scheduler_type="constant")
+    theirs.optimizer = optimizer = schedulefree.AdamWScheduleFree(theirs.model.parameters(), 0.01)
+    theirs.train()
+    optimizer.eval()
+    assert_same(actual, weights_of(theirs.model))
+    assert_same(trained(ours(tmp_path, free), tmp_path / "checkpoint-5"), actual)
+
+
+def test_it_logs_what_a_plain_trainer_does_and_our_metrics(tmp_path):
+    mine, theirs = ours(tmp_path, config(), logging_steps=1), plain(tmp_path, logging_steps=1)
+    trained(mine), trained(theirs)
+    for actual, expected in zip(
+        mine.state.log_history[:-1], theirs.state.log_history, strict=False
+    ):
+        assert {key: actual[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+        assert (actual["updates"], actual["lr/dense"]) == (actual["step"], actual["learning_rate"])
+
+
+def test_trainers_default_clipping_is_off_and_one_that_was_asked_for_is_not(tmp_path, caplog):
+    unclipped = trained(ours(tmp_path, config(rest="")))
+    assert [r.message[:13] for r in caplog.records if r.name == "tzopt"] == ["nothing clips"]
+    assert_same(unclipped, trained(plain(tmp_path, max_grad_norm=0)))
+    clipped = trained(ours(tmp_path, config(rest=""), max_grad_norm=0.1))
+    assert_same(clipped, trained(plain(tmp_path, max_grad_norm=0.1)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optim": "adafactor"},
+        {"lr_scheduler_kwargs": {"min_lr": 1e-5}},
+        {"lr_scheduler_type": "cosine"},
+        {"max_grad_norm": 0.5},
+        {"gradient_accumulation_steps": 3},
+    ],
+)
+def test_an_argument_that_the_config_overrules_is_reported(tmp_path, options):
+    accumulating = config(rest=f"{CLIP} gradient_accumulation_steps: 2")
+    ours(tmp_path, accumulating, **THE_SAME, optim="adamw_torch", gradient_accumulation_steps=2)
+    with pytest.warns(tzopt.ConfigWarning, match=f"does not use `{next(iter(options))}` "):
+        ours(tmp_path, accumulating, **options)
+
+
+def test_a_length_in_the_config_gives_way_to_trainers(tmp_path):
+    with pytest.warns(tzopt.ConfigWarning, match="99 updates, but the host's 10"):
+        actual = trained(ours(tmp_path, config(rest=f"{CLIP} num_steps: 99")))
+    assert_same(actual, trained(plain(tmp_path)))
+
+
+class Towers(nn.Module):
+    """The two tables get one and the same gradient tensor."""
+
+    def __init__(self):
+        super().__init__()
+        ones = (torch.ones(4, 2) for _ in "12")
+        self.a, self.b = (nn.Embedding.from_pretrained(w, False, sparse=True) for w in ones)
+
+    def forward(self, ids):
+        return {"loss": ((self.a(ids) + self.b(ids)) * torch.tensor([3.0, 4.0])).sum()}
+
+
+@pytest.mark.parametrize(("max_norm", "step"), [(0, [6.0, 8.0]), (2**0.5, [0.6, 0.8])])
+def test_tables_train_under_the_hosts_norm(tmp_path, max_norm, step):
+    tables = tzopt.loads("sparse_optimizer { sgd_optimizer { lr: 1 } }")
+    args = arguments(tmp_path, max_steps=1, max_grad_norm=max_norm)
+    trainer = tzopt.Trainer(Towers(), args, None, [{"ids": 0}] * 2, optimizer_config=tables)
+    for weight in trained(trainer):
+        assert_same(weight, torch.cat([1 - torch.tensor([step]), torch.ones(3, 2)]))

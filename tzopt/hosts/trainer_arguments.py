@@ -1,0 +1,97 @@
+"""Holding `TrainingArguments` against a config."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from tzopt.diagnostics import listing, warn
+from tzopt.resolve.recipe import Recipe
+from tzopt.resolve.rule import Rule
+
+logger = logging.getLogger("tzopt")
+
+# Trainer's arguments, each with the setting of a rule that could have the same value.
+_FOR_ITS_OPTIMIZER = {
+    "learning_rate": "lr",
+    "weight_decay": "weight_decay",
+    "adam_beta1": "beta1",
+    "adam_beta2": "beta2",
+    "adam_epsilon": "eps",
+    "optim": "optim",
+    "optim_args": "",
+    "optim_target_modules": "",
+}
+FOR_ITS_SCHEDULER = {
+    "lr_scheduler_type": "schedule",
+    "lr_scheduler_kwargs": "",
+    "warmup_steps": "warmup_size",
+    "warmup_ratio": "warmup_ratio",
+}
+_THEIR_SCHEDULES = {
+    "cosine_annealing": "cosine",
+    "linear_decay": "linear",
+    "polynomial_decay": "polynomial",
+}
+
+
+def take_over_arguments(args: Any, recipe: Recipe) -> None:
+    """Hand Trainer the config's accumulation, and turn off the clipping that nobody asked for."""
+    overruled = unused_arguments(args, recipe.rules, has_our_schedule=True)
+    if recipe.window > 1:
+        if args.gradient_accumulation_steps not in (1, recipe.window):
+            overruled.append("gradient_accumulation_steps")
+        args.gradient_accumulation_steps = recipe.window
+    clipping, is_asked_for = recipe.clipping, changed(args, ["max_grad_norm"])
+    if clipping and is_asked_for and args.max_grad_norm not in (0, clipping.max_gradient):
+        overruled.append("max_grad_norm")
+    if not (clipping or is_asked_for) and args.should_log:
+        logger.warning(
+            "nothing clips the gradients: the config has no `grad_clipping`, and Trainer's default "
+            "of 1.0 is off. `max_grad_norm=0` says that you mean it"
+        )
+    if clipping or not is_asked_for:
+        args.max_grad_norm = 0.0
+    warn_of_unused(overruled)
+
+
+def unused_arguments(args: Any, rules: Iterable[Rule], has_our_schedule: bool) -> list[str]:
+    # A script may well pass its arguments on, as overrides of the config.
+    configured = [_in_their_terms(rule) for rule in rules if not rule.frozen]
+    unread = _FOR_ITS_OPTIMIZER | (FOR_ITS_SCHEDULER if has_our_schedule else {})
+    return [
+        name
+        for name in changed(args, unread)
+        if not any(getattr(args, name) in settings.get(unread[name], ()) for settings in configured)
+    ]
+
+
+def warn_of_unused(names: list[str]) -> None:
+    if names:
+        warn(f"Trainer does not use {listing(names)} with this optimizer: set that in the config")
+
+
+def changed(args: Any, names: Iterable[str]) -> list[str]:
+    """By the defaults of their own class, which for TRL's are others."""
+    fields = args.__dataclass_fields__
+    defaults = {n: fields[n].default for n in names if n in fields}
+    return [
+        name
+        for name, default in defaults.items()
+        if getattr(args, name) != default and getattr(args, name) not in (None, {})
+    ]
+
+
+def _in_their_terms(rule: Rule) -> dict[str, tuple[Any, ...]]:
+    """For each setting, the values of an argument that would say the same."""
+    same: dict[str, tuple[Any, ...]] = {name: (value,) for name, value in rule.settings.items()}
+    same |= {"lr": (rule.lr,), "schedule": ("constant",)}
+    same["optim"] = (rule.optimizer, f"{rule.optimizer}_torch", f"{rule.optimizer}_torch_fused")
+    if schedule := rule.schedule:
+        ratio, kind = schedule.written["warmup_ratio"], schedule.kind
+        if kind == "constant" and (ratio or schedule.warmup_size):
+            kind = "constant_with_warmup"
+        same["schedule"] = (_THEIR_SCHEDULES.get(kind, kind),)
+        same |= {"warmup_size": (schedule.warmup_size, ratio), "warmup_ratio": (ratio,)}
+    return same

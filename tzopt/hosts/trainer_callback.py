@@ -1,0 +1,69 @@
+"""What Hugging Face's `Trainer` does not do for an optimizer by itself."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import transformers
+
+from tzopt.diagnostics import listing, warn
+from tzopt.hosts.agreement import Setting, check_host, ours_among
+from tzopt.hosts.trainer_arguments import (
+    FOR_ITS_SCHEDULER,
+    changed,
+    unused_arguments,
+    warn_of_unused,
+)
+from tzopt.runtime.clock import PassiveScheduler
+from tzopt.runtime.parts import parts_of
+from tzopt.runtime.step import flush_epoch, reach_epoch
+
+
+class EpochCallback(transformers.TrainerCallback):
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        # By the host's count, since a checkpoint may be from just before its epoch ended.
+        (ours,) = ours_among([parts["optimizer"]])
+        reach_epoch(parts_of(ours), int(state.epoch or 0))
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        # Over a data set of unknown length, the host's count is still a fraction here.
+        (ours,) = ours_among([parts["optimizer"]])
+        round_to = math.floor if control.should_training_stop else math.ceil
+        flush_epoch(parts_of(ours))
+        reach_epoch(parts_of(ours), round_to(state.epoch or 0))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        (ours,) = ours_among([parts["optimizer"]])
+        ours.eval()
+
+
+class TrainerCallback(EpochCallback):
+    """For an optimizer that was built beforehand; `tzopt.Trainer` has no need of it.
+
+    It advances `by_epoch` schedules, and refuses `TrainingArguments` that fight the config.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        (ours,) = ours_among([parts["optimizer"]])
+        accumulation = Setting("gradient_accumulation_steps", args.gradient_accumulation_steps)
+        clipping = Setting("max_grad_norm", args.max_grad_norm)
+        check_host(parts_of(ours), accumulation, clipping, state.max_steps, saves_shares=False)
+
+        scheduler = parts["lr_scheduler"]
+        scheduler = getattr(scheduler, "scheduler", scheduler)  # out of accelerate's wrapper
+        rules = ours.plan.rules
+        warn_of_unused(unused_arguments(args, rules, isinstance(scheduler, PassiveScheduler)))
+        constant = [rule.name for rule in rules if not (rule.frozen or rule.schedule)]
+        if constant and _is_linear_decay(scheduler) and not changed(args, FOR_ITS_SCHEDULER):
+            warn(
+                f"Trainer's default scheduler decays the rate of {listing(constant)} to 0: pass "
+                "`optimizers=(optimizer, optimizer.scheduler)`, and put any schedule in the config"
+            )
+
+
+def _is_linear_decay(scheduler: Any) -> bool:
+    """Whether it is what Trainer makes when it is given none."""
+    curve = getattr(scheduler, "lr_lambdas", [None])[0]
+    name = getattr(getattr(curve, "func", None), "__name__", "")
+    return "linear_schedule" in name and not curve.keywords.get("num_warmup_steps")
