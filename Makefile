@@ -54,7 +54,7 @@ generated: $(VENV)/.full  ## Regenerate code and the reference after a change to
 	$(BIN)/python scripts/gen_docs.py
 
 conformance: $(VENV)/.full  ## Run the conformance suite at CONFORMANCE
-	$(BIN)/python $(CONFORMANCE)
+	$(BIN)/python $(CONFORMANCE) configs mistakes curves dense tables recipes ftrl
 
 bench: $(VENV)/.full  ## Measure speed and memory beside the peers
 	$(PIP) -e '.[bench]'

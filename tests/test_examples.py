@@ -8,6 +8,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 import daily
+import muon
 import pytest
 import resume
 import torch
@@ -28,13 +29,13 @@ class Everything(nn.Module):
     def __init__(self, sparse):
         super().__init__()
         self.user, self.item = (nn.Embedding(8, 4, sparse=sparse) for _ in range(2))
-        names = ("encoder", "physics", "decoder", "head")
-        self.layers = OrderedDict((name, nn.Linear(4, 4)) for name in names)
-        for name, layer in self.layers.items():
+        names = ("encoder", "layers", "physics", "decoder", "head")
+        self.stack = OrderedDict((name, nn.Linear(4, 4)) for name in names)
+        for name, layer in self.stack.items():
             self.add_module(name, layer)
 
     def forward(self, ids):
-        return nn.Sequential(self.layers)(self.user(ids) + self.item(ids)).square().mean()
+        return nn.Sequential(self.stack)(self.user(ids) + self.item(ids)).square().mean()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.config")), ids=lambda path: path.stem)
@@ -70,6 +71,10 @@ def rmse(output):
 
 def test_three_days_with_a_vocabulary_that_grows(tmp_path):
     assert max(daily.main(tmp_path)) < 1.25  # the mean alone has 1.33
+
+
+def test_muon_trains_a_small_transformer():
+    assert muon.main(steps=40) < 3  # the bytes' own frequencies give about 3.1
 
 
 def test_the_dispatchers_example():

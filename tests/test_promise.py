@@ -66,12 +66,23 @@ LEAST = {
     "PiecewiseConstantLR": {"boundaries": [2], "factors": [0.5]},
     "JoinedLR": {"phases": [{"size": 2}, {"lr": 0.02}]},
     "CustomLR": {"type": "PromiseLR"},
+    "SegmentedLR": {"segments": [{"to_factor": 0.5, "size": 6}]},
+    "Vary": {"setting": "lr_scale", "segments": [{"to_factor": 0.5, "size": 6}]},
+    "Segment": {"to_factor": 0.5, "size": 6},
+    "PlateauLR": {"patience": 1, "factor": 0.5},
+    "LayerDecay": {"decay": 0.5, "layers": ["layers"]},
+    "Clamp": {"min": -0.4, "max": 0.4},
+    "LAMBOptimizer": {"lr": 0.1, "weight_decay": 0.1},
+    "FTRLOptimizer": {"lr": 0.1, "l2_reg": 0.5},  # without a penalty it is Adagrad
+    "FusedFTRLOptimizer": {"lr": 0.1, "l2_reg": 0.5},
+    "LARSOptimizer": {"lr": 0.1, "weight_decay": 0.1, "eta": 0.1},
 }
 
 # Each field's new value, and then what must stand beside it; None takes a field out.
 # `Message.field` comes before `field`.
 CASES = {
     "lr": (0.03,),
+    "SGDOptimizer.lr": (0.002,),
     "lr_scale": (0.5,),
     "frozen": (True, {"lr": None, "lr_scale": None}),
     "module": (["body"],),
@@ -86,6 +97,19 @@ CASES = {
     "enable_state_sharding": (True,),
     "update": ("IN_BACKWARD",),
     "decay": (0.25,),
+    "module_type": (["Linear"], {"module": None, "module_type": ["ParameterList"]}),
+    "min_ndim": (2,),
+    "max_ndim": (1,),
+    "also": (["head.weight"],),
+    "layers": (["others"],),
+    **dict.fromkeys(["frozen_updates", "frozen_epochs"], (2,)),
+    "min": (-0.1,),
+    "max": (0.1,),
+    "EMAConfig.start": ("INITIAL_WEIGHTS", {"decay": 0.9}),
+    "ramp": ("DEBIASED", {"decay": 0.9}),
+    **dict.fromkeys(["ramp_size", "ramp_power"], (3, {"decay": 0.9, "ramp": "POWER"})),
+    "allow": (["unlikely-value"], {"grad_scaler": {"init_scale": 1, "min_scale": 2}}),
+    "per_tensor": (True,),
     # The run
     "num_steps": (STEPS + 4, {"dense_optimizer": SGD | {"linear_decay_learning_rate": {}}}),
     "num_epochs": (
@@ -124,8 +148,16 @@ CASES = {
     "warmup_init": (True, {"lr": None, "relative_step": True}),
     "eps2": (1, {"scale_parameter": True}),
     "decay_rate": (-0.2,),
+    "eps_style": ("TENSORFLOW", {"eps": 0.1}),
+    "centered": (True,),
+    "MuonOptimizer.nesterov": (False,),
+    "ns_steps": (2,),
+    "adjust_lr": ("MATCH_RMS_ADAMW",),
+    "always_adapt": (True, {"weight_decay": 0, "lr": 0.002}),
+    "learning_rate_power": (-0.25,),
+    **dict.fromkeys(["ftrl_beta", "l1_reg", "l2_reg"], (1,)),
     "CustomOptimizer.type": ("Adamax",),
-    "library": ("pytorch_optimizer", {"type": "RAdam"}),
+    "library": ("pytorch_optimizer", {"type": "RAdam", "lr": 0.01}),
     "share_instance": (True,),
     "CustomOptimizer.params": ("betas=(0.5, 0.5)",),
     # Schedules
@@ -145,6 +177,21 @@ CASES = {
         [0.1, 0.02], {"factors": None, "learning_rates": [0.1, 0.01]}),
     "factors": ([0.25],),
     "size": (2,),
+    "first_step": (2, {"linear_decay_learning_rate": {"min_learning_rate": 0.001}}),
+    **dict.fromkeys(["start", "start_factor"], (0.25,)),
+    "to": (0.001, {"to_factor": None, "to": 0.01}),
+    "to_factor": (0.25,),
+    "Segment.size": (3,),
+    "ratio": (0.25, {"size": None, "ratio": 0.5}),
+    "shape": ("SQRT",),
+    "setting": ("beta1",),
+    "mode": ("MAX",),
+    "factor": (0.25,),
+    **dict.fromkeys(["patience", "cooldown"], (3,)),
+    "threshold": (0.5,),
+    "threshold_mode": ("ABSOLUTE", {"threshold": 0.5}),
+    "metric": ("auc",),
+    "PlateauLR.by_epoch": (True, EPOCHS_WARMUP),
     "CustomLR.type": ("OtherPromiseLR",),
     "CustomLR.params": ("power=2",),
 }  # fmt: skip
@@ -155,6 +202,8 @@ EQUIVALENT = {
     "enable_global_grad_clip": "the norm is always over all ranks",
     "enable_state_sharding": "it moves the state between ranks",
     "track_grad_norms": "it only measures",
+    "metric": "only a host's callback reads it; tests/hosts shows that",
+    "allow": "it only silences a warning",
     "share_instance": "with no rule to share it; tests/plugins shows it with one",
 }
 
@@ -167,6 +216,8 @@ REPORTED = {
     "relative_step": "default-lr",  # without it
     "share_instance": "no-effect",
     "max_skipped_updates": "FloatingPointError",
+    "allow": "unlikely-value",  # without it
+    "EMAConfig.setting": "bad-value",  # `decay` is all that can vary there
 }
 
 
@@ -203,6 +254,8 @@ def config_with(path, values):
             if field.name.endswith("_optimizer") or "learning_rates" in values:
                 message.pop("lr", None)
         inner = least(field.message_type)
+        if field.name == "vary" and field.containing_type.name == "EMAConfig":
+            inner["setting"], message["decay"] = "decay", 0.99
         # A phase needs one before it, to be more than its schedule.
         earlier = [{"size": 1}] if field.name == "phases" else []
         message[field.name] = [*earlier, inner] if schema.is_repeated(field) else inner
@@ -228,7 +281,12 @@ class Model(nn.Module):
         torch.manual_seed(1)
         self.body, self.head = nn.Linear(3, 3), nn.Linear(3, 3)
         self.users, self.items = (nn.Embedding(2, 3, sparse=has_tables) for _ in range(2))
+        self.layers, self.others = (nn.Sequential(nn.Linear(3, 3)) for _ in range(2))
+        self.scales = nn.ParameterList([torch.ones(3)])
         self.register_buffer("count", torch.zeros(1))
+        if "muon_optimizer" in str(config):  # which takes only matrices
+            for vector in (weight for weight in self.parameters() if weight.ndim == 1):
+                vector.requires_grad = False
         if config.dense_optimizer.HasField("half_precision"):
             self.head.bfloat16()
         if config.sparse_optimizer.HasField("stochastic_rounding"):
@@ -240,6 +298,7 @@ class Model(nn.Module):
         self.count += 1
         ids = torch.tensor([0, 1, step % 2])
         hidden = self.body(self.users(ids) + self.items(ids)).tanh()
+        hidden = self.others(self.layers(hidden) * self.scales[0]) + hidden
         error = self.head(hidden.to(self.head.weight.dtype)) - math.sin(step)
         if self.has_bad_batch and step == 3:
             return math.inf * self.head.bias.sum()
@@ -256,6 +315,8 @@ def through_build(config):
         optimizer.zero_grad()
         optimizer.scale(model(step)).backward()
         optimizer.step()
+        if optimizer.plan.recipe.plateaus:
+            optimizer.report(40 - 2 * min(step, 6))
         if step % STEPS_AN_EPOCH == 0:
             optimizer.end_epoch()
     if not config.dense_optimizer.HasField("ema"):
@@ -269,8 +330,9 @@ def through_dispatcher(config):
     result is what its kernel would be given: the class, the arguments and each rate."""
     model = Model(config, has_tables=False)
     dense, sparse = config.dense_optimizer, config.sparse_optimizer
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     classes, arguments, patterns = dispatcher.create_part_optimizer(dense)
-    rest, parts = dispatcher.group_param_by_regex_pattern(dict(model.named_parameters()), patterns)
+    rest, parts = dispatcher.group_param_by_regex_pattern(trainable, patterns)
     optimizers, indices = dispatcher.build_part_optimizers(classes, arguments, parts)
     schedulers = dispatcher.create_part_optim_schedulers(optimizers, dense, indices, STEPS)
     cls, arguments = dispatcher.create_dense_optimizer(dense)
@@ -317,6 +379,12 @@ def outcome(route, text):
     return weights, "".join(str(warning.message) for warning in caught)
 
 
+def reported_name(path):
+    if dotted(path).endswith("ema.vary.setting"):
+        return "EMAConfig.setting"
+    return "Segment.size" if dotted(path).endswith("segments.size") else path[-1].name
+
+
 def differ(a, b):
     return a.shape != b.shape or not torch.allclose(a, b, rtol=0, atol=1e-5)
 
@@ -324,7 +392,7 @@ def differ(a, b):
 def test_every_case_and_exception_is_of_a_field():
     names = {path[-1].name for path in SETTINGS}
     names |= {f"{path[-1].containing_type.name}.{path[-1].name}" for path in SETTINGS}
-    assert {*CASES, *EQUIVALENT, *REPORTED} <= names
+    assert {*CASES, *EQUIVALENT, *REPORTED} <= names | {"EMAConfig.setting"}
 
 
 @pytest.mark.parametrize("path", SETTINGS, ids=dotted)
@@ -333,8 +401,8 @@ def test_under_build_a_setting_changes_the_weights(path, request):
     if name == "enable_state_sharding":
         request.getfixturevalue("one_rank")
     (before, said), (after, said_after) = (outcome(through_build, text) for text in case_of(path))
-    if name in REPORTED:
-        assert (f"[{REPORTED[name]}]" in said) != (f"[{REPORTED[name]}]" in said_after)
+    if code := REPORTED.get(reported_name(path)):
+        assert (f"[{code}]" in said) != (f"[{code}]" in said_after)
     else:
         assert said == said_after == ""
     if after is not None:
@@ -374,7 +442,7 @@ def test_check_foretells_what_the_dispatcher_refuses_or_leaves_out(path):
     found = read(Source("<string>", texts[1]), (), [check_for_dispatcher]).report.diagnostics
     if path[0].name not in schema.BLOCKS:
         is_reported = any(f"apply `{path[0].name}`" in diagnostic.message for diagnostic in found)
-        assert is_reported != path[0].name.startswith("num_")
+        assert is_reported != path[0].name.startswith(("num_", "allow"))
     else:
         is_refused = outcome(through_dispatcher, texts[1])[0] is None
         assert is_refused == any(diagnostic.severity == "error" for diagnostic in found)

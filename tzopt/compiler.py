@@ -121,9 +121,9 @@ def build_recipe(recipe: Recipe, inventory: Inventory, report: Report) -> Optimi
     if on_meta := on_meta + [t.name for t in inventory.tables if t.facts.device == "meta"]:
         help = "call `tzopt.build` after the model is sharded or materialised"
         raise mistake("wrong-order", f"{listing(on_meta)} are still on the meta device", help)
-    for rule in recipe.rules:
-        remedy = "set it" if rule.needs_epochs else "set it in the file or in the call"
-        check_length_is_known(rule.schedule, remedy, report)
+    for schedule in recipe.schedules:
+        remedy = "set it" if schedule.by_epoch else "set it in the file or in the call"
+        check_length_is_known(schedule, remedy, report)
     check_attached(inventory.tables, report)
     return Optimizer(Parts(make_plan(recipe, _facts(inventory), report), inventory, report))
 
@@ -163,6 +163,7 @@ def _facts(inventory: Inventory) -> ModelFacts:
         [facts_of(slot.get(), (name,)) for name, slot in inventory.floating_buffers().items()],
         inventory.renormalised,
         inventory.self_updating,
+        inventory.traits,
     )
 
 

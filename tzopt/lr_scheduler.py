@@ -111,5 +111,9 @@ class PiecewiseConstantLR(_SchemaLR):
     """Changes the rate at each of `boundaries`."""
 
 
+class SegmentedLR(_SchemaLR):
+    """Goes through `segments`, each of its own length and shape."""
+
+
 class JoinedLR(_SchemaLR):
     """Runs `phases` in turn."""

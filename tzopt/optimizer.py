@@ -40,8 +40,7 @@ class Optimizer(MadeOfParts):
         # torch's helpers would take a step on a rank whose state is empty, and on no other.
         self.state.update((p, {}) for group in self.param_groups for p in group["params"])
         publish_state(self)
-        needs_epochs = any(group.rule.needs_epochs for group in parts.plan.groups)
-        self.scheduler = PassiveScheduler(self, parts.clock, needs_epochs)
+        self.scheduler = PassiveScheduler(self, parts.clock, parts.plan.recipe.needs_epochs)
         """For hosts that demand a scheduler. Stepping, saving or loading it changes nothing."""
 
     @property
@@ -70,7 +69,8 @@ class Optimizer(MadeOfParts):
     def metrics(self) -> dict[str, float]:
         """About the last update, for a logger. Only this call waits for the device.
 
-        It has `updates`, `skipped_updates` and `lr/RULE`; `loss_scale` with a `grad_scaler`;
+        It has `updates`, `skipped_updates`, `lr/RULE`, and `SETTING/RULE` for one that varies;
+        `loss_scale` with a `grad_scaler`;
         `grad_norm` where the step measures it; and `grad_norm/RULE` with `track_grad_norms`.
         """
         parts = self._parts
@@ -179,6 +179,16 @@ class Optimizer(MadeOfParts):
             with self._publishing_state():
                 step.flush_epoch(self._parts)
         step.reach_epoch(self._parts, self.epoch + 1)
+
+    def report(self, metric: float | Tensor) -> None:
+        """Give `plateau_learning_rate` an evaluation's result. Call it on every rank.
+
+        The ranks use the mean of what they report, so they all cut the rate together.
+        """
+        parts = self._parts
+        parts.learning_rates()  # reports a write before it is overwritten
+        parts.plateaus.report(parts.replicas.mean(float(metric)))
+        parts.follow_clock()
 
     def averaged_weights(self) -> AbstractContextManager[None]:
         """A context in which the model has the moving averages as its dense weights."""

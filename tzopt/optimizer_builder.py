@@ -33,10 +33,11 @@ from tzopt.resolve.check_dispatcher import (
     cannot_carry,
     check_dense,
     check_parts,
+    check_scheduler,
     check_sparse,
 )
 from tzopt.resolve.check_schedules import check_length_is_known, check_schedule
-from tzopt.resolve.fit import schedule_of
+from tzopt.resolve.fit import schedule_of, varying_of
 from tzopt.resolve.messages import checking
 from tzopt.resolve.name_index import NameIndex
 from tzopt.resolve.patterns import module_pattern
@@ -88,6 +89,8 @@ def create_scheduler(
     `num_steps` is the number of updates, which `warmup_ratio` and a left-out span need.
     """
     with _checking(optimizer_config, num_steps=num_steps) as (block, _, report):
+        if "lr_scale" in varying_of(block, OPEN, OPEN):
+            cannot_carry("vary", block.at("vary"), report)
         lr = (block.child("optimizer") or Section())["lr"]
         return _scheduler(optimizer, schedule_of(block, num_steps or OPEN, OPEN), lr, report)
 
@@ -178,6 +181,8 @@ def _as_block(rule: Message) -> Message:
     for field, value in rule.ListFields():
         if field.containing_oneof:
             getattr(stripped, field.name).CopyFrom(value)
+        elif field.name == "first_step":
+            setattr(stripped, field.name, value)
         elif (
             field.name not in ("regex_pattern", "module", "table") and value != field.default_value
         ):
@@ -197,6 +202,7 @@ def _scheduler(
         return ConstantLR(optimizer)
     remedy = "use `tzopt.build`" if schedule.by_epoch else "pass `num_steps=config.num_steps`"
     check_length_is_known(schedule, remedy, report)
+    check_scheduler(schedule, report)
     for own in {float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups}:
         if not math.isclose(own, lr or 0, rel_tol=1e-6):  # a kernel rounds its rate to float32
             check_schedule(schedule, own, report)

@@ -45,7 +45,7 @@ def test_the_copies_of_a_oneof_are_equal_and_each_member_has_a_spec(oneof, specs
     assert {name.removesuffix(f"_{oneof}") for name, *_ in first} == set(specs)
 
 
-@pytest.mark.parametrize("kind", sorted(SCHEDULES.keys() - {"relative_step", "custom"}))
+@pytest.mark.parametrize("kind", sorted(SCHEDULES.keys() - {"relative_step", "custom", "plateau"}))
 def test_each_schedule_has_a_scheduler_named_after_its_message(kind):
     message = Phase.DESCRIPTOR.fields_by_name[f"{kind}_learning_rate"].message_type
     config = tzopt.loads(

@@ -19,8 +19,12 @@ from torch.distributed.checkpoint import state_dict as helpers
 import tzopt
 from tzopt.catalog.sparse import SPARSE as SPARSE_SPECS
 
-DENSE = {name: f"{name}_optimizer {{ lr: 0.05 }}" for name in dense.BUILT_IN} | {
+DENSE = {name: dense.optimizer_text(name, "lr: 0.05") for name in dense.BUILT_IN} | {
     "dampened": "sgd_optimizer { lr: 0.05 dampening: 0.5 }",
+    "tensorflow": "adam_optimizer { lr: 0.05 eps: 0.01 eps_style: TENSORFLOW }",
+    "varying": """rmsprop_optimizer { lr: 0.05 momentum: 0.9 centered: true }
+        vary { setting: "momentum" start: 0 segments { to_factor: 1 size: 3 } }
+        part_optimizers { module: "norm" frozen_updates: 2 clamp { max: 1 } }""",
     "custom": 'custom_optimizer { type: "NAdam" lr: 0.05 }',
 }
 ADAM = DENSE["adam"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from dense import BUILT_IN
+from dense import BUILT_IN, optimizer_text
 from optional import need_torchrec
 from torch import nn
 
@@ -101,7 +101,7 @@ def rates(rule):
     return rule["first_lr"], rule["peak_lr"], rule["last_lr"]
 
 
-DENSE = [f"{name}_optimizer {{ lr: 0.1 }}" for name in BUILT_IN] + [
+DENSE = [optimizer_text(name, "lr: 0.1") for name in BUILT_IN] + [
     "sgd_optimizer { lr: 0.1 momentum: 0 }",
     "adam_optimizer { lr: 0.1 amsgrad: true }",
     "adafactor_optimizer { lr: 0.1 beta1: 0.9 }",

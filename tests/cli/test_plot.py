@@ -174,3 +174,22 @@ def test_a_plugins_schedule_is_drawn_and_its_failure_reported(capsys):
     assert main(["plot", name, "--steps", "9"]) == 1
     error = capsys.readouterr().err
     assert "ZeroDivisionError" in error and "(at plotted_plugin.py:4)" in error
+
+
+def test_settings_that_vary_are_drawn_and_a_plateau_is_not_foretold(tmp_path, capsys):
+    (path := tmp_path / "a.config").write_text("""num_steps: 4 num_epochs: 2 dense_optimizer {
+        sgd_optimizer { lr: 1 momentum: 0.5 } plateau_learning_rate {
+            by_epoch: true warmup_size: 1 warmup_learning_rate: 0.5 }
+        vary { setting: "momentum" segments { to: 0.25 size: 2 } }
+        vary { setting: "lr_scale" start: 0 segments { to: 1 size: 2 } } }""")
+    output = tmp_path / "a.csv"
+    assert main(["plot", str(path), "-o", str(output)]) == 0
+    assert "not known beforehand" in capsys.readouterr().err
+    drawn = {}
+    for _, name, _, _, value in (row.split(",") for row in output.read_text().splitlines()[1:]):
+        drawn.setdefault(name, []).append(float(value))
+    assert drawn == {
+        "dense": [0, 0.25, 1, 1],
+        "momentum/dense": [0.5, 0.375, 0.25, 0.25],
+        "lr_scale/dense": [0, 0.5, 1, 1],
+    }

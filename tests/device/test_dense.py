@@ -4,7 +4,16 @@ import copy
 
 import pytest
 import torch
-from dense import BUILT_IN, assert_same, build, loss_of, make_batches, make_model, weights_of
+from dense import (
+    BUILT_IN,
+    assert_same,
+    build,
+    loss_of,
+    make_batches,
+    make_model,
+    optimizer_text,
+    weights_of,
+)
 from meter import Meter
 from torch import nn
 from torch.utils._pytree import tree_map_only
@@ -24,7 +33,11 @@ def case(inside, rest="", dtype=torch.float32):
 
 
 CASES = {
-    **{name: case(f"{name}_optimizer {{ lr: 0.01 }}") for name in BUILT_IN},
+    **{name: case(optimizer_text(name, "lr: 0.01")) for name in BUILT_IN},
+    **{
+        f"adapting {n}": case(optimizer_text(n, "lr: 0.01 weight_decay: 0.1"))
+        for n in ("lamb", "lars")
+    },
     **{
         f"fused {name}": case(f"{name}_optimizer {{ lr: 0.01 fused: true }}")
         for name in ("sgd", "adam", "adamw")
@@ -38,6 +51,12 @@ CASES = {
     "window": case(ADAMW, WINDOW),
     "norm": case(ADAMW, NORM),
     "value": case(ADAMW, 'grad_clipping { clipping_type: "value" max_gradient: 0.1 }'),
+    "each norm": case(ADAMW, NORM.replace("}", "per_tensor: true }")),
+    "tensorflow": case("adam_optimizer { lr: 0.01 eps_style: TENSORFLOW amsgrad: true }"),
+    "clamp": case(
+        f"{ADAMW} part_optimizers {{ min_ndim: 2 clamp {{ max: 0.1 }} frozen_updates: 1 }}"
+    ),
+    "varying": case(f'{ADAMW} vary {{ setting: "beta1" segments {{ to: 0.5 size: 9 }} }}'),
     "tracked norms": case(ADAMW, "track_grad_norms: true"),
     "scaler": case(ADAMW, f"grad_scaler {{}} {NORM}"),
     "skip": case(ADAMW, f"on_nonfinite: SKIP {WINDOW}"),

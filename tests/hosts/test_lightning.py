@@ -81,6 +81,21 @@ def test_it_switches_a_schedule_free_optimizers_modes(tmp_path):
         assert_same(weights_of(module), weights_of(model))
 
 
+class Stalling(Module):
+    def validation_step(self, batch, index):
+        self.log("auc", 0.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not have many workers")
+def test_validation_feeds_a_plateau_its_metric(tmp_path):
+    module = Stalling(ADAM + 'plateau_learning_rate { metric: "auc" patience: 0 factor: 0.5 }')
+    make_trainer(tmp_path, 3, num_sanity_val_steps=1).fit(module, loader(), loader())
+    assert_same(weights_of(module), by_hand(adam, BATCHES * 3, [0.1] * 6 + [0.05] * 3))
+    with pytest.warns(tzopt.ConfigWarning, match="no `val_loss`: set its `metric` to one of `auc`"):
+        module = Stalling(ADAM + "plateau_learning_rate {}")
+        make_trainer(tmp_path, 1).fit(module, loader(), loader())
+
+
 def test_it_logs_the_metrics(tmp_path):
     logger = lightning.pytorch.loggers.CSVLogger(tmp_path, name="", version="")
     warmup = Module(ADAM + "constant_learning_rate { warmup_size: 4 }")

@@ -232,6 +232,20 @@ def test_a_length_in_the_config_gives_way_to_trainers(tmp_path):
     assert_same(actual, trained(plain(tmp_path)))
 
 
+def test_evaluations_feed_a_plateau(tmp_path):
+    text = "adamw_optimizer { lr: 0.01 } plateau_learning_rate { mode: MAX patience: 0 }"
+    plateau = tzopt.loads(f"dense_optimizer {{ {text} }} {CLIP}")
+    options = {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}
+    same = {"learning_rate": 0.01, "lr_scheduler_type": "reduce_lr_on_plateau"}
+    same |= {"lr_scheduler_kwargs": {"mode": "max", "patience": 0}}
+    theirs = transformers.Trainer(
+        llama(), arguments(tmp_path, **options | same), None, TEXTS, TEXTS
+    )
+    expected, trainer = trained(theirs), ours(tmp_path, plateau, **options)
+    assert_same(trained(trainer), expected)
+    assert trainer.tzopt_optimizer.learning_rates()["dense"] < 0.001
+
+
 class Towers(nn.Module):
     """The two tables get one and the same gradient tensor."""
 

@@ -28,17 +28,45 @@ def rules(*bodies, block=ADAM):
     return dense(block + "".join(f" part_optimizers {{ {body} }}" for body in bodies))
 
 
+def vary(fields, mark=""):
+    return dense(f"{ADAM} {mark}vary {{ setting: {fields} }}")
+
+
 RUN = "num_steps: 100"
 MANUAL = "manual_step_learning_rate { schedule_sizes: 10 learning_rates: 0.01 }"
 MISTAKES = [
     ("unknown-field", dense("adam_optimizer { lr: 1 ^wieght_decay: 1 }"), "`weight_decay`?"),
     ("unknown-field", dense("adam_optimizer { ^learning_rate: 1 }"), "called `lr`"),
-    ("unknown-field", dense("^lamb_optimizer { lr: 1 }"), "that is a sparse optimizer"),
+    ("unknown-field", dense("^rowwise_adagrad_optimizer { lr: 1 }"), "that is a sparse optimizer"),
     ("unknown-field", sparse("^adamw_optimizer { lr: 1 }"), "that is a dense optimizer"),
-    ("unknown-field", dense("^lion_optimizer { lr: 1 }"), "`adafactor_optimizer`, `custom_opt"),
+    ("unknown-field", dense("^shampoo_optimizer { lr: 1 }"), "`adafactor_optimizer`, `custom_opt"),
     ("unknown-field", dense("^adamw { lr: 1 }"), "`adamw_optimizer`?"),
     ("unknown-field", schedule("^cosine", ""), "`cosine_annealing_learning_rate`?"),
-    ("unknown-field", schedule("^one_cycle", ""), "`joined_learning_rate`"),
+    ("unknown-field", schedule("^triangular", ""), "`joined_learning_rate`"),
+    ("unknown-field", schedule("^one_cycle", ""), "segmented_learning_rate { start_factor"),
+    ("unknown-field", schedule("^reduce_on_plateau", ""), "plateau_learning_rate {"),
+    ("unknown-field", schedule("cosine_annealing", "^min_lr_ratio: 0.1"), "to_factor: 0.1"),
+    ("unknown-field", schedule("linear_decay", "^decay_ratio: 0.1"), "ratio: 0.2"),
+    ("conflict", schedule("segmented", "segments { to: 0 to_factor: ^0 }"), "keep one"),
+    ("conflict", schedule("segmented", "segments { to: 1 } ^segments { to: 0 }"), "only one"),
+    ("conflict", schedule("segmented", "segments { to: ^0 shape: EXPONENTIAL }"), "side of 0"),
+    ("out-of-range", schedule("segmented", "segments { to: ^-1 }"), "at least 0"),
+    ("no-effect", schedule("segmented", "start: 0.5 segments { shape: ^SQRT }"), "holds"),
+    ("run-length", schedule("segmented", "^segments { to: 0 size: 500 }", RUN), "too long"),
+    ("run-length", schedule("segmented", "^segments { to: 0 size: 50 }", RUN), "nothing trains"),
+    ("out-of-range", vary('"beta1" segments { to_factor: ^2 }'), "`beta1` to 1.8"),
+    ("bad-value", vary('^"beta" segments { to: 0 }'), "did you mean `beta"),
+    ("bad-value", vary('^"lr" segments { to: 0 }'), "segmented_learning_rate"),
+    ("no-effect", vary('"weight_decay" segments { to_factor: 2 }', "^"), "never leaves"),
+    ("no-effect", dense(f"{ADAM} first_step: ^1"), "without a schedule"),
+    ("no-effect", dense(f"{ADAM} ema {{ ramp_power: ^1 }}"), "POWER"),
+    ("missing", dense(f"{ADAM} ema {{ ramp: ^EXPONENTIAL }}"), "ramp_size"),
+    ("conflict", dense("adam_optimizer { lr: 1 eps_style: TENSORFLOW fused: ^true }"), "TORCH"),
+    ("no-effect", dense("lars_optimizer { lr: 1 eta: ^0.1 }"), "trust ratio"),
+    ("conflict", rules("min_ndim: 2 max_ndim: ^1 lr: 1"), "swap"),
+    ("conflict", rules("min_ndim: 2 clamp { min: 1 max: ^0 }"), "swap"),
+    ("bad-value", rules('module_type: ^"nn.Linear" lr: 1'), "without its package"),
+    ("bad-value", dense(ADAM, 'allow: ^"conflict"'), "cannot be allowed"),
     ("unknown-field", dense(f"{ADAM} ^part_optimizer {{}}"), "`part_optimizers`?"),
     ("unknown-field", dense(f"{ADAM} ^weight_decay: 1"), "belongs inside"),
     ("unknown-field", dense(ADAM, "^constant_learning_rate {}"), "belongs inside"),

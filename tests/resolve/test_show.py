@@ -19,6 +19,12 @@ STRINGS = {
     "regex_pattern": ["enc\\..*", '[a"]+', "名前.*", "x\x1b\x9b\u202e\xa0“y”", "a#b\n'"],
     "module": ["head", "body.0"],
     "table": ["user", "item"],
+    "also": ["pos.*"],
+    "allow": ["above-lr", "no-effect"],
+    "layers": ["blocks"],
+    "metric": ["auc"],
+    "module_type": ["Linear"],
+    "setting": ["lr_scale", "weight_decay", "decay"],
     "type": ["Adamax"],
     "params": ["", "eps=1e-6"],
     "clipping_type": ["none", "Norm", "value"],
@@ -109,8 +115,9 @@ def test_defaults_and_overrides_are_written_out(tmp_path, capsys):
         "weight_decay": 0,
         "eps": 1e-8,
         "amsgrad": False,
+        "eps_style": "TORCH",
     }
-    assert dense["ema"] == {"decay": 0.999}
+    assert dense["ema"] == {"decay": 0.999, "start": "FIRST_UPDATE", "ramp": "NONE"}
     assert err.startswith(f"{path}:1:") and err.count("warning[default-lr]") == 1
     assert "ConfigWarning" not in err
 

@@ -71,7 +71,7 @@ def test_master_weights_move_as_fp32_weights_do(name, dtype, rest):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_stochastic_weights_move_as_fp32_weights_do_on_average(name, dtype):
-    lr = {"sgd": 1e-2, "adadelta": 0.3, "adagrad": 2e-3}.get(name, 5e-4)
+    lr = {"sgd": 1e-2, "adadelta": 0.3, "adagrad": 2e-3, "muon": 0.1}.get(name, 5e-4)
     text = f"{name}_optimizer {{ lr: {lr} }}"
     full, half = ones(64, 64), ones(64, 64, dtype=dtype)
     reference, optimizer = build(text, full), build(f"{text} half_precision: STOCHASTIC", half)

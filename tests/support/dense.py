@@ -12,6 +12,14 @@ from tzopt.catalog.dense import DENSE
 BUILT_IN = [name for name, spec in DENSE.items() if not spec.is_plugin]
 
 
+def optimizer_text(name, fields):
+    """For a block over any model. Muon takes only matrices, so it stands in a rule."""
+    text = f"{name}_optimizer {{ {fields} }}"
+    if name == "muon":
+        return f"sgd_optimizer {{ {fields} }} part_optimizers {{ min_ndim: 2 max_ndim: 2 {text} }}"
+    return text
+
+
 def make_model(width=5):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)

@@ -27,6 +27,7 @@ SPARSE = {
     "partial_rowwise_lamb": "partial_rowwise_lamb_optimizer { lr: 0.05 weight_decay: 0.1 }",
     "lars_sgd": "lars_sgd_optimizer { lr: 0.1 eta: 0.3 weight_decay: 0.1 }",
     "adadelta": "adadelta_optimizer { lr: 0.9 eps: 1e-3 weight_decay: 0.1 }",
+    "ftrl": "ftrl_optimizer { lr: 0.1 l1_reg: 0.2 l2_reg: 0.1 initial_accumulator_value: 0.1 }",
     "rmsprop": "rmsprop_optimizer { lr: 0.01 eps: 1e-4 weight_decay: 0.1 }",
 }
 HEAD_LR = 0.05
@@ -242,6 +243,11 @@ class Row:
             self.v = self.v + ((g + decay * w if mode == "L2" else g) ** 2).mean()
             k = lr / (self.v.sqrt() + s.eps)
             return {"NONE": 1, "L2": 1 - k * decay, "DECOUPLE": 1 - lr * decay}[mode] * w - k * g
+        if name == "ftrl":
+            before, self.v = self.v + s.initial_accumulator_value, self.v + g * g
+            root = (self.v + s.initial_accumulator_value) ** 0.5
+            self.m = self.m + g - (root - before**0.5) * w / lr
+            return (self.m.clamp(-s.l1_reg, s.l1_reg) - self.m) / (root / lr + s.l2_reg)
         if name == "lars_sgd":
             ratio = lr * s.eta * w.norm() / (g.norm() + decay * w.norm())
             self.m = s.momentum * self.m + ratio * (g + decay * w)

@@ -13,6 +13,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tzopt.algorithms import ftrl as dense_ftrl
+
 Step = int | Tensor
 
 
@@ -144,6 +146,23 @@ def adadelta(
     delta = g.mul_((square_delta + eps).sqrt_()).div_(_root(square + eps, 0))
     square_delta.mul_(rho).addcmul_(delta, delta, value=1 - rho)
     w.add_(delta, alpha=-lr)
+
+
+def ftrl(
+    w: Tensor,
+    g: Tensor,
+    total: Tensor,
+    linear: Tensor,
+    *,
+    lr: float,
+    learning_rate_power: float,
+    ftrl_beta: float,
+    l1_reg: float,
+    l2_reg: float,
+) -> None:
+    if lr:
+        scalars = dense_ftrl.Scalars.of(lr, learning_rate_power, ftrl_beta, l1_reg, l2_reg)
+        dense_ftrl.ftrl(w, g, {"sum": total, "linear": linear}, scalars)
 
 
 def _advance_moments(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from tzopt.model.batches import rows_in_a_block, wide_dtype
 from tzopt.model.shards import is_dtensor, local
 
 if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import DTensor, Placement
 
 
 class Stack:
@@ -58,9 +58,48 @@ class Stack:
     def norms(self, operand: Tensor) -> Tensor:
         """Each parameter's 2-norm over all ranks, in a shape that broadcasts to the operand's."""
         # Row by row first, which is both faster and more exact on a CPU.
-        rows = torch.linalg.vector_norm(operand, dim=-1, keepdim=True)
+        rows = row_norms(operand)
         norms: Tensor = torch.linalg.vector_norm(rows, dim=[*range(1, rows.ndim)], keepdim=True)
         return self.over_shards(norms.square_()).sqrt_() if is_dtensor(self._parameter) else norms
+
+    def whole(self, operand: Tensor) -> Tensor:
+        """With every rank's shard."""
+        if not is_dtensor(parameter := self._parameter):
+            return operand
+        from torch.distributed.tensor import DTensor
+
+        like = torch.empty(len(operand), *self.shape, device="meta")
+        layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
+        sharded = DTensor.from_local(operand, parameter.device_mesh, _stacked(parameter), **layout)
+        return sharded.full_tensor()
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        """The reverse of `whole`, for a result that every rank has."""
+        if not is_dtensor(parameter := self._parameter):
+            return whole
+        from torch.distributed.tensor import distribute_tensor
+
+        mesh, placements = parameter.device_mesh, _stacked(parameter)
+        return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
+
+
+def _stacked(parameter: DTensor) -> list[Placement]:
+    """Its placements, for a tensor that has one more axis in front."""
+    return [
+        how if axis is None else _along(how, axis + 1)
+        for how, axis in zip(parameter.placements, _sharded_axes(parameter), strict=True)
+    ]
+
+
+def _along(sharding: Any, axis: int) -> Any:
+    """FSDP2 over tensor parallelism shards one axis twice, and then has a `split_factor`."""
+    more = {"split_factor": sharding.split_factor} if hasattr(sharding, "split_factor") else {}
+    return type(sharding)(axis, **more)
+
+
+def row_norms(operand: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(operand, dim=-1, keepdim=True)
+    return norms
 
 
 def zeros_without(axis: int, parameter: Tensor) -> Tensor:

@@ -10,10 +10,13 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from tzopt.catalog import registry
-from tzopt.diagnostics import Report, Section
+from tzopt.diagnostics import Report, Section, spell
 
 Curve = Callable[[int], float]
 """A value as a function of the update, or of the epoch, counted from 0."""
+
+OPEN = math.inf
+"""A length that is not known. A curve is then that of a run that never ends."""
 
 SHORTEN = "shorten it, and check that it is in the right unit"
 SCHEDULES: dict[str, ScheduleSpec] = {}
@@ -39,9 +42,28 @@ class ScheduleSpec:
     is_constant: ClassVar[bool] = False
     reads_warmup: ClassVar[bool] = False
     """Whether `rate` takes `warmup_size`, which it then needs."""
+    follows_reports: ClassVar[bool] = False
 
     def __init_subclass__(cls, kind: str) -> None:
         SCHEDULES[kind] = cls()
+
+    def fit(self, written: Section, length: float) -> tuple[dict[str, Any], str | None]:
+        """Its fields in a run of this length, and the one that depends on that, if any does."""
+        return written.settings(), None
+
+    def describe(self, fields: Mapping[str, Any]) -> str:
+        """Checkpoints record this, to tell what has changed."""
+        shown = {
+            key: "?" if v == OPEN else spell(v) for key, v in fields.items() if v not in ((), "")
+        }
+        return ", ".join(f"{key} {value}" for key, value in shown.items())
+
+    def unreached(self, lr: float, fields: Mapping[str, Any]) -> Iterable[float]:
+        """Rates that no sample reaches, since a length before them is open."""
+        return ()
+
+    def check_values(self, written: Section, own: float, report: Report) -> None:
+        """Hold its fields against the value that it starts from."""
 
     def rate(self, t: float, lr: float, *args: Any, **fields: Any) -> float:
         """The formula. `t` starts after any warmup and hold; the rest are its message's fields."""

@@ -27,6 +27,14 @@ class DenseSpec(OptimizerSpec):
     state_is_fp32: bool = False
     """Whether half-precision weights get fp32 state."""
     fuses_dtensors: bool = False
+    takes_only_matrices: bool = False
+
+    def for_values(self, values: Sequence[tuple[str, Any]]) -> DenseSpec:
+        """The spec under these settings, where one of them chooses another class."""
+        return self
+
+    def keeps_state_for(self, setting: str) -> bool:
+        return setting in self.optional_moments.values()
 
     def options(self, settings: Settings) -> dict[str, Any]:
         options = dict(settings)
@@ -73,6 +81,9 @@ class _SGD(DenseSpec):
         # A dampened momentum does not start from zeros, and a scheduler may turn a momentum on.
         return bool(settings["dampening"] or not settings["momentum"])
 
+    def keeps_state_for(self, setting: str) -> bool:
+        return setting in ("momentum", "dampening")
+
     def may_fuse(self, settings: Settings) -> bool:
         # The kernel wants a momentum for every parameter or for none, which a lazy start breaks.
         return not settings["dampening"]
@@ -94,6 +105,46 @@ class _SGD(DenseSpec):
             report.add("conflict", written.at("dampening"), message, "keep one")
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Adam(DenseSpec):
+    tensorflows: DenseSpec | None = None
+
+    def for_values(self, values: Sequence[tuple[str, Any]]) -> DenseSpec:
+        return (
+            self.tensorflows if self.tensorflows and ("eps_style", "TENSORFLOW") in values else self
+        )
+
+    def settings(self, written: Section) -> dict[str, Any]:
+        settings = super().settings(written)
+        if settings["eps_style"] == "TORCH":
+            del settings["eps_style"]
+        return settings
+
+    def options(self, settings: Settings) -> dict[str, Any]:
+        left_out = ("eps_style", "fused") if "eps_style" in settings else ()
+        return super().options({name: v for name, v in settings.items() if name not in left_out})
+
+    def check(self, written: Section, report: Report) -> None:
+        if written["eps_style"] == "TENSORFLOW" and written["fused"]:
+            message = "torch's fused kernel has only the `eps_style` TORCH"
+            report.add("conflict", written.at("fused"), message, "remove `fused`")
+
+
+class _RMSprop(DenseSpec):
+    def settings(self, written: Section) -> dict[str, Any]:
+        """Without the two that TorchEasyRec lacks, where they are off."""
+        off = [name for name in self.optional_moments.values() if not written[name]]
+        return {name: v for name, v in super().settings(written).items() if name not in off}
+
+
+class _LARS(DenseSpec):
+    def check(self, written: Section, report: Report) -> None:
+        is_plain = written.is_off("weight_decay") and written.is_off("always_adapt")
+        if is_plain and written.lacks("weight_decay") and written["eta"] != written.defaults["eta"]:
+            message = "`eta` does nothing, since without `weight_decay` there is no trust ratio"
+            report.add("no-effect", written.at("eta"), message, "add that, or `always_adapt: true`")
+
+
 class RelativeStep(ScheduleSpec, kind="relative_step"):
     """Adafactor's own rate."""
 
@@ -106,6 +157,9 @@ class RelativeStep(ScheduleSpec, kind="relative_step"):
 
 
 class _Adafactor(DenseSpec):
+    def keeps_state_for(self, setting: str) -> bool:
+        return setting == "beta1"
+
     def own_schedule(self, settings: Settings) -> Schedule | None:
         if not settings["relative_step"]:
             return None
@@ -171,14 +225,23 @@ class _Plugin(DenseSpec):
             report.add("no-effect", schedule.written.span, message, "remove the schedule")
 
 
-def _adam(class_path: str, decouples_decay: bool = False) -> DenseSpec:
-    return DenseSpec(
-        class_path=class_path,
-        decouples_decay=decouples_decay,
-        moments=("exp_avg", "exp_avg_sq"),
-        optional_moments={"max_exp_avg_sq": "amsgrad"},
+def _ours(cls: type[DenseSpec], path: str, *moments: str, **more: Any) -> DenseSpec:
+    """One of `tzopt.algorithms`."""
+    path = f"tzopt.algorithms.{path}"
+    return cls(class_path=path, moments=moments, step_bytes=8, state_is_fp32=True, **more)
+
+
+def _adam(name: str, decouples_decay: bool = False) -> DenseSpec:
+    moments = ("exp_avg", "exp_avg_sq")
+    shared: dict[str, Any] = {"optional_moments": {"max_exp_avg_sq": "amsgrad"}}
+    shared["decouples_decay"] = decouples_decay
+    return _Adam(
+        class_path=f"torch.optim.{name}",
+        moments=moments,
         fused_on=ANYWHERE,
         fuses_dtensors=True,
+        tensorflows=_ours(_Adam, f"tensorflow_adam.TensorFlow{name}", *moments, **shared),
+        **shared,
     )
 
 
@@ -190,27 +253,29 @@ DENSE = {
         fused_on=ANYWHERE,
     ),
     "adagrad": DenseSpec(class_path="torch.optim.Adagrad", moments=("sum",), fused_on=ANYWHERE),
-    "adam": _adam("torch.optim.Adam"),
-    "adamw": _adam("torch.optim.AdamW", decouples_decay=True),
+    "adam": _adam("Adam"),
+    "adamw": _adam("AdamW", decouples_decay=True),
     "adadelta": DenseSpec(class_path="torch.optim.Adadelta", moments=("square_avg", "acc_delta")),
-    "rmsprop": DenseSpec(
+    "rmsprop": _RMSprop(
         class_path="torch.optim.RMSprop",
         moments=("square_avg",),
         optional_moments={"momentum_buffer": "momentum", "grad_avg": "centered"},
     ),
-    "adabelief": DenseSpec(
-        class_path="tzopt.algorithms.adabelief.AdaBelief",
-        moments=("exp_avg", "exp_avg_var"),
-        decouples_decay=True,
-        step_bytes=8,
-        state_is_fp32=True,
+    "adabelief": _ours(
+        DenseSpec, "adabelief.AdaBelief", "exp_avg", "exp_avg_var", decouples_decay=True
     ),
-    "adafactor": _Adafactor(
-        class_path="tzopt.algorithms.adafactor.Adafactor",
+    "adafactor": _ours(
+        _Adafactor,
+        "adafactor.Adafactor",
         switches={"eps2": "scale_parameter"},
         decouples_decay=True,
-        step_bytes=8,
-        state_is_fp32=True,
     ),
+    "muon": _ours(
+        DenseSpec, "muon.Muon", "momentum_buffer", decouples_decay=True, takes_only_matrices=True
+    ),
+    "lion": _ours(DenseSpec, "lion.Lion", "exp_avg", decouples_decay=True),
+    "lamb": _ours(DenseSpec, "layerwise.LAMB", "exp_avg", "exp_avg_sq"),
+    "lars": _ours(_LARS, "layerwise.LARS", "velocity"),
+    "ftrl": _ours(DenseSpec, "ftrl.FTRL", "sum", "linear"),
     "custom": _Plugin(class_path=None, is_plugin=True),
 }

@@ -40,6 +40,13 @@ class OptimizerSpec:
         """The share of a weight that an update takes away, over the rate; 0 if that varies."""
         return float(settings["weight_decay"]) if self.decouples_decay else 0.0
 
+    def switch_of(self, setting: str) -> str | None:
+        return self.switches.get(setting)
+
+    def keeps_state_for(self, setting: str) -> bool:
+        """Whether its state depends on this setting being above 0."""
+        return False
+
     def own_schedule(self, settings: Settings) -> Schedule | None:
         """With these settings, what takes the place of both `lr` and the config's schedule."""
         return None

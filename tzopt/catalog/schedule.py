@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from tzopt.catalog.curves import SCHEDULES, Curve, ScheduleSpec, line
+from tzopt.catalog import plateau, segments  # noqa: F401 - they register their specs
+from tzopt.catalog.curves import OPEN, SCHEDULES, Curve, ScheduleSpec, line
 from tzopt.diagnostics import Section, spell
-
-OPEN = math.inf
-"""A length that is not known. A curve is then that of a run that never ends."""
 
 
 class Phase(NamedTuple):
@@ -38,6 +36,7 @@ class Schedule:
     fitted_field: str | None = field(default=None, compare=False)
     """The field that was taken from that length, if one was."""
     written: Section = field(default_factory=Section, compare=False, repr=False)
+    first_step: int = 0
 
     @property
     def spec(self) -> ScheduleSpec:
@@ -70,17 +69,48 @@ class Schedule:
         """Whether it needs the length of the run, and does not have it."""
         return self.length == OPEN and self.fitted_part() is not None
 
+    def parts(self) -> Iterator[Schedule]:
+        """Itself, or else its phases' schedules."""
+        for phase in self.phases:
+            yield from phase.schedule.parts()
+        if not self.phases:
+            yield self
+
+    def part_at(self, t: float) -> tuple[str, Schedule, float]:
+        """The part that is running, after its place among the phases, and before its own `t`."""
+        t += self.first_step
+        if not self.phases:
+            return "", self, t
+        index = bisect_right([phase.start for phase in self.phases], t) - 1
+        place, part, t = self.phases[index].schedule.part_at(t - self.phases[index].start)
+        return f"/{index}{place}", part, t
+
+    def with_cuts(self, cuts: Mapping[str, int], place: str = "") -> Schedule:
+        """After its plateaus, by their places, have cut the rate so often."""
+        phases = tuple(
+            phase._replace(schedule=phase.schedule.with_cuts(cuts, f"{place}/{index}"))
+            for index, phase in enumerate(self.phases)
+        )
+        own = (("cuts", cuts[place]),) if self.spec.follows_reports and place in cuts else ()
+        return replace(self, phases=phases, arguments=self.arguments + own)
+
     def curve(self, lr: float) -> Curve:
         """The rate as a function of the update, or with `by_epoch` of the epoch."""
-        if lr == 0:
-            return partial(SCHEDULES["constant"].rate, lr=0.0)
-        if self.phases:
-            parts = [p.schedule.curve(lr if p.lr is None else p.lr) for p in self.phases]
-            return partial(_joined, [phase.start for phase in self.phases], parts)
-        formula = self.spec.curve(lr, self.by_epoch, dict(self.arguments))
-        return partial(self._rate, lr, formula) if self.warmup_size or self.hold_size else formula
+        return partial(SCHEDULES["constant"].rate, lr=0.0) if lr == 0 else self.course(lr)
 
-    def _rate(self, lr: float, formula: Callable[[float], float], t: int) -> float:
+    def course(self, own: float) -> Curve:
+        """The same for any setting. Unlike a rate, that may rise from an own value of 0."""
+        curve: Curve
+        if self.phases:
+            parts = [p.schedule.curve(own if p.lr is None else p.lr) for p in self.phases]
+            curve = partial(_joined, [phase.start for phase in self.phases], parts)
+        else:
+            curve = self.spec.curve(own, self.by_epoch, dict(self.arguments))
+            if self.warmup_size or self.hold_size:
+                curve = partial(self._rate, own, curve)
+        return partial(_shifted, curve, self.first_step) if self.first_step else curve
+
+    def _rate(self, lr: float, formula: Callable[..., float], t: int) -> float:
         if t < self.warmup_size:
             return line(t, self.warmup_learning_rate, lr, self.warmup_size)
         since_hold = t - self.warmup_size - self.hold_size
@@ -88,11 +118,12 @@ class Schedule:
 
     def landmarks(self) -> list[int]:
         """Steps at which the curve may turn or jump: where to look for its peak, or to plot it."""
-        if self.phases:
-            return [p.start + t for p in self.phases for t in (0, *p.schedule.landmarks())]
         start = self.warmup_size + self.hold_size
         own = (start + t for t in self.spec.landmarks(dict(self.arguments)))
-        return sorted({math.ceil(t) for t in (self.warmup_size, start, *own) if t != OPEN})
+        steps = sorted({math.ceil(t) for t in (self.warmup_size, start, *own) if t != OPEN})
+        if self.phases:
+            steps = [p.start + t for p in self.phases for t in (0, *p.schedule.landmarks())]
+        return [max(0, step - self.first_step) for step in steps]
 
     def open_warmups(self, lr: float) -> Iterator[float]:
         """The rate at the end of each warmup whose length is open, which no sample would reach."""
@@ -100,8 +131,12 @@ class Schedule:
             yield from phase.schedule.open_warmups(lr if phase.lr is None else phase.lr)
         if self.warmup_size == OPEN:
             yield lr
+        yield from self.spec.unreached(lr, dict(self.arguments))
 
     def __str__(self) -> str:
+        return self._words() + (f", counted from {self.first_step}" if self.first_step else "")
+
+    def _words(self) -> str:
         unit = "epochs" if self.by_epoch else "updates"
         if self.phases:
             return "; ".join(
@@ -115,14 +150,18 @@ class Schedule:
         if self.hold_size:
             words.append(f"hold for {self.hold_size} {unit}")
         name = self.kind.replace("_", " ")
-        shown = [f"{key} {_spell(value)}" for key, value in self.arguments if value not in ((), "")]
+        shown = self.spec.describe(dict(self.arguments))
         by_epoch = ", by epoch" if self.by_epoch and shown and not words else ""
-        words.append(f"{name} ({', '.join(shown)}){by_epoch}" if shown else name)
+        words.append(f"{name} ({shown}){by_epoch}" if shown else name)
         return ", then ".join(words)
 
 
 def _spell(value: object) -> str:
     return "?" if value == OPEN else spell(value)
+
+
+def _shifted(curve: Curve, first_step: int, t: int) -> float:
+    return curve(t + first_step)
 
 
 def _joined(starts: list[int], parts: list[Curve], t: int) -> float:

@@ -46,6 +46,9 @@ class SparseSpec(OptimizerSpec):
         widths = (column_shards if is_row_state(name) else dim for name in self.state)
         return rows * sum(widths) * max(itemsize, 4)
 
+    def start_of(self, state: str, settings: Settings) -> float:
+        return float(settings.get("initial_accumulator_value", 0)) if state == "sum" else 0.0
+
     def kernel_fault(self, settings: Settings, device: str) -> str | None:
         """What FBGEMM's kernel would get wrong."""
         return None
@@ -55,6 +58,9 @@ class _RowWiseAdagrad(SparseSpec):
     def kernel_fault(self, settings: Settings, device: str) -> str | None:
         decays = settings["weight_decay_mode"] != "NONE" and settings["weight_decay"]
         return "FBGEMM's CPU kernel drops `weight_decay`" if decays and device == "cpu" else None
+
+    def switch_of(self, setting: str) -> str | None:
+        return "weight_decay_mode" if setting == "weight_decay" else super().switch_of(setting)
 
     def decay_per_rate(self, settings: Settings) -> float:
         return settings["weight_decay"] if settings["weight_decay_mode"] == "DECOUPLE" else 0.0
@@ -114,4 +120,5 @@ SPARSE = {
     ),
     "adadelta": SparseSpec(class_path=None, state=("square_avg", "acc_delta"), fused_on=()),
     "rmsprop": SparseSpec(class_path=None, state=("square_avg",), fused_on=()),
+    "ftrl": SparseSpec(class_path=None, state=("sum", "linear"), fused_on=()),
 }

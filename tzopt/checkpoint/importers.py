@@ -115,7 +115,7 @@ def _optimizers_in(tree: Any) -> Iterator[reader.Tree]:
 
 def _torcheasyrecs_averages(tree: reader.Tree) -> dict[str, Any]:
     averages = reader.with_small_values(tree.get("dense_ema", {}))
-    return averages if averages.pop("__n_averaged__", 0) else {}
+    return averages if averages.get("__n_averaged__") else {}
 
 
 def _torcheasyrecs_epoch(path: str | os.PathLike[str]) -> int:

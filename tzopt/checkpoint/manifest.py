@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tzopt.catalog.sparse import is_row_state
 from tzopt.diagnostics import listing
 from tzopt.model.wrappers import embedding_names, plain_name
-from tzopt.resolve.recipe import Recipe
+from tzopt.resolve.recipe import Averaging, Recipe
 from tzopt.runtime.parts import Parts
 from tzopt.stateful import CheckpointError
 
@@ -58,15 +59,26 @@ def describe_groups(parts: Parts) -> list[dict[str, str]]:
         values = options | settings | {"lr": rule.lr, "lr_scale": rule.lr_scale}
         described.append({key: repr(value) for key, value in values.items()})
         described[-1]["schedule"] = str(rule.schedule or "none")
+        described[-1] |= {f"vary {setting}": str(schedule) for setting, schedule in rule.varying}
+        additions = {
+            "layer_factor": None if group.lr_factor == 1 else group.lr_factor,
+            "eps_style": rule.settings.get("eps_style"),
+            "frozen_updates": rule.frozen_updates,
+            "frozen_epochs": rule.frozen_epochs,
+            "clamp": rule.clamp and tuple(rule.clamp),
+        }
+        described[-1] |= {key: repr(value) for key, value in additions.items() if value}
     return described
 
 
 def describe_run(recipe: Recipe) -> dict[str, str]:
     stages = {
-        "grad_clipping": recipe.clipping,
-        "grad_scaler": recipe.loss_scaling,
-        "ema": recipe.averaging,
+        "grad_clipping": recipe.clipping._asdict() if recipe.clipping else {},
+        "grad_scaler": recipe.loss_scaling._asdict() if recipe.loss_scaling else {},
+        "ema": _describe_averaging(recipe.averaging) if recipe.averaging else {},
     }
+    # What format 1 did not have is recorded only where it is used.
+    stages["grad_clipping"]["per_tensor"] = stages["grad_clipping"].get("per_tensor") or None
     described = {"gradient_accumulation_steps": repr(recipe.window)}
     described |= {
         "partial_window": "FLUSH" if recipe.flushes else "CARRY",
@@ -74,12 +86,15 @@ def describe_run(recipe: Recipe) -> dict[str, str]:
         "half_precision": recipe.half_precision or "NATIVE",
     }
     for field, stage in stages.items():
-        if stage:
-            values = stage._asdict().items()
-            described |= {
-                f"{field}.{key}": repr(value) for key, value in values if value is not None
-            }
+        values = stage.items()
+        described |= {f"{field}.{key}": repr(value) for key, value in values if value is not None}
     return described
+
+
+def _describe_averaging(averaging: Averaging) -> dict[str, Any]:
+    usual = vars(Averaging(decay=math.nan, written=averaging.written))
+    changed = {key: value for key, value in vars(averaging).items() if value != usual[key]}
+    return changed | {"varying_decay": averaging.varying_decay and str(averaging.varying_decay)}
 
 
 def mismatches(parts: Parts, manifest: Mapping[str, Any]) -> Reasons:

@@ -68,6 +68,7 @@ def restore(
             part.load(snapshot)
     if restart_schedules:
         parts.clock.restart()
+        parts.plateaus.restart()
     changes = _run_changes(manifest, describe_run(parts.recipe))
     changes += _restore_groups(
         parts, saved["param_groups"], manifest["group_settings"], restart_schedules
@@ -107,7 +108,7 @@ def _restore_groups(
                 if key == "lr" and group[key] == value:  # it is still yesterday's last
                     set_option(group, key, copy.deepcopy(built[key]))
                 continue
-            causes = ("lr", "lr_scale", "schedule") if is_rate else (key,)
+            causes = ("lr", "lr_scale", "schedule", "layer_factor") if is_rate else (key,)
             was_written = is_rate or repr(value) != old.get(key)
             if was_written and all(_is_same(old.get(cause), new.get(cause)) for cause in causes):
                 set_option(group, key, copy.deepcopy(value))

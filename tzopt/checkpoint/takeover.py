@@ -88,6 +88,7 @@ class Takeover:
         for part in parts.stateful:
             part.reset(set(parts.names.values()))
         parts.masters.load(Snapshot())
+        parts.plateaus.restart()
         self._take_tables()
         for instance in parts.instances:
             self._take_dense(instance)
@@ -161,6 +162,7 @@ class Takeover:
         taken = [name for name in live if name in saved and saved[name].shape == live[name].shape]
         reader.read([(saved[name], live[name]) for name in taken])
         snapshot.manifest["ema_unstarted"] = sorted(live.keys() - taken)
+        snapshot.manifest["ema_updates"] = int(saved.get("__n_averaged__", 0))
         averages.load(snapshot)
 
     def _notes(self, has_averages: bool) -> Iterator[str]:
@@ -172,11 +174,13 @@ class Takeover:
         counting = any(updater.spec.counts_steps for updater in parts.tables.updaters)
         if counting and not (self.updates or self._steps):
             yield "tables' moments without their age: give `updates`, and restart the schedules"
+        if parts.recipe.plateaus:
+            yield "no plateau's history: it starts from `lr`, with no cut"
         if self.misfits:
             yield f"without the state of:\n{list_reasons(self.misfits)}"
         if parts.averages and not has_averages:
             yield "no averages: those of `ema` start at the next update"
-        if not parts.clock.epoch and any(group.rule.needs_epochs for group in parts.plan.groups):
+        if not parts.clock.epoch and parts.recipe.needs_epochs:
             yield "in epoch 0: call `optimizer.end_epoch()` once for each epoch that is done"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class Line(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """Lines that share a unit and a scale."""
+    """Lines that share a setting, a unit and a scale."""
 
     unit: Unit
     lines: list[Line]
@@ -57,10 +58,15 @@ def lay_out(lines: list[Line]) -> list[Panel]:
         if lost := line.trace.samples.keys() - _drawable(line.trace.samples).keys():
             rate, place = line.trace.samples[min(lost)], f"{line.trace.unit} {min(lost):,}"
             warn(f"the rate of `{line.label}` is {rate:g} at {place}, too far out to draw")
+    alike = defaultdict(list)
+    for line in lines:
+        alike[line.trace.setting != "lr", line.trace.setting, line.trace.unit == "epoch"].append(
+            line
+        )
     return [
-        Panel(unit, sorted(group, key=lambda line: line.style))
-        for unit in sorted({line.trace.unit for line in lines}, reverse=True)
-        for group in _of_like_height([line for line in lines if line.trace.unit == unit])
+        Panel(group[0].trace.unit, sorted(group, key=lambda line: line.style))
+        for key in sorted(alike)
+        for group in _of_like_height(alike[key])
     ]
 
 

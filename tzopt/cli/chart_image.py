@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from tzopt.cli.chart import Panel, abbreviate
-from tzopt.diagnostics import warn
+from tzopt.diagnostics import printable, warn
 
 STYLE: dict[Any, Any] = {
     "axes.edgecolor": "#999999",
@@ -42,7 +42,8 @@ def save_chart(panels: list[Panel], path: str) -> None:
             (views,) = row.subplots(1, len(stops), squeeze=False, width_ratios=widths)
             for axes, stop in zip(views, stops, strict=True):
                 draw_view(axes, panel, stop)
-            views[0].set_ylabel("learning rate")
+            setting = panel.lines[0].trace.setting
+            views[0].set_ylabel("learning rate" if setting == "lr" else printable(setting))
             labels = [textwrap.fill(line.label, 110) for line in panel.lines]
             columns = max(1, min(4, 100 // (max(map(len, labels)) + 6)))
             row.legend(

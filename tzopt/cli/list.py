@@ -92,7 +92,8 @@ def _print_one(choice: Choice) -> None:
     print(screen.table(map(reference.describe, message.fields), reference.FieldFacts._fields))
     for field in message.fields:
         if inner := field.message_type:
-            print(f"\nEach of `{field.name}` may name a schedule, and has:")
+            schedule = " may name a schedule, and" if inner.oneofs else ""
+            print(f"\nEach of `{field.name}`{schedule} has:")
             own = [reference.describe(f) for f in inner.fields if not f.containing_oneof]
             print(screen.table(own, reference.FieldFacts._fields))
     print(f"\n{choice.example()}", end="")

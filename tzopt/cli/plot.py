@@ -1,7 +1,7 @@
-"""Draw every rule's learning rate over the run. Several files overlay.
+"""Draw every rule's learning rate over the run, and each setting that varies.
 
-Rules that count epochs, and rates too small to see beside the others, get axes of their own. A
-short warmup gets a close-up.
+Several files overlay. Rules that count epochs, and rates too small to see beside the others, get
+axes of their own. A short warmup gets a close-up.
 """
 
 from __future__ import annotations
@@ -14,7 +14,10 @@ from dataclasses import replace
 from tzopt.cli.chart import Line, lay_out
 from tzopt.cli.options import add_imports, add_overrides, add_run_length, load_recipe, users_code
 from tzopt.diagnostics import ConfigError, printable, quote, warn
+from tzopt.plan.notes import PLATEAU_NOTE
 from tzopt.plan.trace import RateTrace
+from tzopt.resolve.recipe import Recipe
+from tzopt.resolve.rule import Origin, Rule
 
 EXAMPLE = "tzopt plot old.config new.config --steps 100000 -o rates.png"
 
@@ -65,14 +68,30 @@ def run(options: argparse.Namespace) -> int:
 
 def _traces(path: str, options: argparse.Namespace) -> list[RateTrace]:
     recipe = load_recipe(path, options)
-    traces = [RateTrace.of(rule, recipe.updates, recipe.epochs) for rule in recipe.rules]
-    if unfitted := [t for t in traces if t.rule.schedule and t.rule.schedule.is_open]:
+    settings = [(rule, "lr") for rule in recipe.rules]
+    for rule in [*recipe.rules, *_average_as_rule(recipe)]:
+        for setting, schedule in rule.varying:
+            if rule.own_value(setting) is None and schedule.uses_lr:
+                warn(f"`{rule.name}` varies `{setting}` from a default that only its class knows")
+            else:
+                settings.append((rule, setting))
+    if recipe.plateaus:
+        warn(PLATEAU_NOTE)
+    traces = [RateTrace.of(rule, recipe.updates, recipe.epochs, name) for rule, name in settings]
+    if unfitted := [t for t in traces if any(schedule.is_open for schedule in t.schedules)]:
         needed = " ".join(dict.fromkeys(trace.option for trace in unfitted))
         raise ConfigError(
             f"{path}: the schedule of {quote(unfitted[0].rule.name)} is fitted to the length of "
             f"the run: pass `{needed}`"
         )
     return traces
+
+
+def _average_as_rule(recipe: Recipe) -> list[Rule]:
+    if not (averaging := recipe.averaging) or not averaging.varying_decay:
+        return []
+    values, varying = (("decay", averaging.decay),), (("decay", averaging.varying_decay),)
+    return [Rule("ema", "dense", Origin.BLOCK, values=values, varying=varying)]
 
 
 def _fill_lengths(traces: list[tuple[str, RateTrace]]) -> list[tuple[str, RateTrace]]:
@@ -94,14 +113,18 @@ def _fill_lengths(traces: list[tuple[str, RateTrace]]) -> list[tuple[str, RateTr
     return filled
 
 
+def _name(trace: RateTrace) -> str:
+    return trace.rule.name if trace.setting == "lr" else f"{trace.setting}/{trace.rule.name}"
+
+
 def _label(path: str | None, trace: RateTrace) -> str:
-    name = trace.rule.name + (" (frozen)" if trace.rule.frozen else "")
+    name = _name(trace) + (" (frozen)" if trace.rule.frozen and trace.setting == "lr" else "")
     return printable(f"{path}: {name}" if path else name)
 
 
 def _write_csv(output: str, traces: list[tuple[str, RateTrace]]) -> None:
     rows = [
-        (_inert(path), _inert(trace.rule.name), trace.unit, step, rate)
+        (_inert(path), _inert(_name(trace)), trace.unit, step, rate)
         for path, trace in traces
         for step, rate in trace.samples.items()
     ]

@@ -130,7 +130,7 @@ def _comments() -> dict[str, str]:
         _name_at(file, list(location.path)): " ".join(location.leading_comments.split())
         for file in descriptor_pb2.FileDescriptorSet.FromString(data).file
         for location in file.source_code_info.location
-        if location.leading_comments and len(location.path) in (2, 4)
+        if location.leading_comments and len(location.path) in (2, 4, 6)
     }
 
 

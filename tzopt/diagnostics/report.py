@@ -23,6 +23,15 @@ class Report:
         self._found: dict[tuple[str, int, str, str], Diagnostic] = {}
         self._most = most
         self._severity: str | None = None
+        self._allowed: set[str] = set()
+
+    def allow(self, codes: Iterable[str]) -> None:
+        """Drop the warnings of these codes, past and future."""
+        self._allowed.update(codes)
+        self._found = {key: d for key, d in self._found.items() if not self._is_allowed(d)}
+
+    def _is_allowed(self, found: Diagnostic) -> bool:
+        return found.severity == "warning" and found.code in self._allowed
 
     @contextmanager
     def as_severity(self, severity: str | None) -> Iterator[None]:
@@ -36,7 +45,9 @@ class Report:
             self.abandon("too-many", span, "too many mistakes to go on", "mend those above first")
         # What several rules inherit is checked once for each, but reported once.
         if (key := (span.source.path, span.start, code, message)) not in self._found:
-            self._found[key] = _diagnostic(code, span, message, help, self._severity)
+            found = _diagnostic(code, span, message, help, self._severity)
+            if not self._is_allowed(found):
+                self._found[key] = found
 
     def abandon(self, code: str, span: Span, message: str, help: str) -> NoReturn:
         """Stop at an error that leaves nothing more to check."""

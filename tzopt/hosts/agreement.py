@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tzopt.checkpoint.format import share_of
-from tzopt.diagnostics import Report, mistake
+from tzopt.diagnostics import Report, listing, mistake, warn
 from tzopt.diagnostics.places import MODEL
 from tzopt.optimizer import Optimizer
 from tzopt.resolve.recipe import Recipe
@@ -35,6 +35,22 @@ def ours_among(optimizers: Iterable[object]) -> list[Optimizer]:
     return found
 
 
+def feed_plateaus(optimizer: Optimizer, metrics: Mapping[str, Any], *usual_names: str) -> None:
+    """`usual_names` are the host's spellings of the metric, with `{}` for the config's name."""
+    recipe = optimizer.plan.recipe
+    if not recipe.plateaus:
+        return
+    names = [usual.format(recipe.metric or "loss") for usual in usual_names]
+    names = [recipe.metric, *names] if recipe.metric else names
+    if found := [name for name in names if name in metrics]:
+        optimizer.report(metrics[found[0]])
+    else:
+        warn(
+            f"the plateau gets nothing from this evaluation, which has no `{names[0]}`: set its "
+            f"`metric` to one of {listing(metrics, 8)}"
+        )
+
+
 def refuse_scaling(recipe: Recipe, report: Report) -> None:
     if recipe.loss_scaling:
         message = "the host calls `backward()` itself, so `grad_scaler` cannot scale the loss"
@@ -47,6 +63,7 @@ def check_host(
 ) -> None:
     """Refuse what would be done twice, and warn of a run that the schedules were not fitted to."""
     recipe, report = parts.recipe, Report()
+    report.allow(recipe.allowed)
     refuse_scaling(recipe, report)
     if recipe.window > 1 and (accumulation.value or 1) > 1:
         message = f"both the config and the host's `{accumulation.name}` accumulate"

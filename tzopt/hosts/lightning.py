@@ -12,7 +12,7 @@ import torch
 
 from tzopt.checkpoint.format import is_ours, with_every_share
 from tzopt.diagnostics import mistake
-from tzopt.hosts.agreement import Setting, check_host, ours_among, unwrapped
+from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, ours_among, unwrapped
 from tzopt.optimizer import Optimizer
 from tzopt.runtime.parts import parts_of
 from tzopt.runtime.step import flush_epoch, reach_epoch
@@ -90,12 +90,23 @@ class LightningCallback(Callback):
                 if optimizer.plan.recipe.averaging:
                     self._evaluating.enter_context(optimizer.averaged_weights())
 
-    def on_validation_end(self, *_: Any) -> None:
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        self.on_test_end()
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            for optimizer in _ours(trainer):
+                feed_plateaus(optimizer, trainer.callback_metrics, "val_{}")
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        if not trainer.enable_validation:
+            for optimizer in _ours(trainer):
+                feed_plateaus(optimizer, trainer.callback_metrics, "train_{}")
+
+    def on_test_end(self, *_: Any) -> None:
         with torch.inference_mode(False):
             self._evaluating.close()
 
     on_test_start = on_predict_start = on_validation_start
-    on_test_end = on_predict_end = on_exception = on_validation_end
+    on_predict_end = on_exception = on_test_end
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         averaged: dict[str, Any] = {}

@@ -144,6 +144,7 @@ class TrainerMixin:
 
 def _check_recipe(recipe: Recipe) -> None:
     report = Report()
+    report.allow(recipe.allowed)
     refuse_scaling(recipe, report)
     if recipe.window > 1 and recipe.written.values.get("partial_window") == "CARRY":
         message = "Trainer updates from each epoch's last window, as FLUSH does"

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 
 from tzopt.diagnostics import listing, warn
-from tzopt.hosts.agreement import Setting, check_host, ours_among
+from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, ours_among
 from tzopt.hosts.trainer_arguments import (
     FOR_ITS_SCHEDULER,
     changed,
@@ -21,6 +21,18 @@ from tzopt.runtime.step import flush_epoch, reach_epoch
 
 
 class EpochCallback(transformers.TrainerCallback):
+    """It ends epochs, and feeds a plateau from the evaluations during training."""
+
+    _is_training = False
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._is_training = True
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._is_training:
+            (ours,) = ours_among([parts["optimizer"]])
+            feed_plateaus(ours, parts["metrics"], "eval_{}")
+
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # By the host's count, since a checkpoint may be from just before its epoch ended.
         (ours,) = ours_among([parts["optimizer"]])
@@ -36,6 +48,7 @@ class EpochCallback(transformers.TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         (ours,) = ours_among([parts["optimizer"]])
         ours.eval()
+        self._is_training = False
 
 
 class TrainerCallback(EpochCallback):

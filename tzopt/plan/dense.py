@@ -6,8 +6,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from tzopt.diagnostics import Report, quote
+from tzopt.diagnostics import Report, listing, quote
 from tzopt.plan.facts import ModelFacts, ParameterFacts
+from tzopt.plan.layers import layer_factors
 from tzopt.plan.matching import match, match_groups
 from tzopt.plan.plan import Assignment
 from tzopt.resolve.name_index import NameIndex
@@ -28,13 +29,18 @@ def plan_dense(
         rules, owners = groups, match_groups(groups, [p.names[0] for p in parameters], report)
     else:
         aliases, tables = [p.names for p in parameters], (t.parameter for t in model.tables)
-        owners = match(recipe, "dense", aliases, report, model.untrainable, tables)
+        owners = match(
+            recipe, "dense", aliases, report, model.untrainable, tables, traits=model.traits
+        )
 
     owned = defaultdict(list)
     for parameter, owner in zip(parameters, owners, strict=True):
         owned[owner.rule.name].append(parameter.as_optimized(recipe.widens))
     final = {rule.name: _with_kernel(rule, owned[rule.name]) for rule in rules}
     exempt, assignments = _exempt_from_decay(recipe, parameters, report), []
+    factors = layer_factors(recipe, list(model.traits), report)
+    for rule in rules:
+        _check_matrices(rule, owned[rule.name], report)
     for parameter, owner in zip(parameters, owners, strict=True):
         rule, name = final[owner.rule.name], parameter.names[0]
         identity = (name, parameter.names, parameter.shape, rule, owner.why)
@@ -51,6 +57,7 @@ def plan_dense(
                 no_decay=name in exempt,
                 other_bytes=tuple(_other_bytes(recipe, parameter)),
                 master_bytes=master,
+                lr_factor=factors.get(name, 1.0),
             )
         )
     _check_decays_are_used(recipe, assignments, report)
@@ -67,6 +74,7 @@ def base_of(rule: Rule, recipe: Recipe) -> Rule:
     if block is None or not rule.inherits_optimizer:
         return rule
     has_blocks_rates = (rule.lr, rule.lr_scale, rule.schedule) == (block.lr, 1, block.schedule)
+    has_blocks_rates &= dict(rule.varying).get("lr_scale") == dict(block.varying).get("lr_scale")
     may_share = has_blocks_rates or rule.written.optimizer["share_instance"]
     return block if rule.origin is Origin.CALLER or (rule.spec.is_plugin and may_share) else rule
 
@@ -123,17 +131,31 @@ def _exempt_from_decay(
 ) -> set[str]:
     if recipe.no_decay is None:
         return set()
-    if not recipe.no_decay:
-        return {p.names[0] for p in parameters if len(p.shape) <= 1 or p.in_norm}
     names, exempt = NameIndex(name for p in parameters for name in p.names), set()
+    if not recipe.no_decay:
+        exempt = {p.names[0] for p in parameters if len(p.shape) <= 1 or p.in_norm}
+    patterns = {"regex_pattern": recipe.no_decay, "also": recipe.no_decay_also}
     with report.as_severity("error" if "dense" in recipe.strict_sides else None):
-        for index, pattern in enumerate(recipe.no_decay):
-            exempt.update(found := names.matching(pattern))
-            if not found:
-                span = recipe.at("dense_optimizer", "no_decay", "regex_pattern", index=index)
-                message = f"{quote(pattern, 200)} in `no_decay` matches no parameter"
-                report.add("no-match", span, message, names.near(pattern, is_pattern=True))
+        for field, given in patterns.items():
+            for index, pattern in enumerate(given):
+                exempt.update(found := names.matching(pattern))
+                if not found:
+                    span = recipe.at("dense_optimizer", "no_decay", field, index=index)
+                    message = f"{quote(pattern, 200)} in `no_decay` matches no parameter"
+                    report.add("no-match", span, message, names.near(pattern, is_pattern=True))
     return {p.names[0] for p in parameters if not exempt.isdisjoint(p.names)}
+
+
+def _check_matrices(rule: Rule, owned: Sequence[ParameterFacts], report: Report) -> None:
+    if rule.frozen or not rule.dense_spec.takes_only_matrices:
+        return
+    if others := [parameter.names[0] for parameter in owned if len(parameter.shape) != 2]:
+        optimizer = rule.written.optimizer
+        help = "add `min_ndim: 2 max_ndim: 2` to the rule"
+        if rule.origin is not Origin.RULE:
+            help = f"move it into `part_optimizers {{ min_ndim: 2 max_ndim: 2 {optimizer.name} ...`"
+        message = f"`{optimizer.name}` takes only matrices, and not {listing(others, 3)}"
+        report.add("unsupported", optimizer.span, message, help)
 
 
 def _check_decays_are_used(recipe: Recipe, assignments: list[Assignment], report: Report) -> None:

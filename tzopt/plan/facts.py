@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from tzopt.catalog.dense import HALVES
 from tzopt.catalog.optimizer import Shape
+from tzopt.resolve.name_index import Traits
 from tzopt.resolve.rule import Rule
 
 Placement = Literal["unsharded", "data_parallel", "sharded"]
@@ -80,3 +81,5 @@ class ModelFacts:
     renormalised: Sequence[str] = ()
     """The weights of embeddings with `max_norm`, which a lookup changes."""
     self_updating: Sequence[SelfUpdating] = ()
+    traits: Mapping[str, Traits] = field(default_factory=dict)
+    """Under each name of each parameter, trainable or not, in the model's order."""

@@ -17,6 +17,7 @@ class _Kind(NamedTuple):
 
     no_decay: bool
     dtype: str | None
+    lr_factor: float
 
 
 def group(plan: Plan, dtypes: Mapping[str, str]) -> tuple[tuple[Group, ...], tuple[Instance, ...]]:
@@ -31,8 +32,9 @@ def group(plan: Plan, dtypes: Mapping[str, str]) -> tuple[tuple[Group, ...], tup
         # Format 1 has these groups, and the ranks' shares follow from them.
         kinds = _by_kind(rule, owned[rule.name], dtypes if recipe.shards_state else {})
         is_mixed = len({kind.dtype for kind in kinds}) > 1
-        for kind in sorted(kinds, key=lambda kind: kind.no_decay):
-            groups.append(Group(_name(rule, kind, is_mixed), rule, (*kinds[kind],), kind.no_decay))
+        for kind in sorted(kinds, key=lambda kind: (-kind.lr_factor, kind.no_decay)):
+            name = _name(rule, kind, is_mixed)
+            groups.append(Group(name, rule, (*kinds[kind],), kind.no_decay, kind.lr_factor))
             shared[_instance_key(rule, recipe), kind.dtype].append(groups[-1])
     instances = (Instance(base_of(own[0].rule, recipe), (*own,)) for own in shared.values())
     return tuple(groups), tuple(instances)
@@ -41,15 +43,19 @@ def group(plan: Plan, dtypes: Mapping[str, str]) -> tuple[tuple[Group, ...], tup
 def _by_kind(
     rule: Rule, owned: list[Assignment], dtypes: Mapping[str, str]
 ) -> dict[_Kind, list[str]]:
-    decays, kinds = rule.spec.is_plugin or bool(rule.settings["weight_decay"]), defaultdict(list)
+    decays, kinds = rule.may_decay, defaultdict(list)
     for assignment in owned:
-        kind = _Kind(assignment.no_decay and decays, dtypes.get(assignment.name))
+        kind = _Kind(
+            assignment.no_decay and decays, dtypes.get(assignment.name), assignment.lr_factor
+        )
         kinds[kind].append(assignment.name)
     return kinds
 
 
 def _name(rule: Rule, kind: _Kind, is_mixed: bool) -> str:
     name = rule.name
+    if kind.lr_factor != 1:
+        name += f" (x{kind.lr_factor:.6g})"
     if kind.no_decay:
         name += " (no decay)"
     if is_mixed:

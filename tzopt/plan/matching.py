@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from tzopt.diagnostics import Report, listing, quote
-from tzopt.resolve.name_index import NameIndex
+from tzopt.diagnostics import Report, listing, nearest, quote
+from tzopt.resolve.name_index import NameIndex, Traits
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule, Side
 from tzopt.resolve.selector import names_field
@@ -30,6 +30,7 @@ def match(
     untrainable: Iterable[str] = (),
     tables: Iterable[str] = (),
     paths: Sequence[tuple[str, ...]] = (),
+    traits: Mapping[str, Traits] | None = None,
 ) -> list[Owner]:
     """The owner of each parameter, given by its names.
 
@@ -37,7 +38,8 @@ def match(
     `paths` are each table's further names, which tell apart those that have one name.
     """
     rules = [rule for rule in recipe.rules_of(side) if rule.origin is Origin.RULE]
-    names, block = NameIndex(name for own in aliases for name in own), recipe.block(side)
+    names = NameIndex((name for own in aliases for name in own), traits=traits)
+    block = recipe.block(side)
     matches: defaultdict[str, list[Rule]] = defaultdict(list)
     for rule in rules:
         for name in dict.fromkeys(rule.selector.select(names)):
@@ -51,7 +53,7 @@ def match(
     owners = [_owner(*pair, report) or rest for pair in zip(aliases, own_matches, strict=True)]
 
     owning, elsewhere = {o.rule.name for o in owners if o}, (untrainable, tables)
-    indexes = (names, *map(NameIndex, elsewhere))
+    indexes = (names, *(NameIndex(others, traits=traits) for others in elsewhere))
     with report.as_severity("error" if side in recipe.strict_sides else None):
         for rule in rules:
             _check_selects(rule, rule.name in owning, report, *indexes)
@@ -136,6 +138,14 @@ def _check_selects(
             help = _IS_A_TABLE if is_table else names.near(name, modules=by_module)
             message = f"{quote(name, 200)} in rule `{rule.name}` matches no {noun}"
             report.add("no-match", written.at(names_field(written), index), message, help)
+    for index, name in enumerate(selector.module_types):
+        if name not in (
+            known := {cls for own in names.traits.values() for cls in own.module_types}
+        ):
+            near, has_slip = nearest(name, known, most=3, cutoff=0.4) or sorted(known), True
+            message = f"no module of class {quote(name)} holds a parameter itself"
+            help = f"the nearest that do are {listing(near, 3)}"
+            report.add("no-match", written.at("module_type", index), message, help)
     if has_slip or owns_any:
         return
     span, subject = written.at("regex_pattern"), f"rule `{rule.name}`"
@@ -144,7 +154,9 @@ def _check_selects(
         report.add("hidden-rule", span, message, "the first match wins, so put it before them")
     elif not selector.select(untrainable):
         is_table = selector.select(tables)
-        help = _IS_A_TABLE if is_table else names.near(selector.label, is_pattern=True)
+        help = "none meets all of its conditions: loosen one"
+        if is_table or not selector.asks_traits:
+            help = _IS_A_TABLE if is_table else names.near(selector.label, is_pattern=True)
         report.add("no-match", span, f"{subject} matches no {noun}", help)
     elif not rule.frozen:
         message = f"{subject} matches only what has `requires_grad=False`"

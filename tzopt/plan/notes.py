@@ -11,6 +11,8 @@ from tzopt.plan.plan import Assignment
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin
 
+PLATEAU_NOTE = "a plateau's course is not known beforehand: these rates are those before any cut"
+
 
 def step_notes(recipe: Recipe) -> Iterator[str]:
     if recipe.window > 1:
@@ -33,22 +35,38 @@ def step_notes(recipe: Recipe) -> Iterator[str]:
                 )
             elif rule.origin is Origin.RULE:
                 yield f"`{rule.name}` is a group of the block's {rule.custom_type}"
+    for rule in recipe.rules:
+        if rule.settings.get("always_adapt") is False and not rule.may_decay:
+            yield f"`{rule.name}` has no trust ratio, with neither decay nor `always_adapt`"
     if recipe.loss_scaling:
         yield f"the loss is scaled, at first by {recipe.loss_scaling.init_scale:g}"
     if clipping := recipe.clipping:
         whose = "all gradients" if clipping.include_tables else "dense gradients"
         by_norm = clipping.clipping_type == "norm"
         how = f"a global {clipping.norm_type:g}-norm" if by_norm else "a value"
+        if by_norm and clipping.per_tensor:
+            whose, how = "each dense gradient's values", f"a {clipping.norm_type:g}-norm"
         yield f"{whose} are clipped to {how} of {clipping.max_gradient:g}"
     if recipe.no_decay is not None:
-        yield f"weight decay passes over {listing(recipe.no_decay) or 'biases and norms'}"
+        also = f", and {listing(recipe.no_decay_also)}" if recipe.no_decay_also else ""
+        yield f"weight decay passes over {listing(recipe.no_decay) or 'biases and norms'}{also}"
+    if layers := recipe.layer_decay:
+        yield f"each block of {listing(layers.layers)} has {layers.decay:g} of the next one's rate"
+    if recipe.plateaus:
+        yield PLATEAU_NOTE
     if recipe.averaging:
         what = "dense weights and buffers" if recipe.averaging.buffers else "dense weights"
         yield f"an average of the {what} is kept too, with decay {recipe.averaging.decay:g}"
+        if recipe.averaging.start == "INITIAL_WEIGHTS":
+            yield "the average starts from the initial weights"
+        if recipe.averaging.ramp != "NONE":
+            yield f"the average's decay rises by the ramp {recipe.averaging.ramp}"
+        if recipe.averaging.varying_decay:
+            yield f"the average's decay is {recipe.averaging.varying_decay}"
     if recipe.shards_state:
         yield "the dense state is split between the ranks"
-    if any(rule.needs_epochs for rule in recipe.rules):
-        yield "`by_epoch` schedules move only when the loop calls end_epoch()"
+    if recipe.needs_epochs:
+        yield "`by_epoch` schedules and `frozen_epochs` move only when the loop calls end_epoch()"
 
 
 def table_notes(recipe: Recipe, table: TableFacts, assignment: Assignment) -> Iterator[str]:

@@ -32,6 +32,8 @@ class Assignment:
     """What the other stages of a step keep for it, by kind."""
     master_bytes: int = 0
     """The part of `state_bytes` that is its fp32 copy."""
+    lr_factor: float = 1.0
+    """That of `layer_decay`."""
 
 
 class Group(NamedTuple):
@@ -41,6 +43,7 @@ class Group(NamedTuple):
     rule: Rule
     parameters: tuple[str, ...]
     no_decay: bool = False
+    lr_factor: float = 1.0
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -84,7 +84,7 @@ def _plan(
 def _check_self_updating(recipe: Recipe, model: ModelFacts, report: Report) -> None:
     help = "use a plain module or collection, and leave its training to the config"
     for label, parameters, tables in model.self_updating:
-        names = {"dense": NameIndex(parameters), "sparse": NameIndex(tables)}
+        names = {"dense": NameIndex(parameters, traits=model.traits), "sparse": NameIndex(tables)}
         problem = f"{label} trains by an optimizer of its own"
         for rule in (rule for rule in recipe.rules if rule.origin is Origin.RULE):
             if rule.selector.select(names[rule.side]):

@@ -49,6 +49,8 @@ def render_why(parameters: list[Summary], screen: Screen) -> Iterator[str]:
         if not rule["frozen"]:
             rates = (f"{which} {rate}" for which, rate in zip(_RATES, _rates(rule), strict=True))
             rows += [("lr", ", ".join(rates)), ("state", _bytes(parameter["state_bytes"]))]
+        if parameter["lr_factor"] != 1:
+            rows.append(("layer", f"all those rates times {parameter['lr_factor']:.4g}"))
         if parameter["no_decay"]:
             rows.append(("decay", "none, since `no_decay` takes it"))
         if parameter["update"]:
@@ -93,6 +95,13 @@ def _training(rule: Summary) -> Iterator[tuple[str, str]]:
     yield "optimizer", f"{rule['optimizer']}({arguments})"
     scale = "" if rule["lr_scale"] == 1 else f", all times {rule['lr_scale']:g}"
     yield "schedule", rule["schedule"] + scale
+    yield from rule["varying"].items()
+    for unit in ("updates", "epochs"):
+        if rule[f"frozen_{unit}"]:
+            yield "frozen", f"for the first {rule[f'frozen_{unit}']:,} of the {unit}"
+    if rule["clamp"]:
+        bounds = rule["clamp"].items()
+        yield "clamp", ", ".join(f"{end} {value:g}" for end, value in bounds if value is not None)
 
 
 def _other_names(parameter: Summary) -> list[str]:
@@ -105,6 +114,8 @@ def _folded(parameters: list[Summary]) -> Iterator[str]:
     for parameter in parameters:
         remarks = [f"also {alias}" for alias in _other_names(parameter)]
         remarks += filter(None, [parameter["no_decay"] and "no decay", parameter["update"]])
+        if parameter["lr_factor"] != 1:
+            remarks.append(f"rate times {parameter['lr_factor']:.4g}")
         pattern = re.sub(r"(?<![^.])\d+(?=\.)", "*", parameter["name"])
         alike[pattern, ", ".join([spell(parameter["shape"]), *remarks])].append(parameter["name"])
     for (pattern, details), names in alike.items():

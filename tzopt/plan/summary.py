@@ -41,6 +41,10 @@ def summarize_rule(rule: Rule, plan: Plan) -> Summary:
         "settings": rule.settings,
         "lr_scale": rule.lr_scale,
         "schedule": None if rule.frozen else str(rule.schedule or "constant"),
+        "varying": {setting: str(schedule) for setting, schedule in rule.varying},
+        "frozen_updates": rule.frozen_updates,
+        "frozen_epochs": rule.frozen_epochs,
+        "clamp": rule.clamp._asdict() if rule.clamp else None,
         "unit": trace.unit,
         **dict(zip(("first_lr", "peak_lr", "last_lr"), rates, strict=True)),
         "needs": trace.option if trace.is_guess and not trace.is_flat else None,
@@ -49,7 +53,7 @@ def summarize_rule(rule: Rule, plan: Plan) -> Summary:
 
 def summarize_parameter(assignment: Assignment) -> Summary:
     fields = ("name", "aliases", "shape", "state_bytes", "no_decay", "update", "update_reason")
-    return {field: getattr(assignment, field) for field in (*fields, "why")}
+    return {field: getattr(assignment, field) for field in (*fields, "why", "lr_factor")}
 
 
 def _totals(assignments: Sequence[Assignment]) -> Summary:

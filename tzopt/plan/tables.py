@@ -100,8 +100,10 @@ def _obstacle(recipe: Recipe, rule: Rule, table: TableFacts) -> str | None:
         return f"TorchRec has no fused {rule.optimizer} on {table.device}"
     if fault := rule.sparse_spec.kernel_fault(rule.settings, table.device):
         return fault
-    if rule.varying:
-        return f"the fused kernel cannot vary `{rule.varying[0][0]}`"
+    if varying := [setting for setting, _ in rule.varying if setting != "lr_scale"]:
+        return f"the fused kernel cannot vary `{varying[0]}`"
+    if rule.frozen_updates or rule.frozen_epochs:
+        return "the fused kernel cannot be frozen for a time"
     if recipe.loss_scaling:
         return "the fused kernel cannot unscale gradients"
     if recipe.on_nonfinite != "APPLY":

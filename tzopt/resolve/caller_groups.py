@@ -38,6 +38,10 @@ def with_caller_groups(recipe: Recipe, groups: Sequence[CallerGroup], report: Re
         for rule in rules:
             _check_limits(rule.written.rule, dense[0].written.optimizer.name, report)
         check_rules(rules, report)
+    for name, schedule in dense[0].varying:
+        if not any(name in dict(rule.varying) for rule in rules):
+            message = f"`{name}` cannot vary, since every group of `params` sets it"
+            report.add("no-effect", schedule.written.span, message, "take it out of some of them")
     return replace(recipe, rules=(*recipe.rules, *rules))
 
 
@@ -49,7 +53,7 @@ def _rule(index: int, group: CallerGroup, block: Rule, report: Report) -> Rule:
     section = from_python(f"<params[{index}]>", settings)
     selector = Selector(parameters=group.parameters)
     rule = Rule(f"dense/group{index}", "dense", Origin.CALLER, selector, written=Written(section))
-    rule = inherit(rule, block.written.optimizer, block.written.schedule)
+    rule = inherit(rule, block.written.optimizer, block.written.schedule, dict(block.varying))
     if settings.get("lr") and not rule.uses_lr:
         message = f"the `lr` of group {index} of `params` would be ignored"
         help = f"the schedule, {rule.schedule}, has rates of its own: remove one of them"

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import Report, Section, Span
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule
@@ -40,6 +41,7 @@ def check_for_dispatcher(recipe: Recipe, report: Report) -> None:
             report.add("left-to-trainer", block.at("part_optimizers"), message, help)
     for schedule in filter(None, (rule.written.schedule for rule in recipe.rules)):
         report.withdraw("changed-meaning", schedule.written.span)  # here the trainer does the count
+        check_scheduler(schedule, report)
         part = schedule.fitted_part()
         if part and schedule.by_epoch:
             message = f"`create_scheduler` cannot fit `{part.written.name}` to `num_epochs`"
@@ -82,6 +84,16 @@ def check_parts(block: Section, rules: Sequence[Rule], report: Report) -> None:
         _refuse_all_but(rule.written.rule, report, "regex_pattern", "module", "lr", "weight_decay")
 
 
+def check_scheduler(schedule: Schedule, report: Report) -> None:
+    for part in schedule.parts():
+        if part.spec.follows_reports:
+            message = f"a scheduler's `step()` takes no metric for `{part.written.name}`"
+            report.add("unsupported", part.written.span, message, USE_BUILD)
+    if schedule.first_step and schedule.written.has("type"):
+        message = "a custom scheduler counts for itself, so `first_step` cannot shift it"
+        report.add("unsupported", schedule.written.span, message, USE_BUILD)
+
+
 def cannot_carry(setting: str, span: Span, report: Report) -> None:
     message = f"a class and its arguments cannot carry `{setting}`"
     report.add("unsupported", span, message, USE_BUILD)
@@ -100,7 +112,8 @@ def _refuse_all_but(written: Section, report: Report, *carried: str) -> None:
 def _set_in(written: Section, *others: str) -> list[str]:
     """The fields that differ from their defaults, but for these, the optimizer and the schedule."""
     chosen = (written.child(oneof) for oneof in ("optimizer", "learning_rate"))
-    known = {"optimizer", "learning_rate", *(part.name for part in chosen if part), *others}
+    known = {"optimizer", "learning_rate", "first_step", *others}
+    known.update(part.name for part in chosen if part)
     return [
         name
         for name in filter(written.has, written.spans)

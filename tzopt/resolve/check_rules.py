@@ -5,14 +5,28 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tzopt.catalog.schedule import OPEN
 from tzopt.diagnostics import Report, Section, Span, listing
 from tzopt.resolve.check_schedules import check_lr_is_used, check_schedule
+from tzopt.resolve.fit import schedule_of
 from tzopt.resolve.inherit import rule_sections
 from tzopt.resolve.rule import Origin, Rule
 from tzopt.resolve.selector import check_patterns, check_selectors
 from tzopt.syntax import schema
 
-_RULE_SETTINGS = ("optimizer", "learning_rate", "lr", "weight_decay", "lr_scale", "update")
+_RULE_SETTINGS = (
+    "optimizer",
+    "learning_rate",
+    "lr",
+    "weight_decay",
+    "lr_scale",
+    "update",
+    "vary",
+    "first_step",
+    "frozen_updates",
+    "frozen_epochs",
+    "clamp",
+)
 
 
 def check_block(block: Section, rules: Sequence[Rule], report: Report) -> None:
@@ -28,6 +42,7 @@ def check_block(block: Section, rules: Sequence[Rule], report: Report) -> None:
     for section in sections:
         _check_rule_section(section, section is sections[-1], report)
     check_rules(rules, report)
+    _check_first_step(block, rules, report)
     _check_decay_is_used(block, rules, report)
     if block["strict_matching"] and block.lacks("part_optimizers", "table_optimizers", "no_decay"):
         message = "`strict_matching` does nothing without rules"
@@ -99,9 +114,28 @@ def _check_rule_section(rule: Section, is_last: bool, report: Report) -> None:
         elif field in ("lr", "weight_decay") and (optimizer := rule.child("optimizer")):
             message = f"`{field}` here changes an inherited optimizer, but this rule has its own"
             report.add("conflict", rule.at(field), message, f"move it into `{optimizer.name}`")
+    if clamp := rule.child("clamp"):
+        _check_clamp(clamp, report)
     if is_last and rule.lacks(*_RULE_SETTINGS, "frozen") and not rule.damaged:
         help = "give it an optimizer, a schedule, `lr`, `lr_scale`, `weight_decay` or `frozen`"
         report.add("no-effect", rule.span, f"this one of `{rule.name}` changes nothing", help)
+
+
+def _check_clamp(clamp: Section, report: Report) -> None:
+    if clamp.lacks("min", "max"):
+        report.add("missing", clamp.span, "`clamp` has no bound", "add `min`, `max` or both")
+    elif clamp.has("min") and clamp.has("max") and clamp["min"] > clamp["max"]:
+        report.add("conflict", clamp.at("max"), "`max` is below `min`", "swap them")
+
+
+def _check_first_step(block: Section, rules: Sequence[Rule], report: Report) -> None:
+    shifted = {rule.written.rule: rule.schedule for rule in rules}
+    shifted.setdefault(block, schedule_of(block, OPEN, OPEN))
+    for section, schedule in shifted.items():
+        is_lost = schedule is None or schedule.is_flat or not schedule.first_step
+        if section["first_step"] and is_lost and not (section.damaged or section["frozen"]):
+            message = "`first_step` does nothing without a schedule beside it"
+            report.add("no-effect", section.at("first_step"), message, "remove it")
 
 
 def _check_decay_is_used(block: Section, rules: Sequence[Rule], report: Report) -> None:
@@ -113,6 +147,7 @@ def _check_decay_is_used(block: Section, rules: Sequence[Rule], report: Report) 
             report.add("no-effect", optimizer.at("weight_decay_mode"), message, help)
     if no_decay := block.child("no_decay"):
         check_patterns(no_decay, report)
+        check_patterns(no_decay, report, "also")
         if not (block.damaged or any(map(_may_decay, rules))):
             message = "`no_decay` does nothing while `weight_decay` is 0 everywhere"
             report.add("no-effect", no_decay.span, message, "set `weight_decay`, or remove it")
@@ -121,4 +156,8 @@ def _check_decay_is_used(block: Section, rules: Sequence[Rule], report: Report) 
 def _may_decay(rule: Rule) -> bool:
     """A plugin's default is not known, and neither is what a damaged setting was meant to be."""
     is_damaged = bool(rule.written.rule.damaged or rule.written.optimizer.damaged)
-    return is_damaged or (not rule.frozen and rule.settings.get("weight_decay") != 0)
+    return (
+        is_damaged
+        or (rule.may_decay and rule.own_value("weight_decay") != 0)
+        or "weight_decay" in dict(rule.varying)
+    )

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from tzopt.catalog.schedule import OPEN
-from tzopt.diagnostics import Report, Section, Span
+from tzopt.diagnostics import Report, Section, Span, listing, nearest, quote
+from tzopt.diagnostics.codes import ERRORS, WARNINGS
+from tzopt.resolve.check_averaging import check_averaging
 from tzopt.resolve.check_rules import check_block
 from tzopt.resolve.check_schedules import check_schedule
+from tzopt.resolve.check_varying import check_varying
 from tzopt.resolve.fit import schedule_of
 from tzopt.resolve.inherit import SIDES
 from tzopt.resolve.recipe import Recipe
@@ -16,6 +19,7 @@ from tzopt.syntax.files import FIRST_STEP
 
 def check_recipe(recipe: Recipe, report: Report) -> None:
     root = recipe.written
+    report.allow(recipe.allowed)
     if root.lacks(*schema.BLOCKS):
         message = "there is neither a `dense_optimizer` nor a `sparse_optimizer`"
         report.add("missing", root.span, message, FIRST_STEP)
@@ -27,7 +31,12 @@ def check_recipe(recipe: Recipe, report: Report) -> None:
         if block := root.child(f"{side}_optimizer"):
             check_block(block, recipe.rules_of(side), report)
             _check_schedule_is_used(block, recipe, report)
-    _check_averaging(recipe, report)
+    if recipe.averaging:
+        check_averaging(recipe.averaging, recipe.updates, report)
+    check_varying(recipe, report)
+    _check_allowed(root, report)
+    _check_one_metric(recipe, report)
+    _check_late_starts(recipe, report)
     _check_skipping(recipe, report)
     _check_partial_window(recipe, report)
     _check_plugins(recipe, report)
@@ -61,17 +70,32 @@ def _check_schedule_is_used(block: Section, recipe: Recipe, report: Report) -> N
             report.add("no-effect", schedule.written.span, message, "remove it")
 
 
-def _check_averaging(recipe: Recipe, report: Report) -> None:
-    if recipe.averaging is None:
-        return
-    decay, span = recipe.averaging.decay, recipe.at("dense_optimizer", "ema", "decay")
-    if decay == 1:
-        message = "with `decay: 1` the average never moves from the first update's weights"
-        report.add("no-effect", span, message, "use such as 0.999")
-    elif (updates := recipe.updates or 0) > 1 and (stale := decay ** (updates - 1)) > 0.5:
-        message = f"after all {updates} updates, {stale:.0%} of the average is still the first one"
-        help = f"lower `decay`; {1 - min(10 / updates, 0.5):.6g} averages the end of this run"
-        report.add("run-length", span, message, help)
+def _check_allowed(root: Section, report: Report) -> None:
+    for index, code in enumerate(root["allow"] if root.has("allow") else ()):
+        if code not in WARNINGS:
+            problem = "an error, which cannot be allowed" if code in ERRORS else "not a code"
+            near = nearest(code, WARNINGS) if code not in ERRORS else None
+            help = f"did you mean `{near[0]}`?" if near else f"write one of {listing(WARNINGS, 30)}"
+            report.add("bad-value", root.at("allow", index), f"{quote(code)} is {problem}", help)
+
+
+def _check_one_metric(recipe: Recipe, report: Report) -> None:
+    for written in (plateau.written for plateau in recipe.plateaus):
+        if written["metric"] not in (None, recipe.metric):
+            message = f"`report` takes one metric, and another plateau has {quote(recipe.metric)}"
+            report.add("conflict", written.at("metric"), message, "give them the same")
+
+
+def _check_late_starts(recipe: Recipe, report: Report) -> None:
+    for rule in recipe.rules:
+        lengths = {"frozen_updates": recipe.updates, "frozen_epochs": recipe.epochs}
+        for field, length in lengths.items():
+            if length and getattr(rule, field) >= length:
+                message = f"`{field}` lasts the whole run, so `{rule.name}` never trains"
+                report.add("run-length", rule.written.rule.at(field), message, "lower it")
+    if recipe.layer_decay and recipe.layer_decay.decay == 1:
+        span = recipe.at("dense_optimizer", "layer_decay", "decay")
+        report.add("no-effect", span, "a `decay` of 1 lowers no rate", "use such as 0.75")
 
 
 def _check_skipping(recipe: Recipe, report: Report) -> None:
@@ -119,6 +143,13 @@ def _check_clipping(written: Section, recipe: Recipe, report: Report) -> None:
     if clipping.clipping_type == "value" and clipping.norm_type != written.defaults["norm_type"]:
         message = '`norm_type` does nothing while `clipping_type` is "value"'
         report.add("no-effect", written.at("norm_type"), message, 'remove it, or clip by "norm"')
+    if clipping.per_tensor and clipping.clipping_type == "value":
+        message = '`per_tensor` does nothing while `clipping_type` is "value"'
+        report.add("no-effect", written.at("per_tensor"), message, 'remove it, or clip by "norm"')
+    elif clipping.per_tensor and clipping.include_tables:
+        message = "`per_tensor` cannot go with `include_tables`, since tables are updated together"
+        help = "clip tables with their optimizer's `gradient_clipping`"
+        report.add("conflict", written.at("per_tensor"), message, help)
     if clipping.include_tables and root.lacks("sparse_optimizer"):
         message = "`include_tables` does nothing without a `sparse_optimizer`"
         report.add("no-effect", written.at("include_tables"), message, "remove it")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tzopt.catalog.curves import SHORTEN, Misfit
 from tzopt.catalog.schedule import OPEN, Schedule
+from tzopt.catalog.segments import written_points
 from tzopt.diagnostics import Report, Section
 
 
@@ -17,13 +18,19 @@ def check_schedule(schedule: Schedule, lr: float | None, report: Report, noun: s
         report.add("conflict", written.at("by_epoch"), message, "set it there only")
     _check_warmup(schedule, report)
     schedule.spec.check(written, report)
+    if lr is not None and not written.damaged:
+        schedule.spec.check_values(written, lr, report)
+    if written.name == "segmented_learning_rate":
+        for point, span, _ in written_points(written):
+            if point.number < 0:
+                report.add("out-of-range", span, f"a rate of {point}", "it must be at least 0")
     for field in ("min_learning_rate", "warmup_learning_rate"):
         if lr and written.has(field) and written[field] > lr:
             message = f"`{field}` ({written[field]:g}) is above `lr` ({lr:g})"
             report.add("above-lr", written.at(field), message, "lower it, or raise `lr`")
     if 0 < schedule.length < OPEN and not written.damaged:
         whole = f"the {noun} has {schedule.length} {'epochs' if schedule.by_epoch else 'updates'}"
-        if misfit := next(_misfits(schedule, int(schedule.length)), None):
+        if misfit := next(_misfits(schedule, int(schedule.length) + schedule.first_step), None):
             message = f"`{misfit.field}` {misfit.problem}: {whole}"
             report.add("run-length", written.at(misfit.field, misfit.item), message, misfit.help)
     _check_phases(schedule, lr, report)
@@ -44,8 +51,9 @@ def check_length_is_known(schedule: Schedule | None, remedy: str, report: Report
     """Only what will train needs it: `check` and `explain` leave it open."""
     if schedule and schedule.is_open and (part := schedule.fitted_part()):
         field, length = part.fitted_field, "num_epochs" if part.by_epoch else "num_steps"
-        how = f"without `{field}`" if field == part.spec.span else f"with `{field}`"
-        instead = field if field == part.spec.span else "warmup_size"
+        is_left_out = field in (part.spec.span, "size")
+        how = f"without `{field}`" if is_left_out else f"with `{field}`"
+        instead = field if is_left_out else str(field).replace("ratio", "size")
         message = f"`{part.written.name}` {how} needs the length of the run, `{length}`"
         report.add("missing", part.written.span, message, f"{remedy}, or write `{instead}`")
 
@@ -96,6 +104,9 @@ def _check_phases(schedule: Schedule, lr: float | None, report: Report) -> None:
         if 0 < length <= phase.start:
             message = f"`phases` has one that begins at {phase.start}, but the run ends at {length}"
             report.add("run-length", written.span, message, "shorten the phases before it")
+        if written["first_step"] and phase.schedule.is_flat:
+            message = "`first_step` does nothing without a schedule beside it"
+            report.add("no-effect", written.at("first_step"), message, "remove it")
         check_schedule(phase.schedule, lr if phase.lr is None else phase.lr, report, "phase")
         if written.has("lr"):
             check_lr_is_used(written, phase.schedule, report)

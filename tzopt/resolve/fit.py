@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tzopt.catalog.curves import SCHEDULES
 from tzopt.catalog.schedule import OPEN, Phase, Schedule
 from tzopt.diagnostics import Section
@@ -14,10 +16,25 @@ def schedule_of(
     written = owner.child("learning_rate")
     if written is None:
         return None
-    kind, fields = written.name.removesuffix("_learning_rate"), written.settings()
-    own_by_epoch = fields.pop("by_epoch")
-    by_epoch = own_by_epoch if by_epoch is None else by_epoch
-    spec, length, fitted = SCHEDULES[kind], epochs if by_epoch else updates, None
+    schedule = _fitted(
+        written.name.removesuffix("_learning_rate"), written, updates, epochs, by_epoch
+    )
+    return replace(schedule, first_step=owner["first_step"] or 0)
+
+
+def varying_of(owner: Section, updates: float, epochs: float) -> dict[str, Schedule]:
+    """The curves of a block, a rule or `ema`, by their settings."""
+    curves = (written for written in owner.children.get("vary", []) if written.has("setting"))
+    return {own["setting"]: _fitted("segmented", own, updates, epochs, None) for own in curves}
+
+
+def _fitted(
+    kind: str, written: Section, updates: float, epochs: float, by_epoch: bool | None
+) -> Schedule:
+    by_epoch = written["by_epoch"] if by_epoch is None else by_epoch
+    spec, length = SCHEDULES[kind], epochs if by_epoch else updates
+    fields, fitted = spec.fit(written, length)
+    fields.pop("by_epoch", None)
 
     warmup, hold = fields.pop("warmup_size", 0), fields.pop("hold_size", 0)
     warmup_from = fields.pop("warmup_learning_rate", 0)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tzopt.catalog.schedule import OPEN, Schedule
 from tzopt.diagnostics import Section
-from tzopt.resolve.fit import schedule_of
-from tzopt.resolve.recipe import Averaging, Clipping, LossScaling, Recipe
-from tzopt.resolve.rule import Origin, Rule, Side, Written
+from tzopt.resolve.fit import schedule_of, varying_of
+from tzopt.resolve.recipe import Averaging, Clipping, LayerDecay, LossScaling, Recipe
+from tzopt.resolve.rule import Clamp, Origin, Rule, Side, Written
 from tzopt.resolve.selector import Selector
 
 SIDES: tuple[Side, ...] = ("sparse", "dense")
@@ -29,7 +30,7 @@ def resolve(root: Section, is_pipeline: bool = False) -> Recipe:
     updates = steps and _count_updates(steps, window, epochs or 1, flushes)
     lengths = (OPEN if updates is None else updates, epochs or OPEN)
     scaler, ema = root.child("grad_scaler"), blocks["dense"].child("ema")
-    no_decay = blocks["dense"].child("no_decay")
+    no_decay, layers = blocks["dense"].child("no_decay"), blocks["dense"].child("layer_decay")
     return Recipe(
         rules=tuple(rule for side in SIDES for rule in _rules(blocks[side], side, lengths)),
         steps=steps,
@@ -42,8 +43,11 @@ def resolve(root: Section, is_pipeline: bool = False) -> Recipe:
         tracks_norms=bool(root["track_grad_norms"]),
         clipping=_clipping(root.child("grad_clipping")),
         loss_scaling=LossScaling(**scaler.settings()) if scaler else None,
-        averaging=Averaging(**ema.settings()) if ema else None,
+        averaging=_averaging(ema, lengths) if ema else None,
         no_decay=no_decay["regex_pattern"] if no_decay else None,
+        no_decay_also=no_decay["also"] if no_decay else (),
+        layer_decay=LayerDecay(layers["decay"], layers["layers"]) if layers else None,
+        allowed=root["allow"] or (),
         strict_sides=tuple(side for side in SIDES if blocks[side]["strict_matching"]),
         shards_state=bool(blocks["dense"]["enable_state_sharding"]),
         half_precision=blocks["dense"]["half_precision"],
@@ -59,6 +63,11 @@ def _count_updates(steps: int, window: int, epochs: int, flushes: bool) -> int:
     return steps // window
 
 
+def _averaging(ema: Section, lengths: tuple[float, float]) -> Averaging:
+    curve = next(iter(varying_of(ema, *lengths).values()), None)
+    return Averaging(**ema.settings(), varying_decay=curve, written=ema)
+
+
 def _clipping(written: Section | None) -> Clipping | None:
     if written is None or (kind := written["clipping_type"].lower()) == "none":
         return None
@@ -67,20 +76,29 @@ def _clipping(written: Section | None) -> Clipping | None:
 
 def _rules(block: Section, side: Side, lengths: tuple[float, float]) -> list[Rule]:
     optimizer, schedule = block.child("optimizer"), schedule_of(block, *lengths)
-    rules, uses = [], Counter[str]()
+    rules, uses, varying = [], Counter[str](), varying_of(block, *lengths)
     for section in rule_sections(block):
         selector = Selector.of(section)
         uses[name := f"{side}/{selector.label}"] += 1
         name = name if uses[name] == 1 else f"{name}#{uses[name]}"
         rule = Rule(name, side, Origin.RULE, selector, written=Written(section))
         if not section["frozen"]:
-            is_own = not section.lacks("learning_rate")
-            rule = inherit(rule, optimizer, schedule_of(section, *lengths) if is_own else schedule)
+            own = schedule_of(section, *lengths) if not section.lacks("learning_rate") else schedule
+            if own and section.has("first_step"):
+                own = replace(own, first_step=section["first_step"])
+            rule = inherit(rule, optimizer, own, varying)
+            clamp = section.child("clamp")
+            rule = replace(
+                rule,
+                varying=tuple((dict(rule.varying) | varying_of(section, *lengths)).items()),
+                frozen_updates=section["frozen_updates"] or 0,
+                frozen_epochs=section["frozen_epochs"] or 0,
+                clamp=Clamp(**clamp.settings()) if clamp else None,
+            )
         rules.append(rule)
     if optimizer:
-        rules.append(
-            inherit(Rule(side, side, Origin.BLOCK, written=Written(block)), None, schedule)
-        )
+        rest = Rule(side, side, Origin.BLOCK, written=Written(block))
+        rules.append(inherit(rest, None, schedule, varying))
     return [_with_update(rule, block) for rule in rules] if side == "sparse" else rules
 
 
@@ -90,8 +108,16 @@ def _with_update(rule: Rule, block: Section) -> Rule:
     return replace(rule, update=update, written=rule.written._replace(update=owner.at("update")))
 
 
-def inherit(rule: Rule, block_optimizer: Section | None, schedule: Schedule | None) -> Rule:
-    """`rule`, with the optimizer of its own section or else its block's, under `schedule`."""
+def inherit(
+    rule: Rule,
+    block_optimizer: Section | None,
+    schedule: Schedule | None,
+    varying: Mapping[str, Schedule],
+) -> Rule:
+    """`rule`, with the optimizer of its own section or else its block's, under `schedule`.
+
+    `varying` are the block's curves.
+    """
     section = rule.written.rule
     optimizer = section.child("optimizer")
     if block_optimizer and section.lacks("optimizer"):
@@ -111,5 +137,16 @@ def inherit(rule: Rule, block_optimizer: Section | None, schedule: Schedule | No
         lr_scale=section.values.get("lr_scale", 1.0),
         schedule=own_schedule or schedule,
         values=tuple(settings.items()),
+        varying=tuple(pair for pair in varying.items() if _inherits_curve(rule, pair[0])),
         written=Written(section, optimizer, schedule),
     )
+
+
+def _inherits_curve(rule: Rule, setting: str) -> bool:
+    """A curve of `lr_scale` comes with the schedule, and any other with the optimizer."""
+    section = rule.written.rule
+    if rule.origin is Origin.BLOCK:
+        return True
+    if setting == "lr_scale":
+        return section.lacks("learning_rate")
+    return section.lacks("optimizer", setting)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from tzopt.diagnostics import listing, nearest
 
@@ -12,12 +13,29 @@ from tzopt.diagnostics import listing, nearest
 _LITERAL_START = re.compile(r"(?P<anywhere>\.[*+])?(?P<text>(?:(?:\w|\\\.)(?![*?{]))*)")
 
 
+class Traits(NamedTuple):
+    """What else a rule may select a parameter by."""
+
+    ndim: int
+    module_types: frozenset[str]
+    """The names of its module's class, and of that one's bases."""
+
+
 class NameIndex:
     """Sorted, so that a rule need only look at the names that start as it does."""
 
-    def __init__(self, names: Iterable[str], paths: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        names: Iterable[str],
+        paths: Iterable[str] = (),
+        traits: Mapping[str, Traits] | None = None,
+    ) -> None:
         """`paths` are names that no pattern takes."""
         self._sorted, self._paths = sorted(set(names)), set(paths)
+        self.traits = traits or {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sorted)
 
     def matching(self, pattern: str) -> list[str]:
         candidates = self._sorted

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import Section, Span
 from tzopt.resolve.rule import Origin, Rule, Side
 
 HalfPrecision = Literal["NATIVE", "MASTER_WEIGHTS", "STOCHASTIC"]
 
 
-# These three have the fields of their messages.
+# These two have the fields of their messages.
 class Clipping(NamedTuple):
     clipping_type: Literal["norm", "value"]
     max_gradient: float
     norm_type: float
     include_tables: bool
     enable_global_grad_clip: bool | None = None
+    per_tensor: bool = False
 
 
 class LossScaling(NamedTuple):
@@ -28,9 +31,34 @@ class LossScaling(NamedTuple):
     min_scale: float
 
 
-class Averaging(NamedTuple):
+class LayerDecay(NamedTuple):
+    decay: float
+    layers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Averaging:
     decay: float
     buffers: bool | None = None
+    start: Literal["FIRST_UPDATE", "INITIAL_WEIGHTS"] = "FIRST_UPDATE"
+    ramp: Literal["NONE", "POWER", "RATIO", "EXPONENTIAL", "DEBIASED"] = "NONE"
+    ramp_size: float = 1
+    ramp_power: float = 2 / 3
+    varying_decay: Schedule | None = None
+    written: Section = field(default_factory=Section, compare=False, repr=False)
+
+    def ramped(self, decay: float, t: int) -> float:
+        """The share that an average keeps, when it has had `t` updates."""
+        k = t + 1
+        if self.ramp == "POWER":
+            return min(decay, 1 - math.pow(1 + t / self.ramp_size, -self.ramp_power))
+        if self.ramp == "RATIO":
+            return min(decay, (1 + k) / (10 + k))
+        if self.ramp == "EXPONENTIAL":
+            return decay * (1 - math.exp(-k / self.ramp_size))
+        if self.ramp == "DEBIASED":
+            return t / k if decay == 1 else decay * (1 - decay**t) / (1 - decay**k)
+        return decay
 
 
 @dataclass(frozen=True)
@@ -53,6 +81,10 @@ class Recipe:
     averaging: Averaging | None = None
     no_decay: tuple[str, ...] | None = None
     """Its patterns; with none, biases and norms are exempt."""
+    no_decay_also: tuple[str, ...] = ()
+    layer_decay: LayerDecay | None = None
+    allowed: tuple[str, ...] = ()
+    """The codes of warnings that are silent."""
     strict_sides: tuple[Side, ...] = ()
     shards_state: bool = False
     half_precision: HalfPrecision | None = None
@@ -79,8 +111,28 @@ class Recipe:
 
     @property
     def is_fitted_to_steps(self) -> bool:
-        schedules = (rule.schedule for rule in self.rules if rule.schedule)
-        return any(not schedule.by_epoch and schedule.fitted_part() for schedule in schedules)
+        return any(not schedule.by_epoch and schedule.fitted_part() for schedule in self.schedules)
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        """Every curve of the run."""
+        of_average = self.averaging.varying_decay if self.averaging else None
+        return [*(s for rule in self.rules for s in rule.schedules), *filter(None, [of_average])]
+
+    @property
+    def needs_epochs(self) -> bool:
+        """Whether the run would be wrong if nothing called `end_epoch()`."""
+        by_epoch = any(schedule.by_epoch and not schedule.is_flat for schedule in self.schedules)
+        return by_epoch or any(rule.frozen_epochs for rule in self.rules)
+
+    @property
+    def plateaus(self) -> list[Schedule]:
+        return [plateau for rule in self.rules for plateau in rule.plateaus]
+
+    @property
+    def metric(self) -> str | None:
+        """The name under which a host finds what to report."""
+        return next(filter(None, (plateau.written["metric"] for plateau in self.plateaus)), None)
 
     @property
     def widens(self) -> bool:

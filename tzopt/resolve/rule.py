@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
@@ -41,6 +42,11 @@ class Written(NamedTuple):
     update: Span = MODEL
 
 
+class Clamp(NamedTuple):
+    min: float | None = None
+    max: float | None = None
+
+
 @dataclass(frozen=True)
 class Rule:
     """How some parameters train."""
@@ -64,6 +70,9 @@ class Rule:
     """That of `custom_type`, if it is not a registered name."""
     update: Update | None = None
     """For tables. None leaves the choice to the plan."""
+    frozen_updates: int = 0
+    frozen_epochs: int = 0
+    clamp: Clamp | None = None
     written: Written = field(default_factory=Written, compare=False, repr=False)
 
     @property
@@ -91,7 +100,7 @@ class Rule:
     @property
     def dense_spec(self) -> DenseSpec:
         assert self.optimizer
-        return DENSE[self.optimizer]
+        return DENSE[self.optimizer].for_values(self.values)
 
     @property
     def sparse_spec(self) -> SparseSpec:
@@ -109,8 +118,29 @@ class Rule:
     @property
     def needs_epochs(self) -> bool:
         """Whether its settings would be wrong if nothing called `end_epoch()`."""
-        schedules = (self.schedule, *dict(self.varying).values())
-        return any(schedule.by_epoch and not schedule.is_flat for schedule in schedules if schedule)
+        return bool(self.frozen_epochs) or any(s.by_epoch and not s.is_flat for s in self.schedules)
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        """Of the rate, and of the other settings."""
+        return [*filter(None, [self.schedule]), *dict(self.varying).values()]
+
+    @property
+    def plateaus(self) -> list[Schedule]:
+        parts = self.schedule.parts() if self.schedule else ()
+        return [part for part in parts if part.spec.follows_reports]
+
+    @property
+    def may_decay(self) -> bool:
+        decays = self.settings.get("weight_decay") or "weight_decay" in dict(self.varying)
+        return not self.frozen and (self.spec.is_plugin or bool(decays))
+
+    def own_value(self, setting: str) -> float | None:
+        """What a curve of this setting starts from. A plugin's default is not known."""
+        value = 1.0 if setting == "lr_scale" else self.settings.get(setting)
+        if setting in ("beta1", "beta2") and isinstance(betas := self.settings.get("betas"), tuple):
+            value = dict(zip(("beta1", "beta2"), betas, strict=False)).get(setting)
+        return value if isinstance(value, int | float) else None
 
     @property
     def optimizer_class(self) -> str:
@@ -121,9 +151,14 @@ class Rule:
             return f"{self.library}.{self.custom_type}"
         return self.custom_type or self.spec.class_path or f"sparse {self.optimizer}"
 
-    def curve(self) -> Curve:
-        """The rate as a function of the update, or with `by_epoch` of the epoch."""
-        return partial(_scaled, (self.schedule or Schedule()).curve(self.lr), self.lr_scale)
+    def curve(self, cuts: Mapping[str, int] | None = None) -> Curve:
+        """The rate as a function of the update, or with `by_epoch` of the epoch.
+
+        It is without a varying `lr_scale`, which may count in the other unit, and `layer_decay`.
+        """
+        schedule = self.schedule or Schedule()
+        schedule = schedule.with_cuts(cuts) if cuts else schedule
+        return partial(_scaled, schedule.curve(self.lr), self.lr_scale)
 
 
 def with_settings(rule: Rule, **settings: Any) -> Rule:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from tzopt.diagnostics import Report, Section, quote
 from tzopt.resolve import patterns
-from tzopt.resolve.name_index import NameIndex
+from tzopt.resolve.name_index import NameIndex, Traits
 
 # Comparing rules takes quadratic time. Past this many, `build` finds the hidden ones by name.
 _MOST_COMPARED = 200
+_TRAITS = ("module_type", "min_ndim", "max_ndim")
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,46 @@ class Selector:
     """Whether each of `names` takes all that is under it, too."""
     parameters: tuple[str, ...] = ()
     """The members of a caller's group."""
+    module_types: tuple[str, ...] = ()
+    min_ndim: int | None = None
+    max_ndim: int | None = None
 
     @classmethod
     def of(cls, rule: Section) -> Selector:
         field = names_field(rule)
-        return cls(rule[field], None if rule[field] else rule["regex_pattern"], field == "module")
+        pattern = None if rule[field] else rule["regex_pattern"]
+        traits = rule["module_type"] or (), rule["min_ndim"], rule["max_ndim"]
+        return cls(rule[field], pattern, field == "module", (), *traits)
 
     @property
     def label(self) -> str:
-        return self.pattern or "+".join(self.names)
+        parts = [self.pattern or "+".join(self.names), "+".join(self.module_types)]
+        if self.min_ndim is not None and self.min_ndim == self.max_ndim:
+            parts.append(f"ndim={self.min_ndim}")
+        else:
+            bounds = {">=": self.min_ndim, "<=": self.max_ndim}
+            parts += (f"ndim{sign}{bound}" for sign, bound in bounds.items() if bound is not None)
+        return ",".join(filter(None, parts))
+
+    @property
+    def asks_traits(self) -> bool:
+        return bool(self.module_types) or (self.min_ndim, self.max_ndim) != (None, None)
 
     def select(self, index: NameIndex) -> list[str]:
         if self.pattern is not None:
-            return index.matching(self.pattern)
-        return [name for given in self.names for name in index.named(given, self.by_module)]
+            found = index.matching(self.pattern)
+        elif self.names or not self.asks_traits:
+            found = [name for given in self.names for name in index.named(given, self.by_module)]
+        else:
+            found = list(index)
+        return [n for n in found if self._fits(index.traits.get(n))] if self.asks_traits else found
+
+    def _fits(self, traits: Traits | None) -> bool:
+        if traits is None or traits.ndim < (self.min_ndim or 0):
+            return False
+        if self.max_ndim is not None and traits.ndim > self.max_ndim:
+            return False
+        return not (self.module_types and traits.module_types.isdisjoint(self.module_types))
 
 
 def names_field(rule: Section) -> str:
@@ -49,13 +76,21 @@ def check_selectors(rules: Sequence[Section], report: Report) -> None:
 
 def _check_selector(rule: Section, report: Report) -> None:
     by_name = names_field(rule)
-    if rule.lacks("regex_pattern", by_name):
+    if rule.lacks("regex_pattern", by_name, *_TRAITS):
         message = f"this rule has neither `regex_pattern` nor `{by_name}`"
         report.add("missing", rule.span, message, "add one, to say what it selects")
     elif rule.has("regex_pattern") and rule.has(by_name):
         message = f"this rule has both `regex_pattern` and `{by_name}`"
         report.add("conflict", rule.at(by_name), message, "keep one, or make two rules")
     check_patterns(rule, report)
+    if rule.has("min_ndim") and rule.has("max_ndim") and rule["min_ndim"] > rule["max_ndim"]:
+        message = "`max_ndim` is below `min_ndim`, so this rule selects nothing"
+        report.add("conflict", rule.at("max_ndim"), message, "swap them")
+    for index, name in enumerate(rule["module_type"] if rule.has("module_type") else ()):
+        if not name.isidentifier():
+            message = f"`module_type` is {quote(name)}, which is not a class's name"
+            help = 'write it without its package, such as "LayerNorm"'
+            report.add("bad-value", rule.at("module_type", index), message, help)
     for index, name in enumerate(rule[by_name] if rule.has(by_name) else ()):
         if not name or "*" in name or name.endswith("."):
             help = "write a whole name, or use `regex_pattern`"
@@ -63,18 +98,18 @@ def _check_selector(rule: Section, report: Report) -> None:
             report.add("bad-value", rule.at(by_name, index), message, help)
 
 
-def check_patterns(section: Section, report: Report) -> None:
-    if not section.has("regex_pattern"):
+def check_patterns(section: Section, report: Report, field: str = "regex_pattern") -> None:
+    if not section.has(field):
         return
-    given = section["regex_pattern"]
+    given = section[field]
     for index, pattern in enumerate([given] if isinstance(given, str) else given):
         if problem := patterns.regex_problem(pattern) if pattern else "it is empty":
             help = "write a Python regular expression that matches whole names"
             if pattern.startswith("*"):
                 help = f"it is a regular expression, not a glob: try {quote('.' + pattern)}"
-            span = section.at("regex_pattern", index)
-            report.add("bad-regex", span, f"`regex_pattern` is not valid: {problem}", help)
-            section.damaged.add("regex_pattern")
+            message = f"`{field}` is not valid: {problem}"
+            report.add("bad-regex", section.at(field, index), message, help)
+            section.damaged.add(field)
 
 
 def _check_hidden_rules(rules: Sequence[Section], report: Report) -> None:
@@ -91,6 +126,8 @@ def _check_hidden_rules(rules: Sequence[Section], report: Report) -> None:
                 f"the first match wins, so put the narrower one before line {hiders[0].span.line}"
             )
             report.add("hidden-rule", rule.at(field), message, help)
+        if not rule.lacks(*_TRAITS):  # it leaves some of those names to later rules
+            continue
         earlier += [(rule, pattern) for pattern in _as_patterns(rule, field, as_earlier=True)]
         del earlier[_MOST_COMPARED:]
 

@@ -29,6 +29,8 @@ def show(config: TrainConfig, format: Format = "text") -> str:
         alpha: 0.99
         eps: 1e-08
         weight_decay: 0.0
+        momentum: 0.0
+        centered: false
       }
       strict_matching: false
       enable_state_sharding: false

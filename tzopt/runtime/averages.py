@@ -13,6 +13,7 @@ from tzopt.model.batches import batches, copy_all, shards, wide_dtype, widened
 from tzopt.model.shards import fits, laid_out
 from tzopt.model.wrappers import unwrappings
 from tzopt.resolve.recipe import Averaging
+from tzopt.runtime.clock import Clock
 from tzopt.runtime.inventory import Inventory
 from tzopt.stateful import CheckpointError, Snapshot, Stateful
 
@@ -37,9 +38,13 @@ class MovingAverage(Stateful):
         dense: Mapping[str, Tensor],
         masters: Mapping[Tensor, Tensor],
         inventory: Inventory,
+        clock: Clock,
     ) -> None:
-        self._decay, self._dense, self._masters = settings.decay, dense, masters
-        self._inventory = inventory
+        self._settings, self._dense, self._masters = settings, dense, masters
+        self._inventory, self._clock = inventory, clock
+        self.varies = settings.varying_decay is not None
+        self.updates = 0
+        """Its own count, which the ramp follows, and a restart of the schedules leaves alone."""
         slots = inventory.floating_buffers() if settings.buffers else {}
         # The average of a mask's infinities would be NaN.
         self._buffers = {name: slot for name, slot in slots.items() if slot.get().isfinite().all()}
@@ -53,10 +58,28 @@ class MovingAverage(Stateful):
     def _live(self) -> dict[str, Tensor]:
         return {**self._dense, **{name: slot.get() for name, slot in self._buffers.items()}}
 
+    def decay(self) -> float:
+        """For the next update, before any ramp."""
+        decay, schedule = self._settings.decay, self._settings.varying_decay
+        return schedule.course(decay)(self._clock.time(schedule.by_epoch)) if schedule else decay
+
+    @property
+    def awaits_initial_weights(self) -> bool:
+        return bool(self._unstarted) and self._settings.start == "INITIAL_WEIGHTS"
+
+    def take_initial_weights(self) -> None:
+        """Just before an update. Those of the buffers are from the build."""
+        self._move({name: self._dense[name] for name in self._dense.keys() & self._unstarted}, 0)
+
     def update(self) -> None:
+        self._move(self._live(), self._settings.ramped(self.decay(), self.updates))
+        self.updates += 1
+
+    def _move(self, live: Mapping[str, Tensor], decay: float) -> None:
+        """An average that has not started copies its weights."""
         starting: dict[Tensor, Tensor] = {}
         moving: dict[Tensor, Tensor] = {}
-        for name, tensor in self._live().items():
+        for name, tensor in live.items():
             source, average = self._masters.get(tensor, tensor), self._averages[name]
             if average.shape != source.shape:  # a buffer that its module has replaced
                 average = torch.empty_like(source)
@@ -69,11 +92,12 @@ class MovingAverage(Stateful):
             copy_all((starting[source] for source in batch), batch)
         for batch in batches(moving):
             averages = shards(moving[source] for source in batch)
-            torch._foreach_lerp_(averages, widened(shards(batch)), 1 - self._decay)
+            torch._foreach_lerp_(averages, widened(shards(batch)), 1 - decay)
         self._unstarted.clear()
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.manifest["ema_unstarted"] = sorted(self._unstarted - self._buffers.keys())
+        snapshot.manifest["ema_updates"] = self.updates
         for name in self._dense:
             snapshot.entries.setdefault(name, {})["ema"] = self._averages[name]
         for name in sorted(self._buffers.keys() - self._unstarted):
@@ -88,6 +112,8 @@ class MovingAverage(Stateful):
         for name, average in saved.items():
             self._averages[name].copy_(laid_out(average, self._averages[name]))
         self._unstarted = self._averages.keys() - saved.keys()
+        manifest = snapshot.manifest
+        self.updates = manifest.get("ema_updates", manifest.get("updates", 0)) if saved else 0
 
     def reset(self, names: Collection[str]) -> None:
         for name, tensor in self._dense.items():

@@ -22,6 +22,9 @@ class Clock(Stateful):
     """Calls to `step()` in all."""
     epochs_are_driven: bool = False
 
+    def time(self, by_epoch: bool) -> int:
+        return self.epoch if by_epoch else self.updates
+
     def restart(self) -> None:
         self.updates = self.epoch = self.steps = 0
 

@@ -66,6 +66,9 @@ class DenseState(Stateful):
         self._moments[parameter] = {
             key: _adopted(value, live.get(key), parameter) for key, value in saved.items()
         }
+        if "step" in live and not self._instance.spec.is_plugin:  # `eps_style` changes its dtype
+            entry = self._moments[parameter]
+            entry["step"] = entry["step"].to(live["step"].dtype)
 
     def reset(self, names: Collection[str]) -> None:
         for parameter in self._instance.owned:

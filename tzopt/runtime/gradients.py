@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tzopt.model.batches import batches, copy_all, shards, wide_copies, wide_dtype
-from tzopt.model.shards import is_half
+from tzopt.model.batches import Flat, batches, copy_all, shards, upload, wide_copies, wide_dtype
+from tzopt.model.shards import is_half, local
 
 
 class Correction(NamedTuple):
@@ -49,17 +49,38 @@ def _multiply(gradients: list[Tensor], factor: Tensor) -> None:
     return None
 
 
+def _multiply_each(gradients: Mapping[Tensor, Tensor], factors: Mapping[Tensor, Tensor]) -> None:
+    """Both are by parameter. A GPU would take a list of single factors one by one."""
+    values = {p: g._values() if g.is_sparse else local(g) for p, g in gradients.items()}
+    by_values = {values[parameter]: factors[parameter] for parameter in gradients}
+    for batch in batches(by_values):
+        own = torch.stack([by_values[tensor] for tensor in batch])
+        if len(batch) == 1 or own.is_cpu:
+            torch._foreach_mul_(batch, own.unbind())
+            continue
+        flat = Flat(batch, wide_dtype(batch[0]))
+        sizes = upload([tensor.numel() for tensor in batch], own.device)
+        flat.values.mul_(own.repeat_interleave(sizes, output_size=len(flat.values)))
+        copy_all(batch, flat.views)
+
+
 class Gradients:
     """The dense ones: each parameter's `.grad`, or its sum over the window."""
 
     def __init__(self, dense: dict[Tensor, Tensor], widens: bool) -> None:
         self.dense, self._correction = dense, Correction()
+        self._own_factors: Mapping[Tensor, Tensor] = {}
         self.deferred = {parameter for parameter in dense if is_half(parameter)} if widens else ()
         """Those that are corrected only once they are in fp32, since unscaling would lose them."""
 
     def correct(self, correction: Correction) -> None:
         self._correction = correction
         correction.apply(g for parameter, g in self.dense.items() if parameter not in self.deferred)
+
+    def correct_each(self, factors: Mapping[Tensor, Tensor]) -> None:
+        """In place of `correct`, with a factor for each parameter."""
+        self._own_factors = factors
+        _multiply_each({p: g for p, g in self.dense.items() if p not in self.deferred}, factors)
 
     def hand_over(self) -> None:
         """Put the sums where an optimizer looks for them."""
@@ -78,4 +99,6 @@ class Gradients:
             if any(self.dense[parameter] is parameter.grad for parameter in batch):
                 wide = wide_copies(wide, like=batch)
             self._correction.apply(wide)
+            if self._own_factors:
+                _multiply_each(dict(zip(batch, wide, strict=True)), self._own_factors)
             yield from zip(batch, wide, strict=True)

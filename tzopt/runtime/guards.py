@@ -41,6 +41,7 @@ class Guards:
             parts.has_just_resumed = False
             self._check_schedules_go_on()
         self._check_overrun()
+        parts.plateaus.check_is_fed()
         if parts.loss_scale:
             if not parts.loss_scale.was_applied:
                 raise RuntimeError(

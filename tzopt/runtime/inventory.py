@@ -13,6 +13,7 @@ from tzopt.diagnostics import mistake
 from tzopt.model.shards import is_dtensor
 from tzopt.model.wrappers import NORMS, BufferSlot, Visit, is_a, reshard, walk
 from tzopt.plan.facts import ParameterFacts
+from tzopt.resolve.name_index import Traits
 from tzopt.runtime.kernels import missing_kernels
 from tzopt.tables.discover import TableFinder, is_sharded_collection
 
@@ -43,6 +44,7 @@ class Inventory:
         self.buffers: dict[BufferSlot, str] = {}
         """Those outside tables, with their names."""
         self.renormalised: list[str] = []
+        self.traits: dict[str, Traits] = {}
         self._names: dict[nn.Parameter, list[str]] = {}
         self._in_norms: set[nn.Parameter] = set()
         finder = TableFinder()
@@ -73,6 +75,9 @@ class Inventory:
                 self.buffers.setdefault(slot, name)
         for name, parameter in visit.parameters():
             self._names.setdefault(parameter, []).append(name)
+            ndim = 0 if nn.parameter.is_lazy(parameter) else parameter.ndim
+            classes = frozenset(cls.__name__ for cls in type(module).__mro__)
+            self.traits[name] = Traits(ndim, classes)
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 self.renormalised.append(name)
             if isinstance(module, NORMS):

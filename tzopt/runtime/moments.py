@@ -35,6 +35,11 @@ class Moments:
         """`make_alone(like, parameters)` is a scratch instance with the options that `like` has."""
         self._optimizer, self._spec, self._group_of = optimizer, spec, group_of
         self._half_precision, self._make_alone = half_precision, make_alone
+        self._switched_on = {
+            id(group): {key: group[key] for key in spec.optional_moments.values() if group.get(key)}
+            for group in optimizer.param_groups
+        }
+        """As at the build, since a curve may take such a setting through 0."""
         self._sketches: dict[tuple[Any, ...], Entry] = {}
         self.is_made_by_class = spec.is_plugin and bool(optimizer.state)
         self.starts_lazily = starts_lazily
@@ -120,6 +125,6 @@ class Moments:
             return self._optimizer.initial_state(parameter, group)
         entry = {"step": torch.zeros((), dtype=torch.float32)} if self._spec.step_bytes else {}
         start, dtype = group.get("initial_accumulator_value", 0), self._dtype(parameter)
-        for key in self._spec.state(group, ()):
+        for key in self._spec.state(group | self._switched_on[id(group)], ()):
             entry[key] = torch.full_like(parameter, start, dtype=dtype)
         return entry

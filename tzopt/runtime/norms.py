@@ -77,8 +77,13 @@ def _measure(shares: Sequence[Share], order: float) -> Tensor:
     return torch.stack([norm.to(norms[0].device) for norm in norms] or [torch.zeros(())])
 
 
+def values_of(gradient: Tensor) -> Tensor:
+    """Those on this rank."""
+    return gradient.coalesce().values() if gradient.is_sparse else local(gradient)
+
+
 def _local_norm(share: Share, order: float) -> Tensor:
-    tensors = (t.coalesce().values() if t.is_sparse else local(t) for t in share.tensors)
+    tensors = map(values_of, share.tensors)
     norms = []
     for batch in batches((tensor for tensor in tensors if tensor.numel()), math.inf):
         dtype = torch.float32 if is_half(batch[0]) else None  # the norm may be out of their range

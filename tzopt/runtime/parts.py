@@ -26,6 +26,7 @@ from tzopt.runtime.loss_scale import LossScale
 from tzopt.runtime.loss_weights import LossWeights
 from tzopt.runtime.master_weights import MasterWeights
 from tzopt.runtime.metrics import LastUpdate
+from tzopt.runtime.plateaus import Plateaus
 from tzopt.runtime.replicas import Replicas
 from tzopt.runtime.sparse_reduction import guard_sparse_gradients
 from tzopt.runtime.state_sharding import StateSharding
@@ -90,12 +91,15 @@ class Parts:
         self.averages = None
         if recipe.averaging:
             self.averages = MovingAverage(
-                recipe.averaging, self.dense, self.masters.copies, inventory
+                recipe.averaging, self.dense, self.masters.copies, inventory, self.clock
             )
         self.tables = TableUpdaters(plan, inventory, self.rules, self.gradient_scale)
         check_sharders(inventory.model, self.tables.assignments, report)
         if self.loss_scale and "torchrec" in sys.modules:
             scale_in_pipelines(inventory.model, self.loss_scale.scale_gradient)
+        self.plateaus = Plateaus(recipe, self.rules, self.clock)
+        for rule in self.rules.values():
+            rule.start_varying()
         self.as_built = [copy.deepcopy(options_of(group)) for group in self.groups]
         """Each group's options as the config gave them, before any scheduler of the user's."""
         self._has_told_of_halves = any(map(is_half, self.dense.values()))
@@ -130,7 +134,7 @@ class Parts:
     def stateful(self) -> list[Stateful]:
         dense = (DenseState(instance, self.names) for instance in self.instances)
         optional: list[Stateful | None] = [self.averages, self.loss_scale]
-        counts = [self.clock, self.skips, self.loss_weights]
+        counts = [self.clock, self.skips, self.loss_weights, self.plateaus]
         tables = TableState(self.tables.updaters)
         return [*counts, tables, *dense, self.masters, *filter(None, optional)]
 
@@ -157,6 +161,8 @@ class Parts:
         found = {f"lr/{name}": rule.rate_to_log() for name, rule in self.rules.items()}
         for name, rule in self.rules.items():
             found |= {f"{setting}/{name}": value for setting, value in rule.scheduled.items()}
+        if self.averages and self.averages.varies:
+            found["decay/ema"] = self.averages.decay()
         return found
 
     def follow_model(self, anyway: bool = False) -> None:
@@ -164,6 +170,7 @@ class Parts:
         have_changed = [instance.follow_model(anyway) for instance in self.instances]
         if any(have_changed) and not self._has_told_of_halves:
             report, facts = Report(), (facts_of(p, (name,)) for name, p in self.dense.items())
+            report.allow(self.recipe.allowed)
             check_native_halves(self.recipe, facts, report)
             self._has_told_of_halves = bool(report.diagnostics)
             report.conclude()
@@ -198,6 +205,9 @@ class Parts:
             "`on_nonfinite`": recipe.on_nonfinite != "APPLY",
             "`track_grad_norms`": recipe.tracks_norms,
             "`half_precision`": recipe.widens,
+            "`frozen_updates` or `frozen_epochs`": any(
+                rule.frozen_updates or rule.frozen_epochs for rule in recipe.rules
+            ),
         }
         return [name for name, is_there in obstacles.items() if is_there]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from dataclasses import replace
 
 import torch.distributed as dist
 
@@ -32,12 +33,23 @@ def _aspects(parts: Parts) -> dict[str, str]:
     recipe, rules = parts.recipe, parts.recipe.rules
     step = (recipe.window, recipe.flushes and recipe.steps, recipe.clipping, recipe.loss_scaling)
     step_too = (recipe.on_nonfinite, recipe.max_skipped_updates, recipe.tracks_norms)
-    state = (recipe.averaging, recipe.half_precision, recipe.rounds_tables_at_random)
+    averaging = recipe.averaging and replace(recipe.averaging, varying_decay=None)
+    state = (averaging, recipe.half_precision, recipe.rounds_tables_at_random)
     return {
-        "their rules": repr(([(r.name, r.selector) for r in rules], recipe.no_decay)),
+        "their rules": repr(
+            (
+                [(r.name, r.selector) for r in rules],
+                recipe.no_decay,
+                recipe.no_decay_also,
+                recipe.layer_decay,
+            )
+        ),
         "their optimizers": repr([(r.optimizer_class, r.lr, r.lr_scale, r.values) for r in rules]),
+        "what they freeze and clamp": repr(
+            [(r.frozen_updates, r.frozen_epochs, r.clamp) for r in rules]
+        ),
         "their schedules, or the `num_steps` that those are fitted to": repr(
-            [str(rule.schedule) for rule in rules]
+            [str(schedule) for schedule in recipe.schedules]
         ),
         "the settings of the step": repr((*step, *step_too, *state, recipe.shards_state)),
         "the updates and epochs that they are at": repr((parts.clock.updates, parts.clock.epoch)),

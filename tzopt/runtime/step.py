@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,10 @@ from torch import Tensor
 
 from tzopt.diagnostics import listing, warn
 from tzopt.model import fsdp
+from tzopt.model.batches import batches
 from tzopt.model.shards import local
+from tzopt.resolve.recipe import Clipping
+from tzopt.runtime.clipping import clamp, norm_of_each
 from tzopt.runtime.gradients import Correction, Gradients
 from tzopt.runtime.metrics import LastUpdate
 from tzopt.runtime.norms import Norms, Share
@@ -101,6 +105,7 @@ def _close_window(parts: Parts, unscale: float) -> None:
         dense = parts.window.sums
     else:
         dense = {p: gradient for p in parts.dense.values() if (gradient := p.grad) is not None}
+    _drop_waiting(parts, dense)
     gradients, divisor = Gradients(dense, parts.recipe.widens), parts.loss_weights.divisor()
     if parts.loss_scale:
         divisor *= parts.loss_scale.scale
@@ -112,6 +117,17 @@ def _close_window(parts: Parts, unscale: float) -> None:
                 instance.step(gradients, parts.clock.updates)
             parts.tables.update(parts.clock.updates)
     _clear_window(parts)
+
+
+def _drop_waiting(parts: Parts, dense: dict[Tensor, Tensor]) -> None:
+    """Drop the gradients of the rules that are frozen for now."""
+    waiting = [rule for rule in parts.rules.values() if rule.is_waiting]
+    for parameter in (p for rule in waiting for group in rule.groups for p in group["params"]):
+        if parameter in dense:
+            parameter.grad = None
+            del dense[parameter]
+    if waiting:
+        parts.tables.discard_waiting()
 
 
 def _prepare(parts: Parts, gradients: Gradients, factor: float) -> bool:
@@ -126,6 +142,10 @@ def _prepare(parts: Parts, gradients: Gradients, factor: float) -> bool:
         parts.loss_scale.record(overflowed=False)
 
     plain = clipped = Correction(factor)
+    if clipping and clipping.clipping_type == "norm" and clipping.per_tensor:
+        _clip_each(parts, gradients, clipping, factor)
+        plain.apply(g for updater in parts.tables.updaters for g in updater.gradients())
+        return True
     if clipping and clipping.clipping_type == "value":
         clipped = Correction(factor, clipping.max_gradient)
     elif clipping and (norm := parts.last.grad_norm) is not None:
@@ -139,12 +159,29 @@ def _prepare(parts: Parts, gradients: Gradients, factor: float) -> bool:
     return True
 
 
+def _clip_each(parts: Parts, gradients: Gradients, clipping: Clipping, factor: float) -> None:
+    factors: dict[Tensor, Tensor] = {}
+    every = []
+    for (_, spread), parameters in parts.dense_shares.items():
+        for batch in batches((p for p in parameters if p in gradients.dense), math.inf):
+            own = [gradients.dense[parameter] for parameter in batch]
+            norms = norm_of_each(own, spread, clipping.norm_type) * factor
+            both = (clipping.max_gradient / (norms + 1e-6)).clamp_(max=1.0).mul_(factor)
+            factors |= zip(batch, both.unbind(), strict=True)
+            every.append(norms)
+    gradients.correct_each(factors)
+    if every:
+        together = torch.cat([norms.to(every[0].device) for norms in every])
+        parts.last.grad_norm = total = torch.linalg.vector_norm(together, clipping.norm_type)
+        parts.norm_watch.note(total)
+
+
 def _measure(parts: Parts, gradients: Gradients, factor: float) -> Norms | None:
     """One pass serves clipping, the check for NaN, and `metrics()`."""
     recipe, clipping = parts.recipe, parts.recipe.clipping
     order = clipping.norm_type if clipping and clipping.clipping_type == "norm" else None
     needs_all = recipe.checks_gradients or recipe.tracks_norms
-    if not (order or needs_all):
+    if not (needs_all or (order and clipping and not clipping.per_tensor)):
         return None
     shares = []
     for (owner, spread), parameters in parts.dense_shares.items():
@@ -185,8 +222,15 @@ def _is_finite(gradient: Tensor) -> bool:
 def _updating(parts: Parts) -> Iterator[None]:
     """Around the optimizers' own steps: all that must come with an update."""
     parts.last.settings = parts.settings()  # which undoes a write that a schedule overrules
+    if parts.averages and parts.averages.awaits_initial_weights:
+        parts.masters.follow_model(parts.dense.values())
+        parts.averages.take_initial_weights()
     parts.is_half_applied = True
     yield
+    for rule in parts.rules.values():
+        if rule.rule.clamp and not rule.is_waiting:
+            weights = (parameter for group in rule.groups for parameter in group["params"])
+            clamp(weights, parts.masters.copies, rule.rule.clamp)
     if parts.averages:
         parts.averages.update()
     parts.inventory.reshard()

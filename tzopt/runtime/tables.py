@@ -102,7 +102,15 @@ class TableUpdaters:
         options = {name: self._current_options(name) for name in self._rules}
         seed = update if self._rounds_at_random else None
         for updater in self.updaters:
-            updater.update(options.get(updater.rule.name, {}), seed)
+            if not self._is_waiting(updater):
+                updater.update(options.get(updater.rule.name, {}), seed)
+
+    def discard_waiting(self) -> None:
+        for updater in filter(self._is_waiting, self.updaters):
+            updater.discard()
+
+    def _is_waiting(self, updater: Updater) -> bool:
+        return updater.rule.name in self._rules and self._rules[updater.rule.name].is_waiting
 
     def steps(self) -> Iterator[tuple[Table, int]]:
         """The counts that we keep. A fused kernel's is on the device."""

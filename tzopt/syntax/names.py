@@ -64,6 +64,25 @@ _ADVICE = {
     "betas": "write `beta1` and `beta2`, each on its own",
     "gradient_clipping": "it is for sparse optimizers; `grad_clipping { }` clips dense gradients",
     "num_training_steps": "set `num_steps` for the run, or the decay's length without the warmup",
+    "min_lr_ratio": "write `segmented_learning_rate { segments { to_factor: 0.1 shape: COSINE } }`",
+    "decay_ratio": (
+        "write `segmented_learning_rate { start: 0 segments { to_factor: 1 size: 100 } segments {} "
+        "segments { to: 0 ratio: 0.2 } }`, which warms up, holds, and decays in the last fifth"
+    ),
+    "one_cycle": (
+        "write `segmented_learning_rate { start_factor: 0.04 segments { to_factor: 1 ratio: 0.3 "
+        "shape: COSINE } segments { to_factor: 4e-6 shape: COSINE } }`"
+    ),
+    "reduce_on_plateau": (
+        "write `plateau_learning_rate { factor: 0.1 patience: 10 }`, and call "
+        "`optimizer.report(metric)`"
+    ),
+}
+_SAME_ADVICE = {
+    **dict.fromkeys(("min_lr_rate", "min_lr_factor", "final_lr_frac"), "min_lr_ratio"),
+    **dict.fromkeys(("wsd", "warmup_stable_decay"), "decay_ratio"),
+    "onecycle": "one_cycle",
+    "reduce_lr_on_plateau": "reduce_on_plateau",
 }
 _CHOICES = {
     "optimizer": ("optimizers", ("optimizer", "optimiser")),
@@ -101,8 +120,9 @@ def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Gu
     for known in names:
         if known.lower() == name.lower():
             return Guess(f"letter case matters: write `{known}`", known)
-    if name in _ADVICE:
-        return Guess(_ADVICE[name])
+    stem = name.removesuffix("_learning_rate").removesuffix("_lr")
+    if advice := _ADVICE.get(_SAME_ADVICE.get(stem, stem)):
+        return Guess(advice)
     for known in _SYNONYMS.get(name, ()):
         if known in names:
             return Guess(f"here it is called `{known}`", known)
@@ -132,7 +152,9 @@ def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Gu
         return Guess("it belongs beside this block, not in it", is_misplaced=True)
     if name == "lr":
         return Guess("it belongs in the optimizer, and the schedule starts from it")
-    return Guess(f"its fields are {listing(names, len(names))}")
+    plain = [field.name for field in descriptor.fields if not field.containing_oneof]
+    choices = "".join(f", and one of the {_CHOICES[oneof.name][0]}" for oneof in descriptor.oneofs)
+    return Guess(f"its fields are {listing(plain, len(plain))}{choices}")
 
 
 def _home(under: schema.Descriptor, name: str) -> str | None:

@@ -69,6 +69,11 @@ def range_of(field: Field) -> str:
     return " and ".join(bounds) or ("at least 0" if field.type == field.TYPE_UINT32 else "")
 
 
+def is_in_range(field: Field, value: float) -> bool:
+    bounds = ((bound.name, limit) for bound, limit in limits_of(field).ListFields())
+    return all(_BOUNDS[name][0](value, limit) for name, limit in bounds if name in _BOUNDS)
+
+
 def _parse(field: Field, scalar: Scalar) -> Any:
     text = scalar.text
     # JSON may quote its numbers and must quote its enums.
@@ -119,11 +124,7 @@ def _hold_to_limits(field: Field, value: float, scalar: Scalar, report: Report) 
         raise BadValue("out-of-range", subject, f"it must be at most {_MAX_COUNT}")
     if not (math.isfinite(value) or (limits.infinite and value == math.inf)):
         raise BadValue("out-of-range", subject, f"it must be a finite number, {range_of(field)}")
-    if (is_count and value < 0) or not all(
-        _BOUNDS[bound.name][0](value, limit)
-        for bound, limit in limits.ListFields()
-        if bound.name in _BOUNDS
-    ):
+    if (is_count and value < 0) or not is_in_range(field, value):
         raise BadValue("out-of-range", subject, f"it must be {range_of(field)}")
     if limits.HasField("usual_max") and value > limits.usual_max:
         help = f"it is rarely above {limits.usual_max:g}"
@@ -144,8 +145,8 @@ def _string(field: Field, scalar: Scalar, report: Report) -> str:
     if choices and scalar.text.lower() not in choices:
         message = f"`{field.name}` is {quote(scalar.text)}"
         raise BadValue("out-of-range", message, f"it must be {range_of(field)}")
-    if field.name == "regex_pattern" and (control := re.search("[\0-\x08]", scalar.text)):
+    if field.name in ("regex_pattern", "also") and (control := re.search("[\0-\x08]", scalar.text)):
         written = "b" if control[0] == "\b" else ord(control[0])
-        message = f"in `regex_pattern`, `\\{written}` is read as a control character"
+        message = f"in `{field.name}`, `\\{written}` is read as a control character"
         report.add("backspace", scalar.span, message, f"double the backslash: `\\\\{written}`")
     return scalar.text

@@ -101,9 +101,9 @@ class Updater:
 
     def evict(self, table: Table, rows: Tensor) -> None:
         """These rows of this rank's shard have gone to other ids."""
-        start = self.rule.settings.get("initial_accumulator_value", 0.0)
         for shard in (shard for shard in self.shards() if shard.table is table):
-            for tensor in shard.state.values():
+            for name, tensor in shard.state.items():
+                start = self.spec.start_of(name, self.rule.settings)
                 tensor.index_fill_(0, rows.to(tensor.device), start)
 
     def shards(self) -> Iterator[Shard]:
@@ -117,9 +117,9 @@ class Updater:
 
     def reset(self, tables: Collection[Table]) -> None:
         """Give these tables the state that a run starts with."""
-        start, wanted = self.rule.settings.get("initial_accumulator_value", 0.0), set(tables)
+        settings, wanted = self.rule.settings, set(tables)
         for shard in self.shards():
             if shard.table in wanted:
-                for tensor in shard.state.values():
-                    tensor.fill_(start)
+                for name, tensor in shard.state.items():
+                    tensor.fill_(self.spec.start_of(name, settings))
         self.set_steps({table: 0 for table in self.tables if table in wanted})

@@ -1,0 +1,51 @@
+"""Lion: every weight moves by the rate, in the direction of a momentum."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from tzopt.algorithms.executor import Operands, State, apply_elementwise
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
+
+
+class Lion(FormulaOptimizer):
+    """An update moves weights w with gradient g by::
+
+        w = (1 - lr * weight_decay) * w - lr * sign(beta1 * m + (1 - beta1) * g)
+        m = beta2 * m + (1 - beta2) * g
+
+    Chen et al., "Symbolic Discovery of Optimization Algorithms", 2023, arXiv:2302.06675.
+    """
+
+    def __init__(
+        self, params: ParamsT, *, lr: float, betas: tuple[float, float], weight_decay: float
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+
+    def _moments(self, param: Tensor, group: Group) -> State:
+        return {"exp_avg": zeros_like(param)}
+
+    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+        (beta1, beta2), lr = group["betas"], float(group["lr"])
+        decay = lr * group["weight_decay"] if group["weight_decay"] else None
+        apply_elementwise(_lion, members, _Scalars(beta1, beta2, lr, decay))
+
+
+class _Scalars(NamedTuple):
+    beta1: float
+    beta2: float
+    rate: float
+    decay: float | None
+
+
+def _lion(w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
+    m = state["exp_avg"]
+    direction = m.lerp(g, 1 - k.beta1).sign_()
+    m.lerp_(g, 1 - k.beta2)
+    if k.decay is not None:
+        w.mul_(1 - k.decay)
+    w.add_(direction, alpha=-k.rate)

@@ -1,0 +1,104 @@
+"""Muon: momentum, made nearly orthogonal for each matrix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from tzopt.algorithms.executor import Operands, State, apply_to_stacks
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
+from tzopt.algorithms.stack import Stack
+
+_COEFFICIENTS, _LEAST_NORM = (3.4445, -4.7750, 2.0315), 1e-7
+
+
+class Muon(FormulaOptimizer):
+    """Equal to `torch.optim.Muon`, but it takes matrices of one shape together, and sharded ones.
+
+    An update moves a matrix w with gradient g by::
+
+        m = momentum * m + (1 - momentum) * g
+        u = newton_schulz(momentum * m + (1 - momentum) * g if nesterov else m)
+        w = (1 - lr * weight_decay) * w - lr * adjustment * u
+
+    `adjust_lr` is "ORIGINAL", for `sqrt(max(1, rows / columns))`, or "MATCH_RMS_ADAMW", for
+    `0.2 * sqrt(max(rows, columns))`.
+
+    Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        *,
+        lr: float,
+        momentum: float,
+        nesterov: bool,
+        ns_steps: int,
+        adjust_lr: str,
+        weight_decay: float,
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps}
+        super().__init__(params, defaults | {"adjust_lr": adjust_lr, "weight_decay": weight_decay})
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        for param in self.param_groups[-1]["params"]:
+            if param.ndim != 2:
+                raise ValueError(
+                    f"Muon takes only matrices, and not a parameter of shape {tuple(param.shape)}: "
+                    "give that another optimizer"
+                )
+
+    def _moments(self, param: Tensor, group: Group) -> State:
+        return {"momentum_buffer": zeros_like(param)}
+
+    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+        lr = float(group["lr"])
+        scalars = _Scalars(
+            momentum=group["momentum"],
+            nesterov=group["nesterov"],
+            iterations=group["ns_steps"],
+            matches_adamw=group["adjust_lr"] == "MATCH_RMS_ADAMW",
+            rate=lr,
+            decay=lr * group["weight_decay"] if group["weight_decay"] else None,
+        )
+        apply_to_stacks(_muon, members, scalars)
+
+
+class _Scalars(NamedTuple):
+    momentum: float
+    nesterov: bool
+    iterations: int
+    matches_adamw: bool
+    rate: float
+    decay: float | None
+
+
+def _muon(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
+    m, (rows, columns) = state["momentum_buffer"].lerp_(g, 1 - k.momentum), stack.shape
+    direction = (g.lerp(m, k.momentum) if k.nesterov else m).bfloat16()
+    update = stack.own_part(_newton_schulz(stack.whole(direction), k.iterations))
+    if k.matches_adamw:
+        adjustment = 0.2 * math.sqrt(max(rows, columns))
+    else:
+        adjustment = math.sqrt(max(1, rows / columns))
+    if k.decay is not None:
+        w.mul_(1 - k.decay)
+    w.add_(update, alpha=-k.rate * adjustment)
+
+
+def _newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
+    """It brings the singular values near 1. Its rounding in bf16 is part of the algorithm."""
+    (a, b, c), is_tall = _COEFFICIENTS, matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if is_tall else matrices
+    x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=_LEAST_NORM))
+    for _ in range(iterations):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x
