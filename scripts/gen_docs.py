@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tzopt import cli
-from tzopt.cli import reference
 from tzopt.cli.chart import Line, Panel
 from tzopt.diagnostics import Source
 from tzopt.plan.trace import RateTrace
 from tzopt.protos.schedule_pb2 import Phase
+from tzopt.resolve import reference
 from tzopt.resolve.read import read
 from tzopt.syntax import schema
 

@@ -1,6 +1,6 @@
 """Runs each page's code blocks in order, in one folder and one namespace.
 
-A block that starts with `# NAME.config` or `# NAME.py` is also saved as that file. A `console`
+A block that starts with `# NAME.config`, `.yaml` or `.py` is also saved as that file. A `console`
 block is a `$ tzopt` command with what it prints, and may be preceded by a config with mistakes.
 """
 
@@ -32,16 +32,16 @@ def test_code_blocks(page, tmp_path, monkeypatch, capsys):
     if any("torchrec" in code for kind, code in blocks if kind == "python"):
         need_torchrec()
     for kind, code in blocks:
-        assert kind in ("textproto", "python", "sh", "console", "text", "yaml", "toml", "json")
-        if name := re.match(r"# (\w+\.(config|py))\n", code):
+        assert kind in ("textproto", "python", "sh", "console", "text", "yaml", "toml", "lua")
+        if name := re.match(r"# (\w+\.(config|yaml|py))\n", code):
             Path(name[1]).write_text(code)
         if kind == "textproto" and not code.startswith("# broken.config"):
-            tzopt.loads(code)
+            tzopt.load(name[1]) if name else tzopt.loads(code)
         elif kind == "python":
             exec(compile(code, str(page), "exec"), namespace)
         elif kind == "sh":
             for line in code.replace("\\\n", "").splitlines():
-                run_line(line)
+                run_line(line, capsys)
         elif kind == "console":
             command, _, printed = code.partition("\n")
             capsys.readouterr()
@@ -51,10 +51,13 @@ def test_code_blocks(page, tmp_path, monkeypatch, capsys):
         dist.destroy_process_group()
 
 
-def run_line(line):
+def run_line(line, capsys):
     if line.startswith("tzopt "):
-        arguments = shlex.split(line.partition(" > ")[0], comments=True)[1:]
-        assert main(arguments) == 0, line
+        command, _, output = line.partition(" > ")
+        capsys.readouterr()
+        assert main(shlex.split(command, comments=True)[1:]) == 0, line
+        if output:
+            Path(output.split()[0]).write_text(capsys.readouterr().out)
     else:
         assert not line or line.startswith(("#", *RUN_ELSEWHERE)), line
 

@@ -233,7 +233,8 @@ def dotted(path):
     return ".".join(field.name for field in path)
 
 
-SETTINGS = [path for path in fields() if not path[-1].message_type]
+# `extends` is gone once a file is read, and has tests of its own.
+SETTINGS = [p for p in fields() if not p[-1].message_type and p[-1].name != "extends"]
 ONEOFS = {
     (path[:-1], path[-1].containing_oneof): None for path in fields() if path[-1].containing_oneof
 }

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -39,7 +38,7 @@ from tzopt.resolve.check_dispatcher import (
 from tzopt.resolve.check_schedules import check_length_is_known, check_schedule
 from tzopt.resolve.fit import schedule_of, varying_of
 from tzopt.resolve.messages import checking
-from tzopt.resolve.name_index import NameIndex
+from tzopt.resolve.name_index import NameIndex, matches
 from tzopt.resolve.patterns import module_pattern
 from tzopt.resolve.rule import Origin, Rule
 from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
@@ -113,7 +112,7 @@ def group_param_by_regex_pattern(
     """The parameters that no pattern matches in full, and those that each is the first to match."""
     remaining, parts = dict(params), []
     for pattern in regex_patterns:
-        taken = list(filter(re.compile(pattern).fullmatch, remaining))
+        taken = matches(pattern, remaining)
         parts.append({name: remaining.pop(name) for name in taken})
         if not taken:
             names = NameIndex(params)

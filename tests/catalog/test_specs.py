@@ -11,7 +11,6 @@ from tzopt.catalog import registry
 from tzopt.catalog.curves import SCHEDULES
 from tzopt.catalog.dense import DENSE
 from tzopt.catalog.sparse import SPARSE
-from tzopt.cli import reference
 from tzopt.protos.optimizer_pb2 import (
     DenseOptimizer,
     PartOptimizer,
@@ -19,6 +18,7 @@ from tzopt.protos.optimizer_pb2 import (
     TableOptimizer,
 )
 from tzopt.protos.schedule_pb2 import Phase
+from tzopt.resolve import reference
 from tzopt.syntax import schema
 
 

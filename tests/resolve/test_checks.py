@@ -51,7 +51,7 @@ MISTAKES = [
     ("conflict", schedule("segmented", "segments { to: 1 } ^segments { to: 0 }"), "only one"),
     ("conflict", schedule("segmented", "segments { to: ^0 shape: EXPONENTIAL }"), "side of 0"),
     ("out-of-range", schedule("segmented", "segments { to: ^-1 }"), "at least 0"),
-    ("no-effect", schedule("segmented", "start: 0.5 segments { shape: ^SQRT }"), "holds"),
+    ("no-effect", schedule("segmented", "start_factor: 0.5 segments { shape: ^SQRT }"), "holds"),
     ("run-length", schedule("segmented", "^segments { to: 0 size: 500 }", RUN), "too long"),
     ("run-length", schedule("segmented", "^segments { to: 0 size: 50 }", RUN), "nothing trains"),
     ("out-of-range", vary('"beta1" segments { to_factor: ^2 }'), "`beta1` to 1.8"),

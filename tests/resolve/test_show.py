@@ -47,7 +47,7 @@ def fill_at_random(message, rng):
     for field in message.DESCRIPTOR.fields:
         is_likely = field.name.endswith(("optimizer", "optimizers", "regex_pattern", "factors"))
         chance = 1 if schema.limits_of(field).needed else 0.55 if is_likely else 0.25
-        if not field.containing_oneof and rng.random() < chance:
+        if not field.containing_oneof and field.name != "extends" and rng.random() < chance:
             set_at_random(message, field, rng)
 
 

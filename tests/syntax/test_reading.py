@@ -63,6 +63,7 @@ def scalars(draw, field):
 def texts(draw, descriptor=schema.ROOT, depth=0):
     """Valid text in every spelling, with values in range, whether or not it makes sense."""
     fields = [f for f in descriptor.fields if depth < 4 or not f.message_type]
+    fields = [f for f in fields if f.name != "extends"]  # which reading resolves
     chosen = st.lists(
         st.sampled_from(fields), max_size=4, unique_by=lambda f: (f.containing_oneof or f).name
     )

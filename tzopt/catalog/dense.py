@@ -9,10 +9,10 @@ from typing import Any
 
 from tzopt.catalog import registry
 from tzopt.catalog.curves import ScheduleSpec
-from tzopt.catalog.literals import parse_params
 from tzopt.catalog.optimizer import ANYWHERE, OptimizerSpec, Settings, Shape
 from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import Report, Section
+from tzopt.literals import parse_params
 
 HALVES = ("torch.bfloat16", "torch.float16")
 

@@ -9,8 +9,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-from tzopt.catalog.literals import parse_params
 from tzopt.diagnostics import Report, Section, listing, mistake, nearest, quote
+from tzopt.literals import parse_params
 
 Kind = Literal["optimizer", "schedule"]
 _Class = TypeVar("_Class", bound=type)

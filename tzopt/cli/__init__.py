@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import re
 import sys
@@ -20,13 +21,18 @@ _COMMANDS = {
     "explain": "say what each rule, and each parameter of a model, will get",
     "plot": "draw every rule's learning rate over the run",
     "show": "print a config as it will be used, with its defaults",
+    "convert": "make a config of a Trainer's arguments, or of EasyRec's",
     "list": "list the optimizers and schedules, or the fields of one",
     "doctor": "check that torch, TorchRec and FBGEMM fit together",
+    "lsp": "serve an editor with diagnostics, quick fixes and completion",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 when all is well, 1 for a bad config, 2 for wrong use."""
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # closed, as by `>&-`; the exit status still counts
+            setattr(sys, stream, io.StringIO())
     arguments = sys.argv[1:] if argv is None else [*argv]  # here, `list` may be the subcommand
     parser = argparse.ArgumentParser(
         prog="tzopt", description="A config compiler for PyTorch and TorchRec optimizers."
@@ -48,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _plain_warnings():
             status: int = options.run(options)
-        sys.stdout.flush()
+        if not sys.stdout.closed:  # pygls closes it
+            sys.stdout.flush()
     except ConfigError as error:
         print(error if error.diagnostics else f"error: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -9,20 +9,17 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import re
-from collections.abc import Iterator
 
+from tzopt.cli.folders import configs_in
 from tzopt.cli.options import add_imports, add_overrides, import_user_module
 from tzopt.diagnostics import Diagnostic, printable, render
 from tzopt.diagnostics.codes import ERRORS, WARNINGS
 from tzopt.resolve.check_dispatcher import check_for_dispatcher
 from tzopt.resolve.read import read
-from tzopt.syntax.files import MAX_BYTES, decode
 from tzopt.terminal import has_colour
 
 EXAMPLE = "tzopt check --strict configs/ train.config"
 
-_TEXT_SUFFIXES = (".config", ".txtpb", ".textproto")
 _COLOURS = {"error": "\x1b[1;31m", "warning": "\x1b[1;33m"}
 
 
@@ -62,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
     for path in options.paths:
         if not os.path.exists(path):
             options.parser.error(f"no such file or folder: {printable(path)}")
-        inside = list(_configs_in(path)) if os.path.isdir(path) else [path]
+        inside = list(configs_in(path)) if os.path.isdir(path) else [path]
         if not inside:
             options.parser.error(f"no *.config file in {printable(path)}")
         files.update(dict.fromkeys(inside))
@@ -84,27 +81,6 @@ def run(options: argparse.Namespace) -> int:
     else:
         _print_text(found, len(files))
     return int(any(d.severity == "error" or options.strict for d in found))
-
-
-def _configs_in(folder: str) -> Iterator[str]:
-    for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(files):
-            path, name = os.path.join(parent, name), name.lower()
-            if name.startswith("."):
-                continue
-            if name.endswith(_TEXT_SUFFIXES) or (name.endswith(".json") and _may_be_ours(path)):
-                yield path
-
-
-def _may_be_ours(path: str) -> bool:
-    """Folders of configs also hold JSON of other kinds, such as a model's or a tokenizer's."""
-    try:
-        with open(path, "rb") as file:
-            text = decode(file.read(MAX_BYTES))
-    except (OSError, UnicodeDecodeError):
-        return True  # so that it is reported
-    return bool(re.search(r"(?i)train_?config|(dense|sparse)_?optimi", text))
 
 
 def _print_text(found: list[Diagnostic], files: int) -> None:

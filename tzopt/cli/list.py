@@ -9,10 +9,10 @@ import argparse
 import re
 
 from tzopt.catalog import registry
-from tzopt.cli import reference
 from tzopt.cli.options import add_imports, import_user_module
-from tzopt.cli.reference import Choice
 from tzopt.diagnostics import ConfigError, listing, nearest, quote
+from tzopt.resolve import reference
+from tzopt.resolve.reference import Choice
 from tzopt.terminal import Screen
 
 EXAMPLE = "tzopt list cosine_annealing"

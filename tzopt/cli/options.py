@@ -40,14 +40,14 @@ def add_imports(parser: argparse.ArgumentParser) -> None:
 
 def add_run_length(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--steps", type=_count, metavar="N", help="the run's calls to step(); replaces `num_steps`"
+        "--steps", type=count, metavar="N", help="the run's calls to step(); replaces `num_steps`"
     )
     parser.add_argument(
-        "--epochs", type=_count, metavar="N", help="the run's epochs; replaces `num_epochs`"
+        "--epochs", type=count, metavar="N", help="the run's epochs; replaces `num_epochs`"
     )
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     try:
         number = float(text)
     except ValueError:
@@ -75,6 +75,12 @@ def load_recipe(path: str, options: argparse.Namespace) -> Recipe:
         if error.__cause__:
             raise
         raise ConfigError(f"{error}; here, pass `--import MODULE`", error.diagnostics) from error
+
+
+def print_config(text: str) -> None:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8")  # as configs are read, whatever the locale
+    sys.stdout.write(text)
 
 
 def import_user_module(name: str) -> ModuleType:

@@ -6,9 +6,8 @@ The output loads again and trains the same, so it is the record of a run and the
 from __future__ import annotations
 
 import argparse
-import sys
 
-from tzopt.cli.options import add_overrides
+from tzopt.cli.options import add_overrides, print_config
 from tzopt.resolve.read import load
 from tzopt.resolve.show import show
 
@@ -22,8 +21,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    text = show(load(options.path, options.overrides), options.format)
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(encoding="utf-8")  # as configs are read, whatever the locale
-    print(text, end="")
+    print_config(show(load(options.path, options.overrides), options.format))
     return 0

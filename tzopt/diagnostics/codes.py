@@ -10,4 +10,5 @@ WARNINGS = (
     *("unknown-setting", "default-lr", "unlikely-value", "no-effect", "run-length", "above-lr"),
     *("hidden-rule", "octal", "backspace", "wasted-state", "unseen-plugin", "changed-meaning"),
     *("no-match", "upstream-fault", "rounds-away", "unaveraged", "left-to-trainer"),
+    "inexact",
 )

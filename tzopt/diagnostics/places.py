@@ -37,6 +37,12 @@ class Span(NamedTuple):
     def column(self) -> int:
         return self.start - self.source.text.rfind("\n", 0, self.start)
 
+    def seen_from(self, other: Span) -> str:
+        """This place in words, for a diagnostic that stands at `other`."""
+        if self.source.path == other.source.path:
+            return f"line {self.line}"
+        return f"line {self.line} of {self.source.path}"
+
 
 MODEL = Source("<model>").span()
 """The place of a mistake that is in the model or the order of calls, and in no line of a config."""

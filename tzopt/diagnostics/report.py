@@ -24,6 +24,11 @@ class Report:
         self._most = most
         self._severity: str | None = None
         self._allowed: set[str] = set()
+        self._chains: dict[str, str] = {}
+
+    def note_chain(self, paths: list[str]) -> None:
+        """From now on, a mistake in the last of these files says how it was reached."""
+        self._chains[paths[-1]] = f" ({' extends '.join(paths)})"
 
     def allow(self, codes: Iterable[str]) -> None:
         """Drop the warnings of these codes, past and future."""
@@ -41,6 +46,7 @@ class Report:
         self._severity = None
 
     def add(self, code: str, span: Span, message: str, help: str) -> None:
+        help += self._chains.get(span.source.path, "")
         if len(self._found) == self._most:
             self.abandon("too-many", span, "too many mistakes to go on", "mend those above first")
         # What several rules inherit is checked once for each, but reported once.

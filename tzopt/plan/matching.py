@@ -8,6 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from tzopt.diagnostics import Report, listing, nearest, quote
+from tzopt.diagnostics.report import blaming
 from tzopt.resolve.name_index import NameIndex, Traits
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule, Side
@@ -42,7 +43,9 @@ def match(
     block = recipe.block(side)
     matches: defaultdict[str, list[Rule]] = defaultdict(list)
     for rule in rules:
-        for name in dict.fromkeys(rule.selector.select(names)):
+        with blaming(rule.written.rule.at("regex_pattern")):
+            selected = rule.selector.select(names)
+        for name in dict.fromkeys(selected):
             matches[name].append(rule)
     rest = block and Owner(block, "no rule selects it, so it follows the block")
     own_matches: list[Mapping[str, list[Rule]]] = [matches] * len(aliases)

@@ -49,7 +49,8 @@ def step_notes(recipe: Recipe) -> Iterator[str]:
         yield f"{whose} are clipped to {how} of {clipping.max_gradient:g}"
     if recipe.no_decay is not None:
         also = f", and {listing(recipe.no_decay_also)}" if recipe.no_decay_also else ""
-        yield f"weight decay passes over {listing(recipe.no_decay) or 'biases and norms'}{also}"
+        usual = "what Trainer exempts" if recipe.no_decay_like_trainer else "biases and norms"
+        yield f"weight decay passes over {listing(recipe.no_decay) or usual}{also}"
     if layers := recipe.layer_decay:
         yield f"each block of {listing(layers.layers)} has {layers.decay:g} of the next one's rate"
     if recipe.plateaus:

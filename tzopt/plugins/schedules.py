@@ -10,10 +10,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from tzopt.catalog import registry
 from tzopt.catalog.curves import Curve
-from tzopt.catalog.literals import parse_params
 from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import mistake, quote
 from tzopt.diagnostics.report import blaming
+from tzopt.literals import parse_params
 
 
 class BaseLR(LRScheduler):

@@ -411,12 +411,14 @@ class EMAConfig(_message.Message):
     def __init__(self, decay: _Optional[float] = ..., buffers: bool = ..., start: _Optional[_Union[EMAConfig.Start, str]] = ..., ramp: _Optional[_Union[EMAConfig.Ramp, str]] = ..., ramp_size: _Optional[float] = ..., ramp_power: _Optional[float] = ..., vary: _Optional[_Iterable[_Union[_schedule_pb2.Vary, _Mapping]]] = ...) -> None: ...
 
 class NoDecay(_message.Message):
-    __slots__ = ("regex_pattern", "also")
+    __slots__ = ("regex_pattern", "also", "like_trainer")
     REGEX_PATTERN_FIELD_NUMBER: _ClassVar[int]
     ALSO_FIELD_NUMBER: _ClassVar[int]
+    LIKE_TRAINER_FIELD_NUMBER: _ClassVar[int]
     regex_pattern: _containers.RepeatedScalarFieldContainer[str]
     also: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, regex_pattern: _Optional[_Iterable[str]] = ..., also: _Optional[_Iterable[str]] = ...) -> None: ...
+    like_trainer: bool
+    def __init__(self, regex_pattern: _Optional[_Iterable[str]] = ..., also: _Optional[_Iterable[str]] = ..., like_trainer: bool = ...) -> None: ...
 
 class FusedSGDOptimizer(_message.Message):
     __slots__ = ("lr", "gradient_clipping", "max_gradient")

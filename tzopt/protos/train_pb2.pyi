@@ -26,7 +26,7 @@ SKIP: OnNonfinite
 RAISE: OnNonfinite
 
 class TrainConfig(_message.Message):
-    __slots__ = ("sparse_optimizer", "dense_optimizer", "num_steps", "num_epochs", "gradient_accumulation_steps", "grad_clipping", "grad_scaler", "partial_window", "on_nonfinite", "max_skipped_updates", "track_grad_norms", "allow")
+    __slots__ = ("sparse_optimizer", "dense_optimizer", "num_steps", "num_epochs", "gradient_accumulation_steps", "grad_clipping", "grad_scaler", "partial_window", "on_nonfinite", "max_skipped_updates", "track_grad_norms", "allow", "extends")
     SPARSE_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     DENSE_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,7 @@ class TrainConfig(_message.Message):
     MAX_SKIPPED_UPDATES_FIELD_NUMBER: _ClassVar[int]
     TRACK_GRAD_NORMS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_FIELD_NUMBER: _ClassVar[int]
+    EXTENDS_FIELD_NUMBER: _ClassVar[int]
     sparse_optimizer: _optimizer_pb2.SparseOptimizer
     dense_optimizer: _optimizer_pb2.DenseOptimizer
     num_steps: int
@@ -51,7 +52,8 @@ class TrainConfig(_message.Message):
     max_skipped_updates: int
     track_grad_norms: bool
     allow: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, sparse_optimizer: _Optional[_Union[_optimizer_pb2.SparseOptimizer, _Mapping]] = ..., dense_optimizer: _Optional[_Union[_optimizer_pb2.DenseOptimizer, _Mapping]] = ..., num_steps: _Optional[int] = ..., num_epochs: _Optional[int] = ..., gradient_accumulation_steps: _Optional[int] = ..., grad_clipping: _Optional[_Union[GradClipping, _Mapping]] = ..., grad_scaler: _Optional[_Union[GradScaler, _Mapping]] = ..., partial_window: _Optional[_Union[PartialWindow, str]] = ..., on_nonfinite: _Optional[_Union[OnNonfinite, str]] = ..., max_skipped_updates: _Optional[int] = ..., track_grad_norms: bool = ..., allow: _Optional[_Iterable[str]] = ...) -> None: ...
+    extends: str
+    def __init__(self, sparse_optimizer: _Optional[_Union[_optimizer_pb2.SparseOptimizer, _Mapping]] = ..., dense_optimizer: _Optional[_Union[_optimizer_pb2.DenseOptimizer, _Mapping]] = ..., num_steps: _Optional[int] = ..., num_epochs: _Optional[int] = ..., gradient_accumulation_steps: _Optional[int] = ..., grad_clipping: _Optional[_Union[GradClipping, _Mapping]] = ..., grad_scaler: _Optional[_Union[GradScaler, _Mapping]] = ..., partial_window: _Optional[_Union[PartialWindow, str]] = ..., on_nonfinite: _Optional[_Union[OnNonfinite, str]] = ..., max_skipped_updates: _Optional[int] = ..., track_grad_norms: bool = ..., allow: _Optional[_Iterable[str]] = ..., extends: _Optional[str] = ...) -> None: ...
 
 class GradClipping(_message.Message):
     __slots__ = ("clipping_type", "max_gradient", "norm_type", "enable_global_grad_clip", "include_tables", "per_tensor")

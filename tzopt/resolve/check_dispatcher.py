@@ -16,7 +16,7 @@ from tzopt.syntax import schema
 USE_BUILD = "use `tzopt.build(config, model)`, which applies it"
 ACCUMULATOR = "initial_accumulator_value"
 
-_ONLY_DESCRIBE_THE_RUN = ("num_steps", "num_epochs", "allow", "extends")
+_ONLY_DESCRIBE_THE_RUN = ("num_steps", "num_epochs", "allow")
 
 
 def check_for_dispatcher(recipe: Recipe, report: Report) -> None:

@@ -148,6 +148,9 @@ def _check_decay_is_used(block: Section, rules: Sequence[Rule], report: Report) 
     if no_decay := block.child("no_decay"):
         check_patterns(no_decay, report)
         check_patterns(no_decay, report, "also")
+        if no_decay["like_trainer"] and no_decay.has("regex_pattern"):
+            message = "`like_trainer` and `regex_pattern` both replace the default"
+            report.add("conflict", no_decay.at("regex_pattern"), message, "add patterns in `also`")
         if not (block.damaged or any(map(_may_decay, rules))):
             message = "`no_decay` does nothing while `weight_decay` is 0 everywhere"
             report.add("no-effect", no_decay.span, message, "set `weight_decay`, or remove it")

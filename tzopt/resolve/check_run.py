@@ -13,6 +13,7 @@ from tzopt.resolve.fit import schedule_of
 from tzopt.resolve.inherit import SIDES
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin
+from tzopt.resolve.selector import check_size_of_patterns
 from tzopt.syntax import schema
 from tzopt.syntax.files import FIRST_STEP
 
@@ -20,6 +21,11 @@ from tzopt.syntax.files import FIRST_STEP
 def check_recipe(recipe: Recipe, report: Report) -> None:
     root = recipe.written
     report.allow(recipe.allowed)
+    if root.has("extends"):  # reading a file takes it out
+        message = "only a file can have `extends`, since the path is relative to it"
+        help = "write it in a file, and read that with `tzopt.load`"
+        report.abandon("unsupported", root.at("extends"), message, help)
+    check_size_of_patterns(root, report)
     if root.lacks(*schema.BLOCKS):
         message = "there is neither a `dense_optimizer` nor a `sparse_optimizer`"
         report.add("missing", root.span, message, FIRST_STEP)

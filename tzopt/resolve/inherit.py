@@ -46,6 +46,7 @@ def resolve(root: Section, is_pipeline: bool = False) -> Recipe:
         averaging=_averaging(ema, lengths) if ema else None,
         no_decay=no_decay["regex_pattern"] if no_decay else None,
         no_decay_also=no_decay["also"] if no_decay else (),
+        no_decay_like_trainer=bool(no_decay and no_decay["like_trainer"]),
         layer_decay=LayerDecay(layers["decay"], layers["layers"]) if layers else None,
         allowed=root["allow"] or (),
         strict_sides=tuple(side for side in SIDES if blocks[side]["strict_matching"]),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,7 +34,8 @@ def as_text(message: Message, field: str | None = None) -> str:
 def whole_config_text(config: object) -> str:
     if not isinstance(config, Message):
         kind = type(config).__name__
-        raise TypeError(f"expected a config message, not a {kind}: read it with tzopt.load(path)")
+        reader = "tzopt.loads(mapping)" if isinstance(config, Mapping) else "tzopt.load(path)"
+        raise TypeError(f"expected a config message, not a {kind}: read it with {reader}")
     if config.DESCRIPTOR.name in ("DenseOptimizer", "SparseOptimizer"):
         raise TypeError(f"expected the whole config, not its {config.DESCRIPTOR.name}")
     is_foreign = config.DESCRIPTOR.name == "TrainConfig" and not isinstance(config, TrainConfig)

@@ -3,14 +3,31 @@
 from __future__ import annotations
 
 import re
+import time
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from tzopt.diagnostics import listing, nearest
+from tzopt.diagnostics import listing, mistake, nearest, quote
 
 # The plain text that a pattern starts with, perhaps after `.*`.
 _LITERAL_START = re.compile(r"(?P<anywhere>\.[*+])?(?P<text>(?:(?:\w|\\\.)(?![*?{]))*)")
+_MOST_SECONDS = 2
+
+
+def matches(pattern: str, names: Iterable[str], anywhere: bool = False) -> list[str]:
+    """The names that it matches in full. A pattern that backtracks without end is refused."""
+    import regex  # which, unlike `re`, can give up
+
+    compiled = regex.compile(pattern)
+    match = compiled.search if anywhere else compiled.fullmatch
+    deadline = time.thread_time() + _MOST_SECONDS
+    try:
+        return [n for n in names if match(n, timeout=max(deadline - time.thread_time(), 0))]
+    except TimeoutError:
+        message = f"the pattern {quote(pattern)} takes more than {_MOST_SECONDS} s to match"
+        help = r"take out a repeat inside a repeat: write `[\w.]+` for `(\w+\.?)+`"
+        raise mistake("bad-regex", message, help) from None
 
 
 class Traits(NamedTuple):
@@ -45,7 +62,7 @@ class NameIndex:
                 candidates = [name for name in candidates if text in name]
             else:
                 candidates = self._starting(text)
-        return list(filter(re.compile(pattern).fullmatch, candidates))
+        return matches(pattern, candidates)
 
     def named(self, given: str, is_module: bool) -> list[str]:
         """The name itself, and for a module all under it."""
@@ -57,7 +74,7 @@ class NameIndex:
     def near(self, wanted: str, is_pattern: bool = False, modules: bool = False) -> str:
         """Advice for a name or pattern that matches nothing."""
         names = self._sorted
-        if is_pattern and (inside := list(filter(re.compile(wanted).search, names))):
+        if is_pattern and (inside := matches(wanted, names, anywhere=True)):
             return f"a pattern must match the whole name; it is found inside {listing(inside, 3)}"
         if modules:
             names = sorted({n[: dot.start()] for n in names for dot in re.finditer(r"\.|$", n)})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from fnmatch import fnmatchcase
@@ -10,6 +11,16 @@ from functools import lru_cache
 _PLAIN_PIECE = re.compile(r"\.\*|\\\.|[\w./-](?![*+?{])")
 _ANYTHING = "\0"
 _MAX_LENGTH = 100_000
+_WIDE_RANGE = re.compile(r"-(?:[^\0-\xff]|\\[uUN])")
+_COUNT = re.compile(r"(\)?)\{(\d{1,9})")
+_MAX_REPEATS = 100_000
+MAX_COST = 1_000_000
+
+
+def cost(pattern: str) -> int:
+    """About the microseconds that Python takes to compile it: it walks through each range."""
+    pattern = pattern[:_MAX_LENGTH]  # a longer one is not compiled
+    return len(pattern) + 20 * pattern.count("-") + 5000 * len(_WIDE_RANGE.findall(pattern))
 
 
 def regex_problem(pattern: str) -> str | None:
@@ -21,7 +32,16 @@ def regex_problem(pattern: str) -> str | None:
             re.compile(pattern)
     except (re.error, OverflowError, RecursionError, ValueError) as error:
         return str(error)[:100]
+    if _repeats(pattern) > _MAX_REPEATS:
+        return f"it repeats something more than {_MAX_REPEATS:,} times"
     return None
+
+
+def _repeats(pattern: str) -> int:
+    """At most how many pieces its counted repeats come to, which the matcher writes out."""
+    counts = [(is_group, int(count)) for is_group, count in _COUNT.findall(pattern)]
+    of_groups = math.prod(count for is_group, count in counts if is_group and count)
+    return of_groups * max(1, sum(count for is_group, count in counts if not is_group))
 
 
 def module_pattern(module: str) -> str:

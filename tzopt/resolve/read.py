@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tzopt.diagnostics import ConfigError, Diagnostic, Report, Source
 from tzopt.protos.train_pb2 import TrainConfig
@@ -15,8 +15,12 @@ from tzopt.resolve.inherit import resolve
 from tzopt.resolve.recipe import Recipe
 from tzopt.syntax import files
 from tzopt.syntax.bind import bind
+from tzopt.syntax.extends import OpenBase, flatten
+from tzopt.syntax.tree import Braces
 
 Path = str | os.PathLike[str]
+Origin = Path | Source | Mapping[str, Any]
+Overrides = Iterable[str] | Mapping[str, Any]
 
 _MOST_DIAGNOSTICS = 100
 
@@ -29,48 +33,66 @@ class Reading(NamedTuple):
     report: Report
 
 
-def load(path: Path, overrides: Iterable[str] = ()) -> TrainConfig:
+def load(path: Path, overrides: Overrides = ()) -> TrainConfig:
     """Read and check a config file: a `TrainConfig` or a TorchEasyRec pipeline, as text or JSON.
 
-    Each override is `path.to.field=value`. Raises `ConfigError` with every mistake, and gives a
-    `ConfigWarning` for what is only unlikely.
+    `overrides` are texts of the form `path.to.field=value`, or a mapping. Raises `ConfigError` with
+    every mistake, and gives a `ConfigWarning` for what is only unlikely.
     """
+    if isinstance(path, Mapping):
+        raise TypeError("`tzopt.load` takes a path: read a mapping with `tzopt.loads`")
     return _accept(read(path, overrides))
 
 
-def loads(text: str, overrides: Iterable[str] = ()) -> TrainConfig:
-    """As `load`, from text.
+def loads(text: str | Mapping[str, Any], overrides: Overrides = ()) -> TrainConfig:
+    """As `load`, from text, a dict or an OmegaConf node. It reads no file, so has no `extends`.
 
     >>> loads("dense_optimizer { adam_optimizer { lr: 0.1 } }", ["num_steps=50"]).num_steps
     50
+    >>> loads({"dense_optimizer": {"adam_optimizer": {"lr": 0.1}}}, {"num_steps": 50}).num_steps
+    50
     """
-    return _accept(read(Source("<string>", text), overrides))
+    origin = text if isinstance(text, Mapping) else Source("<string>", text)
+    return _accept(read(origin, overrides, open_base=None))
 
 
-def check(path: Path, overrides: Iterable[str] = ()) -> list[Diagnostic]:
+def check(path: Path, overrides: Overrides = ()) -> list[Diagnostic]:
     """Every mistake in a config file. A bad file never raises."""
     return read(path, overrides).report.diagnostics
 
 
 def read(
-    origin: Path | Source,
-    overrides: Iterable[str] = (),
+    origin: Origin,
+    overrides: Overrides = (),
     extra_checks: Iterable[Callable[[Recipe, Report], None]] = (),
+    open_base: OpenBase | None = files.open_source,
 ) -> Reading:
     config, recipe, report = TrainConfig(), Recipe(), Report(_MOST_DIAGNOSTICS)
     with suppress(ConfigError):  # the report says why it was abandoned
-        source = origin if isinstance(origin, Source) else files.open_source(origin, report)
-        tree = files.scan(source, report)
-        ours = files.train_config(tree, report)
-        for number, text in enumerate([overrides] if isinstance(overrides, str) else overrides, 1):
-            from tzopt.syntax.override import apply_override
+        tree, is_pipeline = _tree_of(origin, open_base, report)
+        if overrides:
+            from tzopt.syntax.override import apply_overrides
 
-            apply_override(ours, Source(f"<override {number}>", text, is_override=True), report)
-        recipe = resolve(bind("train_config", ours, config, report), ours is not tree)
+            apply_overrides(tree, overrides, report)
+        recipe = resolve(bind("train_config", tree, config, report), is_pipeline)
         check_recipe(recipe, report)
         for extra_check in extra_checks:
             extra_check(recipe, report)
     return Reading(config, recipe, report)
+
+
+def _tree_of(origin: Origin, open_base: OpenBase | None, report: Report) -> tuple[Braces, bool]:
+    if isinstance(origin, Mapping):
+        from tzopt.syntax.scan_mapping import scan_mapping
+
+        whole = scan_mapping(origin, report)
+    else:
+        source = origin if isinstance(origin, Source) else files.open_source(origin, report)
+        if open_base:
+            return flatten(source, open_base, report)
+        whole = files.scan(source, report)
+    ours = files.train_config(whole, report)
+    return ours, ours is not whole
 
 
 def _accept(reading: Reading) -> TrainConfig:

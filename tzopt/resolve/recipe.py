@@ -82,6 +82,7 @@ class Recipe:
     no_decay: tuple[str, ...] | None = None
     """Its patterns; with none, biases and norms are exempt."""
     no_decay_also: tuple[str, ...] = ()
+    no_decay_like_trainer: bool = False
     layer_decay: LayerDecay | None = None
     allowed: tuple[str, ...] = ()
     """The codes of warnings that are silent."""

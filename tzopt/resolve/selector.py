@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from tzopt.diagnostics import Report, Section, quote
 from tzopt.resolve import patterns
 from tzopt.resolve.name_index import NameIndex, Traits
+from tzopt.syntax.schema import BLOCKS
 
 # Comparing rules takes quadratic time. Past this many, `build` finds the hidden ones by name.
 _MOST_COMPARED = 200
@@ -98,6 +100,20 @@ def _check_selector(rule: Section, report: Report) -> None:
             report.add("bad-value", rule.at(by_name, index), message, help)
 
 
+def check_size_of_patterns(root: Section, report: Report) -> None:
+    """Before any is compiled, since that is what takes the time."""
+    blocks = [block for name in BLOCKS if (block := root.child(name))]
+    sections = [s for block in blocks for group in block.children.values() for s in group]
+    cost = 0
+    for section, field in product(sections, ("regex_pattern", "also")):
+        given = section[field] or ()
+        cost += sum(map(patterns.cost, [given] if isinstance(given, str) else given))
+        if cost > patterns.MAX_COST:
+            message = "the patterns of this config would take too long to compile"
+            help = "use fewer or shorter ones, and no wide ranges of characters"
+            report.abandon("bad-regex", section.at(field), message, help)
+
+
 def check_patterns(section: Section, report: Report, field: str = "regex_pattern") -> None:
     if not section.has(field):
         return
@@ -122,9 +138,8 @@ def _check_hidden_rules(rules: Sequence[Section], report: Report) -> None:
         hiders = [next((r for r, p in earlier if patterns.covers(p, mine)), None) for mine in own]
         if all(hiders) and hiders[0]:
             message = f"an earlier rule takes all that `{field}` {quote(rule[field])} selects"
-            help = (
-                f"the first match wins, so put the narrower one before line {hiders[0].span.line}"
-            )
+            hider = hiders[0].span.seen_from(rule.span)
+            help = f"the first match wins, so put the narrower one before {hider}"
             report.add("hidden-rule", rule.at(field), message, help)
         if not rule.lacks(*_TRAITS):  # it leaves some of those names to later rules
             continue

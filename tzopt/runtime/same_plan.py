@@ -41,6 +41,7 @@ def _aspects(parts: Parts) -> dict[str, str]:
                 [(r.name, r.selector) for r in rules],
                 recipe.no_decay,
                 recipe.no_decay_also,
+                recipe.no_decay_like_trainer,
                 recipe.layer_decay,
             )
         ),

@@ -83,7 +83,7 @@ def _bind_value(
 
 
 def _report_duplicate(first: Entry, second: Entry, report: Report) -> None:
-    earlier = f"line {first.span.line}"
+    earlier = first.span.seen_from(second.span)
     if first.name == second.name:
         message, help = f"`{second.name}` is given twice", f"keep this one or that on {earlier}"
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Container
 
 from tzopt.diagnostics import Report, Source, nearest, quote
 from tzopt.syntax import schema
@@ -19,6 +20,11 @@ _PIPELINE_KEYS = ("train_config", "trainConfig")
 _OUR_KEYS = {name for field in schema.ROOT.fields for name in (field.name, field.json_name)}
 _WANTED = {*_PIPELINE_KEYS, *_OUR_KEYS}
 _YAML = r"\A---|^\w+:[ \t]*(#.*)?\n\s+(- |[\w-]+:\s)"
+_TRAINER_ARGUMENT = (
+    r'(?:^|")(?:learning_rate"?: *"?[\d.]|'
+    r'(?:lr_scheduler_type|num_train_epochs|model_name_or_path|per_device_train_batch_size)"?:)'
+)
+_MAX_ESCAPES = 1_000_000  # the scanners' patterns keep memory for each
 _TOO_LARGE = f"larger than {MAX_BYTES >> 20} MiB", "check that this is a config"
 _BINARY = "this is a binary file", "save it as text: protobuf's text format, or JSON"
 
@@ -50,24 +56,44 @@ def open_source(path: str | os.PathLike[str], report: Report) -> Source:
 
 
 def scan(source: Source, report: Report) -> Braces:
-    """The tree of a text in protobuf's format or in JSON."""
+    """The tree of a config in protobuf's format or in JSON."""
+    _refuse_trainer_arguments(source, report)
+    return scan_any(source, report, _WANTED)
+
+
+def scan_any(source: Source, report: Report, wanted: Container[str] | None) -> Braces:
+    """The same for any such text. Of its top-level blocks, the `wanted` are filled, or all."""
     text, nowhere = source.text, Source(source.path).span()
     if len(text) > MAX_BYTES:
         report.abandon("too-large", nowhere, *_TOO_LARGE)
     if "\0" in text:
         report.abandon("wrong-format", nowhere, *_BINARY)
+    if text.count("\\") > _MAX_ESCAPES:
+        message = f"more than {_MAX_ESCAPES:,} backslashes"
+        report.abandon("too-large", nowhere, message, "check that this is a config")
     first = text.lstrip()[:1]
     if first == "{" or (source.path.lower().endswith(".json") and first in ("[", "/", '"')):
         from tzopt.syntax.scan_json import scan_json
 
-        return scan_json(source, report, _WANTED)
+        return scan_json(source, report, wanted)
     if yaml := re.search(_YAML, text[:4096], re.MULTILINE):
         help = "write protobuf's text format: `dense_optimizer { adam_optimizer { lr: 0.001 } }`"
+        help += "; `tzopt convert` reads a Trainer's YAML"
         report.abandon("wrong-format", source.span(yaml.start()), "this looks like YAML", help)
-    tree = scan_text(source, report, _WANTED)
+    tree = scan_text(source, report, wanted)
     if not tree.entries and not report.diagnostics:
         report.abandon("missing", source.span(), "the config is empty", FIRST_STEP)
     return tree
+
+
+def _refuse_trainer_arguments(source: Source, report: Report) -> None:
+    text = source.text
+    if any(word in text for word in ("_optimizer", "Optimizer", "extends", *_PIPELINE_KEYS)):
+        return
+    if found := re.search(_TRAINER_ARGUMENT, text[:65536], re.MULTILINE):
+        message = "this looks like a Trainer's arguments, in YAML or JSON"
+        help = "make a config of it with `tzopt convert`"
+        report.abandon("wrong-format", source.span(found.start()), message, help)
 
 
 def train_config(tree: Braces, report: Report) -> Braces:
@@ -96,7 +122,7 @@ def _explain_foreign(ours: Braces, report: Report) -> None:
     for entry in ours.entries[:200]:
         if snake_case(entry.name) == "optimizer_config":
             message = "`optimizer_config` is from EasyRec (TensorFlow), not TorchEasyRec"
-            help = "write `sparse_optimizer { ... }` and `dense_optimizer { ... }` instead"
+            help = "`tzopt convert` makes a `sparse_optimizer` and a `dense_optimizer` of it"
             report.abandon("wrong-format", entry.span, message, help)
         if entry.name not in _PIPELINE_KEYS and nearest(entry.name, ["train_config"], cutoff=0.85):
             message = f"unknown name {quote(entry.name)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -46,8 +47,7 @@ _SYNONYMS = {
     "min_lr": ("min_learning_rate",),
     "end_value": ("min_learning_rate",),
     "milestones": ("boundaries", "schedule_sizes"),
-    "max_norm": ("max_gradient",),
-    "max_grad_norm": ("grad_clipping", "max_gradient"),
+    "max_grad_norm": ("grad_clipping",),
     "max_steps": ("num_steps",),
     "grad_accum": ("gradient_accumulation_steps",),
     "accumulation_steps": ("gradient_accumulation_steps",),
@@ -63,6 +63,8 @@ _SYNONYMS = {
 _ADVICE = {
     "betas": "write `beta1` and `beta2`, each on its own",
     "gradient_clipping": "it is for sparse optimizers; `grad_clipping { }` clips dense gradients",
+    "max_norm": "`grad_clipping { }` limits the gradients' norm; nothing here caps a row's weights",
+    "max_grad_norm": 'write `grad_clipping { clipping_type: "norm" }` beside the optimizer blocks',
     "num_training_steps": "set `num_steps` for the run, or the decay's length without the warmup",
     "min_lr_ratio": "write `segmented_learning_rate { segments { to_factor: 0.1 shape: COSINE } }`",
     "decay_ratio": (
@@ -121,20 +123,24 @@ def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Gu
         if known.lower() == name.lower():
             return Guess(f"letter case matters: write `{known}`", known)
     stem = name.removesuffix("_learning_rate").removesuffix("_lr")
-    if advice := _ADVICE.get(_SAME_ADVICE.get(stem, stem)):
-        return Guess(advice)
-    for known in _SYNONYMS.get(name, ()):
+    is_clipping = "clipping_type" in names and name in ("max_norm", "max_grad_norm")
+    for known in ("max_gradient",) if is_clipping else _SYNONYMS.get(name, ()):
         if known in names:
             return Guess(f"here it is called `{known}`", known)
+    if advice := _ADVICE.get(_SAME_ADVICE.get(stem, stem)):
+        return Guess(advice)
     if choice := _guess_choice(descriptor, name):
         return choice
     for neighbour in beside:
         field = schema.field_named(descriptor, neighbour)
         if field and field.message_type and schema.field_named(field.message_type, name):
             return Guess(f"it belongs inside `{neighbour}`")
+    if other := _only_in_other_block(descriptor, name):
+        return Guess(f"only `{other}` has that: remove it, or check the braces")
     home = _home(schema.ROOT, name)
     is_root = descriptor is schema.ROOT
-    if home is None and (near := nearest(name, names, cutoff=0.8 if is_root else 0.7)):
+    slips = [known for known in names if not _means_another(name, known)]
+    if home is None and (near := nearest(name, slips, cutoff=0.8 if is_root else 0.7)):
         return Guess(f"did you mean `{near[0]}`?", near[0])
     if home is not None and (is_root or schema.members(descriptor, "optimizer")):
         inside = _home(descriptor, name) or home
@@ -148,13 +154,31 @@ def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Gu
         near = nearest(name, _TRAINER_FIELDS, cutoff=0.8)
         help = f"did you mean `{near[0]}`?" if near else "remove it, unless your trainer reads it"
         return Guess(help, is_ours=False)
-    if name in schema.ROOT.fields_by_name["dense_optimizer"].message_type.fields_by_name:
+    if any(schema.field_named(_block(block), name) for block in schema.BLOCKS):
         return Guess("it belongs beside this block, not in it", is_misplaced=True)
     if name == "lr":
         return Guess("it belongs in the optimizer, and the schedule starts from it")
     plain = [field.name for field in descriptor.fields if not field.containing_oneof]
     choices = "".join(f", and one of the {_CHOICES[oneof.name][0]}" for oneof in descriptor.oneofs)
     return Guess(f"its fields are {listing(plain, len(plain))}{choices}")
+
+
+def _means_another(name: str, known: str) -> bool:
+    """`beta3` is no slip for `beta2`, nor `T_min` for `T_max`."""
+    ours, theirs = (re.findall(r"\d+|(?<![a-z])m(?:in|ax)(?![a-z])", n) for n in (name, known))
+    return bool(ours and theirs) and ours != theirs
+
+
+def _block(name: str) -> schema.Descriptor:
+    return schema.ROOT.fields_by_name[name].message_type
+
+
+def _only_in_other_block(descriptor: schema.Descriptor, name: str) -> str | None:
+    """The block that alone has this field, if `descriptor` occurs only in the other."""
+    inside = {block: [d for _, d in schema.messages(_block(block))] for block in schema.BLOCKS}
+    here = [block for block in schema.BLOCKS if descriptor in inside[block]]
+    there = [block for block in schema.BLOCKS if _home(_block(block), name) is not None]
+    return there[0] if len(here) == len(there) == 1 and here != there else None
 
 
 def _home(under: schema.Descriptor, name: str) -> str | None:
@@ -171,7 +195,7 @@ def _guess_choice(descriptor: schema.Descriptor, name: str) -> Guess | None:
         every = f"the {noun} here are {listing(members, len(members))}"
         other = _OTHER_SIDE.get(descriptor.name)
         if other and oneof == "optimizer":
-            other_block = schema.ROOT.fields_by_name[f"{other}_optimizer"].message_type
+            other_block = _block(f"{other}_optimizer")
             if name in schema.members(other_block, oneof):
                 return Guess(f"that is a {other} optimizer; {every}", oneof)
         if any(schema.field_named(d, name) for _, d in schema.messages()):

@@ -8,9 +8,11 @@ from collections.abc import Container
 
 from tzopt.diagnostics import Report, Source, Span
 from tzopt.syntax.tree import (
+    MAX_BLOCKS,
     MAX_DEPTH,
     MAX_VALUES,
     TOO_DEEP,
+    TOO_MANY_BLOCKS,
     TOO_MANY_VALUES,
     Braces,
     Entry,
@@ -20,7 +22,7 @@ from tzopt.syntax.tree import (
 _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
 _TOKEN = re.compile(rf"{_STRING}|[^\s,:{{}}\[\]]+|[{{}}\[\]]")
 _STRING_OR_ODD_SPACE = re.compile(rf"({_STRING})|[\xa0\u2000-\u200b\u202f\u3000\udca0]")
-_NEXT_BRACKET = re.compile(rf'[^{{}}\[\]"]*(?:{_STRING}[^{{}}\[\]"]*)*(.?)')
+_NEXT_BRACKET = re.compile(rf'[^{{}}\[\]"]*(?:{_STRING}[^{{}}\[\]"]*){{0,1000}}([{{}}\[\]]?)')
 # Numbers stay text until their field is known.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str)
 _CAUSES = (
@@ -33,14 +35,16 @@ _CAUSES = (
 )
 
 
-def scan_json(source: Source, report: Report, wanted: Container[str]) -> Braces:
+def scan_json(source: Source, report: Report, wanted: Container[str] | None) -> Braces:
     """The tree of a file. Top-level objects that are not `wanted` come out empty."""
     text = source.text
     if not text.isascii():
         text = _STRING_OR_ODD_SPACE.sub(lambda match: match[1] or " ", text)
     depth = 0
-    for match in _NEXT_BRACKET.finditer(text):
-        depth += 1 if match[1] in ("{", "[") else -1
+    for count, match in enumerate(_NEXT_BRACKET.finditer(text)):
+        depth += 1 if match[1] in ("{", "[") else -1 if match[1] else 0
+        if count > 2 * MAX_BLOCKS:
+            report.abandon("too-large", source.span(match.start(1)), *TOO_MANY_BLOCKS)
         if depth > MAX_DEPTH:
             report.abandon("too-large", source.span(match.start(1)), *TOO_DEEP)
     try:

@@ -10,19 +10,23 @@ from google.protobuf import text_encoding
 
 from tzopt.diagnostics import Report, Source, Span, quote
 from tzopt.syntax.tree import (
+    MAX_BLOCKS,
     MAX_DEPTH,
     MAX_VALUES,
     TOO_DEEP,
+    TOO_MANY_BLOCKS,
     TOO_MANY_VALUES,
     Braces,
     Entry,
     Scalar,
 )
 
+# Repeats of a group are bounded, since `re` keeps memory for each.
 # Beside \s: the zero-width characters that come with pasted text, and Latin-1's no-break space.
 _TOKEN = re.compile(
-    r"""(?:[\s\u200b\ufeff\udca0]+|\#[^\n]*)*
-    (?:(?P<word>[\w.+-]+)
+    r"""(?:[\s\u200b\ufeff\udca0]+|\#[^\n]*){0,1000}
+    (?:(?P<gap>[\s\u200b\ufeff\udca0]|\#[^\n]*)
+      |(?P<word>[\w.+-]+)
       |(?P<string>"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*')
       |(?P<unclosed>["'][^\n}]*)
       |(?P<curly>[“”‘’„][^“”‘’"'\n]*[“”‘’"']?)
@@ -33,7 +37,7 @@ _TOKEN = re.compile(
 )
 _NEXT_BRACE = re.compile(
     r"""[^{}<>"'#]*(?:(?:"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?|#[^\n]*)"""
-    r"""[^{}<>"'#]*)*(.?)"""
+    r"""[^{}<>"'#]*){0,1000}([{}<>]?)"""
 )
 _GLUED = re.compile(r"(?!//)[*/\\|^$?%][^\s{}]*")
 _CLOSERS = {"{": "}", "<": ">"}
@@ -88,7 +92,7 @@ class _Scanner:
     ) -> None:
         self.source, self.wanted, self.by_indent = source, wanted, by_indent
         self.mistakes: list[tuple[Span, str, str]] = []
-        self.unclosed = self.surprises = self.values = 0
+        self.unclosed = self.surprises = self.values = self.skipped = 0
         self.kind, self.token, self.start, self.end = "", "", start, start
         self.previous_end = start
 
@@ -103,6 +107,8 @@ class _Scanner:
             assert match and match.lastgroup
             self.kind = match.lastgroup
             self.token, (self.start, self.end) = match[self.kind], match.span(self.kind)
+            if self.kind == "gap":
+                continue
             if self.kind != "slashes":
                 return
             message = f"{quote(self.token[:2])} does not start a comment"
@@ -240,10 +246,11 @@ class _Scanner:
         return scalar
 
     def string(self) -> Scalar:
-        start, pieces = self.start, []
+        start, pieces = self.start, list[str]()
         while self.kind == "string":  # neighbouring strings are one, as in C
+            if pieces:
+                self.count_value()
             pieces.append(self.token[1:-1])
-            self.count_value()
             self.advance()
         span = self.source.span(start, self.previous_end)
         try:
@@ -273,6 +280,9 @@ class _Scanner:
             depth += 1 if match[1] in _CLOSERS else -1 if match[1] else 0
             if depth == 0:
                 break
+            self.skipped += 1
+            if self.skipped > 2 * MAX_BLOCKS:
+                raise _GiveUp("too-large", self.source.span(match.start(1)), *TOO_MANY_BLOCKS)
             if depth > MAX_DEPTH:
                 raise _GiveUp("too-large", self.source.span(match.start(1)), *TOO_DEEP)
         else:

@@ -8,6 +8,9 @@ from tzopt.diagnostics import Span
 
 MAX_DEPTH = 100
 MAX_VALUES = 200_000
+MAX_BLOCKS = 1_000_000
+"""With those of a pipeline that are not ours, whose values are not counted."""
+TOO_MANY_BLOCKS = (f"more than {MAX_BLOCKS:,} blocks", "check that this is a config")
 TOO_DEEP = (f"blocks are nested more than {MAX_DEPTH} deep", "look for braces that never close")
 TOO_MANY_VALUES = (f"more than {MAX_VALUES:,} values", "check that this is a config")
 

@@ -39,3 +39,14 @@ def parse_params(text: str) -> dict[str, Any]:
         except (ValueError, TypeError, RecursionError, OverflowError):
             raise ValueError(f"gives {quote(keyword.arg)} something that is no literal") from None
     return params
+
+
+def write_params(params: dict[str, Any]) -> str:
+    """The reverse of `parse_params`.
+
+    >>> write_params({"betas": (0.8, 0.95), "mode": "fast", "limit": float("inf")})
+    "betas=(0.8, 0.95), mode='fast', limit=1e309"
+    """
+    import ast
+
+    return ", ".join(f"{key}={ast.unparse(ast.Constant(value))}" for key, value in params.items())

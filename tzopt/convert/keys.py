@@ -1,0 +1,158 @@
+"""One block of another tool's file, read key by key. Each value keeps its place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
+
+from tzopt.diagnostics import Report, Span, listing, quote
+from tzopt.syntax.names import snake_case
+from tzopt.syntax.tree import Braces, Entry, Scalar
+
+Fields = dict[str, Any]
+"""A block of our config. Its values are plain or `Given`, and blocks and lists of those."""
+
+
+class Given(NamedTuple):
+    """A value, with the place in the source to blame for it."""
+
+    value: Any
+    span: Span
+
+
+class Keys:
+    """As in the source tools, null leaves a key out, and the last of two equal keys counts."""
+
+    def __init__(self, braces: Braces, report: Report) -> None:
+        self.span, self._report = braces.span, report
+        self._entries: dict[str, list[Entry]] = {}
+        self._read: set[str] = set()
+        for entry in braces.entries:
+            name = snake_case(entry.name) if entry.json else entry.name
+            self._entries.setdefault(name, []).append(entry)
+
+    def __contains__(self, name: str) -> bool:
+        values = self._entries[name][-1].values if name in self._entries else []
+        return any(value[:2] != ("word", "null") for value in values)
+
+    def is_on(self, name: str) -> bool:
+        """Whether it is there, and is not false, 0 or empty."""
+        match self._last(name):
+            case Scalar(_, text):
+                return text.lower() not in ("", "false", "0", "0.0")
+            case Braces(entries):
+                return bool(entries)
+        return False
+
+    def at(self, name: str) -> Span:
+        return self._entries[name][-1].span if name in self._entries else self.span
+
+    def unread(self) -> list[str]:
+        return [name for name in self._entries if name in self and name not in self._read]
+
+    def number(self, name: str, default: float | None = None) -> Given:
+        return self._scalar(name, default, "a number", _number)
+
+    def count(self, name: str, default: int | None = None) -> Given:
+        return self._scalar(name, default, "a whole number", _whole_number)
+
+    def flag(self, name: str, default: bool) -> Given:
+        return self._scalar(name, default, "`true` or `false`", _truth)
+
+    def text(self, name: str, default: str | None = None) -> Given:
+        return self._scalar(name, default, "a name", str)
+
+    def choice(self, name: str, default: str, ours: dict[str, Any]) -> Given:
+        """What `ours` has for the value."""
+        given = self.text(name, default)
+        if given.value not in ours:
+            message = f"`{name}` {quote(given.value)} has no equal in a config"
+            self.refuse(name, message, f"those that convert are {listing(ours, len(ours))}")
+        return given._replace(value=ours[given.value])
+
+    def block(self, name: str) -> Keys:
+        """An empty one, where it is left out."""
+        value = self._last(name) or Braces([], self.span)
+        return self._as_block(name, value)
+
+    def blocks(self, name: str) -> Iterator[Keys]:
+        self._read.add(name)
+        for entry in self._entries.get(name, ()):
+            yield from (self._as_block(name, value) for value in entry.values)
+
+    def pairs(self, name: str) -> Keys:
+        """A block, or a text of the form `a=1, b=2`."""
+        value = self._last(name)
+        if not isinstance(value, Scalar):
+            return self.block(name)
+        pairs = (pair.partition("=") for pair in value.text.replace(" ", "").split(",") if pair)
+        entries = [Entry(key, value.span, [value._replace(text=text)]) for key, _, text in pairs]
+        return Keys(Braces(entries, value.span), self._report)
+
+    def one_of(self, names: Collection[str], noun: str) -> str:
+        """The one of these blocks that is there."""
+        found = [name for name in names if name in self]
+        if len(found) > 1:
+            message = f"`{found[1]}` is given beside `{found[0]}`"
+            self._report.abandon("duplicate", self.at(found[1]), message, "keep one of them")
+        if not found:
+            help = f"those that convert are {listing(names, len(names))}"
+            self._report.abandon("missing", self.span, f"there is no {noun} that converts", help)
+        return found[0]
+
+    def refuse(self, name: str, message: str, help: str) -> NoReturn:
+        """Without this key, the result would be another recipe."""
+        self._report.abandon("unsupported", self.at(name), message, help)
+
+    def refuse_unread(self) -> None:
+        for name in self.unread():
+            help = "remove it, and add what it does to the result"
+            self.refuse(name, f"{quote(name)} has no equal in a config", help)
+
+    def warn(self, name: str, message: str, help: str, code: str = "inexact") -> None:
+        self._report.add(code, self.at(name), message, help)
+
+    def _last(self, name: str) -> Scalar | Braces | None:
+        *earlier, last = self._entries.get(name, [None])
+        self._read.add(name)
+        for entry in filter(None, earlier[:3]):
+            message = f"this `{name}` does nothing, since line {self.at(name).line} has another"
+            self._report.add("no-effect", entry.span, message, "keep one of them")
+        return last.values[-1] if last and name in self else None
+
+    def _as_block(self, name: str, value: Scalar | Braces) -> Keys:
+        if isinstance(value, Scalar):
+            message = f"`{name}` takes a block of names and values"
+            self._report.abandon("bad-value", value.span, message, "write it as one")
+        return Keys(value, self._report)
+
+    def _scalar(self, name: str, default: Any, kind: str, parse: Callable[[str], Any]) -> Given:
+        value = self._last(name)
+        if value is None and default is None:
+            self._report.abandon("missing", self.span, f"`{name}` is missing", "add it")
+        if value is None:
+            return Given(default, self.span)
+        if isinstance(value, Scalar) and not self._entries[name][-1].listed:
+            with suppress(ValueError):
+                return Given(parse(value.text), value.span)
+        message = f"`{name}` takes {kind}, not {quote(value.span.text)}"
+        return self._report.abandon("bad-value", value.span, message, "write out its one value")
+
+
+def _number(text: str) -> float:
+    number = float(text.removesuffix("f"))  # protobuf allows `0.1f`
+    if not abs(number) < 1e30:
+        raise ValueError(text)
+    return number
+
+
+def _whole_number(text: str) -> int:
+    if (number := _number(text)) != math.floor(number):
+        raise ValueError(text)
+    return int(number)
+
+
+def _truth(text: str) -> bool:
+    return ("false", "true", "0", "1", "f", "t", "no", "yes").index(text.lower()) % 2 == 1

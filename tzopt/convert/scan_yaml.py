@@ -1,0 +1,99 @@
+"""YAML to a tree, through the nodes of PyYAML's safe loader, which keep their places."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import yaml
+
+from tzopt.diagnostics import Report, Source, Span, quote
+from tzopt.syntax.tree import MAX_DEPTH, MAX_VALUES, TOO_MANY_VALUES, Braces, Entry, Scalar
+
+MAX_LENGTH = 2**18  # PyYAML reads a few hundred kB a second
+
+_TAG = "tag:yaml.org,2002:"
+_TOO_DEEP = f"nested more than {MAX_DEPTH} deep", "look for an alias inside its own anchor"
+
+
+def scan_yaml(source: Source, report: Report) -> Braces:
+    if len(source.text) > MAX_LENGTH:
+        message = f"YAML larger than {MAX_LENGTH >> 10} KiB"
+        report.abandon("too-large", source.span(), message, "keep only the training arguments")
+    # One character for one: bytes that were not UTF-8, and the spaces of pasted text.
+    text = source.text.translate({0xA0: " ", 0xDCA0: " "}).encode(errors="replace").decode()
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.reader.ReaderError as error:
+        message = f"YAML cannot hold the character {quote(text[error.position])}"
+        report.abandon("syntax", source.span(error.position), message, "remove it")
+    except yaml.MarkedYAMLError as error:
+        span = source.span(error.problem_mark.index if error.problem_mark else 0)
+        message = ", ".join(filter(None, [error.context, error.problem]))
+        report.abandon("syntax", span, message[:300], "check the indentation, colons and quotes")
+    except RecursionError:
+        report.abandon("too-large", source.span(), *_TOO_DEEP)
+    except (ValueError, OverflowError):
+        report.abandon("syntax", source.span(), "an escape or a directive is wrong", "remove it")
+    tree = _Walker(source, report).value(root, depth=0) if root else None
+    if not isinstance(tree, Braces):
+        message = "there are no `name: value` lines at the top level"
+        report.abandon("wrong-format", source.span(), message, "check that this is the right file")
+    return tree
+
+
+class _Walker:
+    """It counts a node each time that an alias leads to it, and so what the file expands to."""
+
+    def __init__(self, source: Source, report: Report) -> None:
+        self._source, self._report, self._values = source, report, 0
+
+    def value(self, node: yaml.Node, depth: int) -> Scalar | Braces:
+        span = self._span(node)
+        self._values += 1
+        if self._values > MAX_VALUES:
+            message, help = TOO_MANY_VALUES
+            self._report.abandon("too-large", span, f"its aliases expand to {message}", help)
+        if depth > MAX_DEPTH:
+            self._report.abandon("too-large", span, *_TOO_DEEP)
+        if node.tag not in yaml.SafeLoader.yaml_constructors:
+            message = f"the tag {quote(node.tag.replace(_TAG, '!!'))} is not plain data"
+            self._report.abandon("bad-value", span, message, "write the value without it")
+        if isinstance(node, yaml.MappingNode):
+            return Braces(self._entries(node, depth + 1), span)
+        if isinstance(node, yaml.SequenceNode):
+            items = [self.value(item, depth + 1) for item in node.value]
+            return Braces([Entry("", span, items, listed=True)], span)
+        return _scalar(node, span)
+
+    def _entries(self, node: yaml.MappingNode, depth: int) -> list[Entry]:
+        own: list[Entry] = []
+        merged: dict[str, Entry] = {}
+        for key, value in node.value:
+            items = self._items(value, depth)
+            if key.tag == f"{_TAG}merge":
+                for base in (item for item in items if isinstance(item, Braces)):
+                    merged = {entry.name: entry for entry in base.entries} | merged
+            elif isinstance(key, yaml.ScalarNode):
+                is_list = isinstance(value, yaml.SequenceNode)
+                own.append(Entry(key.value, self._span(key), items, is_list))
+        names = {entry.name for entry in own}
+        return [entry for name, entry in merged.items() if name not in names] + own
+
+    def _items(self, node: yaml.Node, depth: int) -> list[Scalar | Braces]:
+        value = self.value(node, depth)
+        is_list = isinstance(node, yaml.SequenceNode)
+        return value.entries[0].values if is_list and isinstance(value, Braces) else [value]
+
+    def _span(self, node: yaml.Node) -> Span:
+        return self._source.span(node.start_mark.index, node.end_mark.index)
+
+
+def _scalar(node: yaml.Node, span: Span) -> Scalar:
+    """YAML's spellings, such as `yes`, `~` and `1_000`, become JSON's."""
+    if node.tag == f"{_TAG}null":
+        return Scalar("word", "null", span)
+    if node.tag.removeprefix(_TAG) in ("bool", "int", "float") and len(node.value) < 100:
+        with suppress(ValueError, LookupError):  # under a tag that does not suit it
+            value = yaml.constructor.SafeConstructor().construct_object(node)
+            return Scalar("word", str(value).lower(), span)
+    return Scalar("string", node.value, span)

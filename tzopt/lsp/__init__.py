@@ -1,0 +1,1 @@
+"""The compiler in an editor: a language server that imports no torch."""

@@ -1,0 +1,95 @@
+"""A dict or an OmegaConf node to a tree. It has no lines, so a key's path is its place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
+from numbers import Integral, Real
+from typing import Any
+
+from tzopt.diagnostics import Report, Source, Span
+from tzopt.literals import write_params
+from tzopt.syntax.tree import MAX_DEPTH, MAX_VALUES, TOO_MANY_VALUES, Braces, Entry, Scalar
+
+
+def scan_mapping(mapping: Mapping[Any, Any], report: Report) -> Braces:
+    return _braces(plain(mapping, "", report), "", Source("<mapping>").span())
+
+
+def plain(value: Any, path: str, report: Report) -> Any:
+    """A copy made of Python's own containers and numbers, within the limits of a file."""
+    return _Copier(report).copy(value, path, depth=0)
+
+
+def entry_of(name: str, value: Any, path: str) -> Entry:
+    """`value` is `plain`."""
+    if name == "params" and isinstance(value, dict):
+        value = write_params(value)
+    span = _place(path, name)
+    if isinstance(value, list | tuple):
+        items = [_value(item, f"{path}[{index}]", span) for index, item in enumerate(value)]
+        return Entry(name, span, items, listed=True, json=True)
+    return Entry(name, span, [_value(value, path, span)], json=True)
+
+
+def _braces(mapping: dict[str, Any], path: str, span: Span) -> Braces:
+    entries = [
+        entry_of(key, value, f"{path}.{key}".lstrip("."))
+        for key, value in mapping.items()
+        if value is not None  # as in JSON, it leaves a field out
+    ]
+    return Braces(entries, span)
+
+
+def _value(value: Any, path: str, key: Span) -> Scalar | Braces:
+    if isinstance(value, dict):
+        return _braces(value, path, _place(path, key.text))
+    # As in JSON, a number may be a string, which is what YAML makes of `1e-4`.
+    if isinstance(value, str):
+        return Scalar("string", value, _place(path, value), json=True)
+    text = str(value).lower() if isinstance(value, bool) else repr(value)
+    return Scalar("word", text, _place(path, text), json=True)
+
+
+def _place(path: str, text: str) -> Span:
+    source = Source(f"<{path}>", text)
+    return source.span(0, len(source.text))
+
+
+class _Copier:
+    def __init__(self, report: Report) -> None:
+        self._report, self._values = report, 0
+
+    def copy(self, value: Any, path: str, depth: int) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            self._report.abandon("too-large", _place(path, ""), *TOO_MANY_VALUES)
+        if depth > MAX_DEPTH:
+            message, help = f"nested more than {MAX_DEPTH} deep", "look for a dict inside itself"
+            self._report.abandon("too-large", _place(path[:100], ""), message, help)
+        if isinstance(value, Mapping):
+            return {
+                str(key): self.copy(item, inner, depth + 1)
+                for key, inner, item in self._items(value, path)
+            }
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            items = [
+                self.copy(item, inner, depth + 1) for _, inner, item in self._items(value, path)
+            ]
+            return tuple(items) if isinstance(value, tuple) else items
+        if isinstance(value, Enum):
+            return value.name
+        if isinstance(value, Real) and not isinstance(value, bool):  # numpy's, too
+            return int(value) if isinstance(value, Integral) else float(value)
+        return value
+
+    def _items(self, container: Any, path: str) -> Iterator[tuple[Any, str, Any]]:
+        is_mapping = isinstance(container, Mapping)
+        for key in container if is_mapping else range(len(container)):
+            inner = f"{path}.{key}".lstrip(".") if is_mapping else f"{path}[{key}]"
+            try:
+                item = container[key]
+            except Exception as error:  # OmegaConf's, for `???` or a broken interpolation
+                cause = str(error).partition("\n")[0]
+                self._report.abandon("bad-value", _place(inner, ""), cause, "give it a value")
+            yield key, inner, item
