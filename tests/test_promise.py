@@ -100,6 +100,7 @@ CASES = {
     "module_type": (["Linear"], {"module": None, "module_type": ["ParameterList"]}),
     "min_ndim": (2,),
     "max_ndim": (1,),
+    "like_trainer": (True,),
     "also": (["head.weight"],),
     "layers": (["others"],),
     **dict.fromkeys(["frozen_updates", "frozen_epochs"], (2,)),

@@ -199,7 +199,9 @@ def _scheduler(
 ) -> BaseLR:
     if schedule is None or (schedule.is_flat and not schedule.written.spans):
         return ConstantLR(optimizer)
-    remedy = "use `tzopt.build`" if schedule.by_epoch else "pass `num_steps=config.num_steps`"
+    remedy = "pass `num_steps=config.num_steps`, over `gradient_accumulation_steps` if that is set"
+    if schedule.by_epoch:
+        remedy = "use `tzopt.build`"
     check_length_is_known(schedule, remedy, report)
     check_scheduler(schedule, report)
     for own in {float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups}:

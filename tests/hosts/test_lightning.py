@@ -123,3 +123,28 @@ def test_it_saves_sharded_state_whole(two_ranks, tmp_path):
     for resume in (None, tmp_path / "epoch=0.ckpt"):
         for weights in two_ranks(with_sharded_state, tmp_path, resume):
             assert_same(weights, by_hand(adam, BATCHES * 2))
+
+
+def test_it_logs_once_for_each_of_lightnings_windows(tmp_path):
+    logger = lightning.pytorch.loggers.CSVLogger(tmp_path, name="", version="")
+    options = {"logger": logger, "log_every_n_steps": 1, "accumulate_grad_batches": 3}
+    make_trainer(tmp_path, 2, **options).fit(Module(ADAM), loader())
+    header, *rows = (line.split(",") for line in (tmp_path / "metrics.csv").read_text().split())
+    assert [float(row[header.index("updates")]) for row in rows] == [1, 2]
+
+
+def test_a_checkpoint_that_cannot_have_the_averages_is_reported(tmp_path):
+    trainer = make_trainer(tmp_path, 1)
+    trainer.checkpoint_callback.save_weights_only = True
+    with pytest.warns(tzopt.ConfigWarning, match="`save_weights_only` has the weights that train"):
+        trainer.fit(Module(ADAM + "ema { decay: 0.1 }"), loader())
+
+
+def test_a_checkpoint_of_loaded_weights_has_no_averages_of_others(tmp_path):
+    module, trainer = Module(ADAM + "ema { decay: 0.5 }"), make_trainer(tmp_path)
+    trainer.fit(module, loader())
+    trainer.test(module, loader(), tmp_path / "epoch=0.ckpt", verbose=False)
+    trainer.save_checkpoint(tmp_path / "again.ckpt")
+    again, first = (torch.load(tmp_path / name) for name in ("again.ckpt", "epoch=0.ckpt"))
+    assert "averaged_state_dict" not in again
+    assert_same(again["state_dict"], first["averaged_state_dict"])

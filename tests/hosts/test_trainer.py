@@ -265,3 +265,66 @@ def test_tables_train_under_the_hosts_norm(tmp_path, max_norm, step):
     trainer = tzopt.Trainer(Towers(), args, None, [{"ids": 0}] * 2, optimizer_config=tables)
     for weight in trained(trainer):
         assert_same(weight, torch.cat([1 - torch.tensor([step]), torch.ones(3, 2)]))
+
+
+def test_a_resumed_lora_saves_todays_averages(tmp_path):
+    def averages_at_the_end(folder, resume=None):
+        model = pytest.importorskip("peft").get_peft_model(llama(), lora())
+        trainer = ours(folder, config("ema { decay: 0.5 }"), model, save_strategy="epoch")
+        trained(trainer, resume)
+        assert list(model.peft_config) == ["default"]
+        return list(load_file(folder / "checkpoint-10/ema/adapter_model.safetensors").values())
+
+    whole = averages_at_the_end(tmp_path / "whole")
+    assert_same(averages_at_the_end(tmp_path / "resumed", tmp_path / "whole/checkpoint-5"), whole)
+
+
+def test_arguments_that_are_set_later_are_held_against_the_config_too(tmp_path):
+    trainer = ours(tmp_path, config(rest=f"{CLIP} gradient_accumulation_steps: 2"))
+    trainer.args.learning_rate = 0.5
+    with pytest.warns(tzopt.ConfigWarning, match="does not use `learning_rate`"):
+        trainer.train()
+    trainer.args.learning_rate, trainer.args.max_grad_norm = 0.01, 0.5
+    with pytest.raises(tzopt.ConfigError, match=r"the host clips at 0\.5"):
+        trainer.train()
+    trainer.args.gradient_accumulation_steps = 3
+    with pytest.raises(tzopt.ConfigError, match="no longer the config's 2"):
+        trainer.train()
+
+
+def test_a_config_that_says_not_to_accumulate_overrules_trainer(tmp_path):
+    single = config(rest=f"{CLIP} gradient_accumulation_steps: 1")
+    with pytest.warns(tzopt.ConfigWarning, match="does not use `gradient_accumulation_steps`"):
+        trainer = ours(tmp_path, single, gradient_accumulation_steps=5)
+    assert_same(trained(trainer), trained(plain(tmp_path)))
+
+
+def test_trainers_norm_over_frozen_weights_is_reported(tmp_path):
+    frozen = config('part_optimizers { module: "lm_head" frozen: true }', rest="")
+    with pytest.warns(tzopt.ConfigWarning, match="counts frozen weights"):
+        ours(tmp_path, frozen, max_grad_norm=0.5).train()
+
+
+def test_a_subclass_with_its_own_optimizer_is_refused(tmp_path):
+    class Own(tzopt.Trainer):
+        def create_optimizer(self, model=None):
+            self.optimizer = torch.optim.Adam(self.model.parameters())
+            return self.optimizer
+
+    with pytest.raises(tzopt.ConfigError, match="`Own` makes an optimizer"):
+        ours(tmp_path, config(), cls=Own).train()
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(TEXTS[:6])
+
+
+def test_a_resume_over_a_stream_stays_in_its_epoch(tmp_path):
+    def last_epoch(resume=None):
+        args = arguments(tmp_path, max_steps=5, save_strategy="steps", save_steps=4)
+        trainer = tzopt.Trainer(llama(), args, None, Stream(), optimizer_config=config())
+        trained(trainer, resume)
+        return trainer.tzopt_optimizer.epoch
+
+    assert last_epoch() == last_epoch(tmp_path / "checkpoint-4") == 1

@@ -212,3 +212,9 @@ async def test_a_base_is_followed_on_disk_and_unsaved(client, buffer, tmp_path):
 async def test_the_server_imports_no_torch():
     code = "import sys, tzopt.lsp.server, tzopt.cli.convert; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+async def test_it_ends_quietly_when_the_editor_goes():
+    command = [sys.executable, "-m", "tzopt", "lsp"]
+    ended = subprocess.run(command, input="", capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (0, "")

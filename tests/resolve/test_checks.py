@@ -136,6 +136,14 @@ MISTAKES = [
         "only at the first update",
     ),
     ("no-effect", dense(f"{ADAM} ^no_decay {{}}"), "`weight_decay` is 0"),
+    (
+        "conflict",
+        dense(
+            "adamw_optimizer { lr: 1e-3 weight_decay: 0.1 } "
+            'no_decay { regex_pattern: "a" ^like_trainer: true }'
+        ),
+        "both replace",
+    ),
     ("no-effect", dense(f"{ADAM} strict_matching: ^t"), "without rules"),
     ("no-effect", dense(f'{ADAM} ^part_optimizers {{ module: "a" }}'), "changes nothing"),
     ("no-effect", sparse("rowwise_adagrad_optimizer { lr: 1 weight_decay: ^1 }"), "NONE"),

@@ -52,21 +52,22 @@ class Managed(nn.Module):
         )
 
 
-def managed_and_by_hand(is_sharded, update, window):
-    """Adagrad by hand, on the rows that TorchRec reports, with every id's row told by its id."""
+def sharded_managed(config):
     from torchrec.distributed import DistributedModelParallel, sharding_plan, types
 
+    model, size = Managed(torch.device("meta")), dist.get_world_size()
+    tzopt.attach(config, model, CPU)
+    plan = sharding_plan.construct_module_sharding_plan(
+        model.tables, {"t": sharding_plan.row_wise()}, None, size, size, "cpu"
+    )
+    return DistributedModelParallel(model, device=CPU, plan=types.ShardingPlan({"tables": plan}))
+
+
+def managed_and_by_hand(is_sharded, update, window):
+    """Adagrad by hand, on the rows that TorchRec reports, with every id's row told by its id."""
     text = f"adagrad_optimizer {{ lr: 1 initial_accumulator_value: 3 }} update: {update}"
     config = tzopt.loads(f"sparse_optimizer {{ {text} }} gradient_accumulation_steps: {window}")
-    model, size = Managed(torch.device("meta") if is_sharded else CPU), dist.get_world_size()
-    if is_sharded:
-        tzopt.attach(config, model, CPU)
-        plan = sharding_plan.construct_module_sharding_plan(
-            model.tables, {"t": sharding_plan.row_wise()}, None, size, size, "cpu"
-        )
-        model = DistributedModelParallel(
-            model, device=CPU, plan=types.ShardingPlan({"tables": plan})
-        )
+    model, size = sharded_managed(config) if is_sharded else Managed(CPU), dist.get_world_size()
     optimizer, tables = tzopt.build(config, model), (model.module if is_sharded else model).tables
     assert optimizer.plan.assignments[0].update == update
     (remap,) = tables._managed_collision_collection._managed_collision_modules.values()
@@ -111,6 +112,14 @@ def test_an_evicted_row_starts_afresh_on_two_ranks(two_ranks, update, window):
 @pytest.mark.parametrize("window", [1, 3])
 def test_an_evicted_row_starts_afresh_unsharded(one_rank, window):
     managed_and_by_hand(False, "AT_STEP", window)
+
+
+def test_a_frozen_table_whose_rows_are_drawn_anew_is_reported(one_rank):
+    frozen = 'sparse_optimizer { table_optimizers { table: "t" frozen: true } }'
+    config = tzopt.loads(f"{frozen} dense_optimizer {{ {SGD} }}")
+    model = nn.Sequential(sharded_managed(config), nn.Linear(4, 1))
+    with pytest.warns(tzopt.ConfigWarning, match="draws its evicted rows anew"):
+        tzopt.build(config, model)
 
 
 def test_a_copy_of_a_managed_model_still_evicts_and_knows_no_optimizer():

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from tzopt.checkpoint.format import is_ours, with_every_share
-from tzopt.diagnostics import mistake
+from tzopt.diagnostics import mistake, warn
 from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, ours_among, unwrapped
 from tzopt.optimizer import Optimizer
-from tzopt.runtime.parts import parts_of
+from tzopt.runtime.parts import Parts, parts_of
 from tzopt.runtime.step import flush_epoch, reach_epoch
 
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
@@ -38,6 +38,7 @@ class LightningCallback(Callback):
         self._evaluating = ExitStack()
         self._plain_checkpoint: tuple[list[Any], int] | None = None
         self._has_loaded_to_evaluate = False
+        self._logged_step: int | None = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         accumulation = Setting("accumulate_grad_batches", trainer.accumulate_grad_batches)
@@ -57,6 +58,7 @@ class LightningCallback(Callback):
             ):
                 help = "use the config's `grad_clipping`, with `include_tables` if you like"
                 raise mistake("unsupported", "Lightning cannot clip a table's values", help)
+            _check_savers(trainer, parts)
             reach_epoch(parts, trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
@@ -67,7 +69,9 @@ class LightningCallback(Callback):
         for optimizer in _ours(trainer):
             if trainer.is_last_batch:  # not at the epoch's end, which comes after its validation
                 flush_epoch(parts_of(optimizer))
-        if trainer.global_step % max(trainer.log_every_n_steps, 1) == 0:
+        step = trainer.global_step  # which stays the same while Lightning accumulates
+        if step not in (0, self._logged_step) and step % max(trainer.log_every_n_steps, 1) == 0:
+            self._logged_step = step
             self._log(trainer)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -120,7 +124,7 @@ class LightningCallback(Callback):
                     states[index] = optimizer.state_dict()
             if states and parts.recipe.shards_state:
                 states[index] = with_every_share(states[index])
-            if parts.averages:
+            if parts.averages and not self._has_loaded_to_evaluate:
                 averaged |= parts.averages.by_name_in(module)
         if averaged:
             checkpoint[_AVERAGES] = checkpoint["state_dict"] | averaged
@@ -153,6 +157,17 @@ class LightningCallback(Callback):
             trainer.callback_metrics.update({n: torch.tensor(v) for n, v in metrics.items()})
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=max(trainer.global_step - 1, 0))
+
+
+def _check_savers(trainer: Any, parts: Parts) -> None:
+    """Lightning shows a checkpoint of the weights alone to no callback."""
+    if not any(getattr(saver, "save_weights_only", False) for saver in trainer.callbacks):
+        return
+    if parts.recipe.averaging or parts.has_modes:
+        warn(
+            "a checkpoint with `save_weights_only` has the weights that train, not the averages "
+            "that are evaluated: set it to False"
+        )
 
 
 def _ours(trainer: Any) -> list[Optimizer]:

@@ -14,14 +14,18 @@ import transformers
 from tzopt.compiler import build_for_host, recipe_of
 from tzopt.diagnostics import Report, mistake, warn
 from tzopt.hosts import trainer_state
-from tzopt.hosts.agreement import refuse_scaling
-from tzopt.hosts.trainer_arguments import take_over_arguments
+from tzopt.hosts.agreement import Setting, check_host, refuse_scaling, unwrapped
+from tzopt.hosts.trainer_arguments import check_later_changes, take_over_arguments
 from tzopt.hosts.trainer_callback import EpochCallback, TrainerCallback
 from tzopt.optimizer import Optimizer
 from tzopt.resolve.recipe import Recipe
 from tzopt.runtime.parts import parts_of
 
 _AVERAGES = "ema"
+
+
+class _StandIn(torch.optim.SGD):
+    """What accelerate holds until the model is in its final form."""
 
 
 class TrainerMixin:
@@ -55,6 +59,7 @@ class TrainerMixin:
             isinstance(v, transformers.TrainingArguments) for v in (*given, *named.values())
         ):
             take_over_arguments(self.args, self._recipe)
+        self._first_arguments = copy.copy(self.args)
         base: Any = self
         if self.optimizer or self.lr_scheduler or base.optimizer_cls_and_kwargs:
             message = "Trainer has both `optimizer_config` and an optimizer or scheduler of yours"
@@ -70,14 +75,21 @@ class TrainerMixin:
 
     def create_optimizer(self, model: Any = None) -> Any:
         """A stand-in, since accelerate wants an optimizer before it shards the model."""
-        self.optimizer = torch.optim.SGD((model or self.model).parameters(), lr=0)
+        self.optimizer = _StandIn((model or self.model).parameters(), lr=0)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Trainer calls this once the model is in its final form, and the length is known."""
+        if not isinstance(unwrapped(self.optimizer), _StandIn | Optimizer | None):
+            message = f"`{type(self).__name__}` makes an optimizer beside that of the config"
+            raise mistake("conflict", message, "remove its `create_optimizer`")
+        check_later_changes(self.args, self._first_arguments, self._recipe)
         epochs = self.state.num_train_epochs
         is_known = 0 < epochs < sys.maxsize
         ours = build_for_host(self._config, self.model, num_training_steps, epochs * is_known)
+        accumulation = Setting("gradient_accumulation_steps", None)  # `ours` leaves it to Trainer
+        clipping = Setting("max_grad_norm", self.args.max_grad_norm)
+        check_host(parts_of(ours), accumulation, clipping, steps=None, saves_shares=True)
         earlier, self.tzopt_optimizer = self.tzopt_optimizer, ours
         if earlier and earlier.updates and parts_of(earlier).inventory.model is self.model:
             # As Trainer does on a second `train()`, or with a smaller batch.
@@ -127,6 +139,14 @@ class TrainerMixin:
         assert self.tzopt_optimizer
         if not trainer_state.save_if_sharded(self, self.tzopt_optimizer, output_dir):
             self._base._save_optimizer_and_scheduler(output_dir)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        model = self.model if model is None else model
+        had_adapter = _AVERAGES in getattr(model, "peft_config", ())
+        self._base._load_from_checkpoint(resume_from_checkpoint, model)
+        # Trainer takes each folder that has an adapter's weights for one more adapter.
+        if _AVERAGES in getattr(model, "peft_config", ()) and not had_adapter:
+            model.delete_adapter(_AVERAGES)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         assert self.tzopt_optimizer

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from tzopt.diagnostics import listing, warn
+from tzopt.diagnostics import listing, mistake, warn
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
 
@@ -31,6 +31,7 @@ FOR_ITS_SCHEDULER = {
 }
 _THEIR_SCHEDULES = {
     "cosine_annealing": "cosine",
+    "cosine_annealing_warm_restarts": "cosine_with_restarts",
     "linear_decay": "linear",
     "polynomial_decay": "polynomial",
 }
@@ -39,7 +40,7 @@ _THEIR_SCHEDULES = {
 def take_over_arguments(args: Any, recipe: Recipe) -> None:
     """Hand Trainer the config's accumulation, and turn off the clipping that nobody asked for."""
     overruled = unused_arguments(args, recipe.rules, has_our_schedule=True)
-    if recipe.window > 1:
+    if _decides_accumulation(recipe):
         if args.gradient_accumulation_steps not in (1, recipe.window):
             overruled.append("gradient_accumulation_steps")
         args.gradient_accumulation_steps = recipe.window
@@ -54,6 +55,21 @@ def take_over_arguments(args: Any, recipe: Recipe) -> None:
     if clipping or not is_asked_for:
         args.max_grad_norm = 0.0
     warn_of_unused(overruled)
+
+
+def check_later_changes(args: Any, first: Any, recipe: Recipe) -> None:
+    """A hyperparameter search, or a script, may set arguments after the Trainer is made."""
+    if _decides_accumulation(recipe) and args.gradient_accumulation_steps != recipe.window:
+        message = (
+            f"Trainer's `gradient_accumulation_steps` is no longer the config's {recipe.window}"
+        )
+        raise mistake("conflict", message, "set it in one place")
+    unused = unused_arguments(args, recipe.rules, has_our_schedule=True)
+    warn_of_unused([name for name in unused if getattr(args, name) != getattr(first, name)])
+
+
+def _decides_accumulation(recipe: Recipe) -> bool:
+    return recipe.window > 1 or recipe.written.values.get("gradient_accumulation_steps") == 1
 
 
 def unused_arguments(args: Any, rules: Iterable[Rule], has_our_schedule: bool) -> list[str]:

@@ -23,10 +23,10 @@ from tzopt.runtime.step import flush_epoch, reach_epoch
 class EpochCallback(transformers.TrainerCallback):
     """It ends epochs, and feeds a plateau from the evaluations during training."""
 
-    _is_training = False
+    _is_training = _has_trained_in_epoch = False
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._is_training = True
+        self._is_training = self._has_trained_in_epoch = True
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._is_training:
@@ -37,8 +37,11 @@ class EpochCallback(transformers.TrainerCallback):
         # By the host's count, since a checkpoint may be from just before its epoch ended.
         (ours,) = ours_among([parts["optimizer"]])
         reach_epoch(parts_of(ours), int(state.epoch or 0))
+        self._has_trained_in_epoch = False
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if not self._has_trained_in_epoch:  # a resume has skipped all of it
+            return
         # Over a data set of unknown length, the host's count is still a fraction here.
         (ours,) = ours_among([parts["optimizer"]])
         round_to = math.floor if control.should_training_stop else math.ceil

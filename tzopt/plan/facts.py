@@ -83,3 +83,5 @@ class ModelFacts:
     self_updating: Sequence[SelfUpdating] = ()
     traits: Mapping[str, Traits] = field(default_factory=dict)
     """Under each name of each parameter, trainable or not, in the model's order."""
+    redrawn: Sequence[str] = ()
+    """Sharded managed-collision tables, whose evicted rows TorchRec draws anew."""

@@ -112,6 +112,10 @@ def _check_frozen_stay(model: ModelFacts, assignments: list[Assignment], report:
             message = f"`{assignment.name}` is frozen, but its `max_norm` changes it in each lookup"
             help = "set the module's `max_norm` to None"
             report.add("no-effect", rule.written.rule.at("frozen"), message, help)
+        if rule.frozen and rule is not UNTRAINABLE and assignment.name in model.redrawn:
+            message = f"`{assignment.name}` is frozen, but TorchRec draws its evicted rows anew"
+            help = "keep its managed-collision module in `eval()`"
+            report.add("no-effect", rule.written.rule.at("frozen"), message, help)
 
 
 def _check_last_window(recipe: Recipe, report: Report) -> None:

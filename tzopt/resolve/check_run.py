@@ -25,7 +25,7 @@ def check_recipe(recipe: Recipe, report: Report) -> None:
         message = "only a file can have `extends`, since the path is relative to it"
         help = "write it in a file, and read that with `tzopt.load`"
         report.abandon("unsupported", root.at("extends"), message, help)
-    check_size_of_patterns(root, report)
+    check_size_of_patterns([b for name in schema.BLOCKS if (b := root.child(name))], report)
     if root.lacks(*schema.BLOCKS):
         message = "there is neither a `dense_optimizer` nor a `sparse_optimizer`"
         report.add("missing", root.span, message, FIRST_STEP)

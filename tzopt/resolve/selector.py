@@ -9,7 +9,6 @@ from itertools import product
 from tzopt.diagnostics import Report, Section, quote
 from tzopt.resolve import patterns
 from tzopt.resolve.name_index import NameIndex, Traits
-from tzopt.syntax.schema import BLOCKS
 
 # Comparing rules takes quadratic time. Past this many, `build` finds the hidden ones by name.
 _MOST_COMPARED = 200
@@ -100,9 +99,8 @@ def _check_selector(rule: Section, report: Report) -> None:
             report.add("bad-value", rule.at(by_name, index), message, help)
 
 
-def check_size_of_patterns(root: Section, report: Report) -> None:
+def check_size_of_patterns(blocks: list[Section], report: Report) -> None:
     """Before any is compiled, since that is what takes the time."""
-    blocks = [block for name in BLOCKS if (block := root.child(name))]
     sections = [s for block in blocks for group in block.children.values() for s in group]
     cost = 0
     for section, field in product(sections, ("regex_pattern", "also")):

@@ -54,7 +54,8 @@ def override(module: nn.Module, method: str, function: Callable[..., Any]) -> No
 def detach(model: nn.Module) -> None:
     """Take every hook and tag of tzopt's off `model`, to script, trace or pickle it.
 
-    Its tables are then no longer trained: build again to go on.
+    Build again before training on: until then AT_STEP tables stand still, and IN_BACKWARD ones go
+    on at their last rate.
     """
     modules = dict.fromkeys(model.modules())
     for module in list(modules):
