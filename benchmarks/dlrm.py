@@ -42,7 +42,7 @@ def whole_step() -> Iterator[Figure]:
 
 
 def _dlrm() -> nn.Module:
-    tables = sharded.collection(_TABLES, _ROWS, _DIM)
+    tables = sharded.collection(_ROWS, [_DIM] * _TABLES)
     return DLRM(tables, _NUMBERS, [512, 256, _DIM], [512, 256, 1], dense_device=sharded.CPU)
 
 

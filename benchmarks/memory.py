@@ -1,10 +1,11 @@
-"""Memory as the kernel counts it, which sees torch, FBGEMM and jax alike."""
+"""The memory of a step, counted in live tensors; and that of the process, for slow leaks."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
 import re
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,20 +16,22 @@ if TYPE_CHECKING:
     import torch
 
 RESOLUTION = 500_000
-"""Bytes. The kernel counts pages in batches, and Python's own arenas come and go."""
+"""Of `resident`, in bytes. The kernel counts pages in batches, and Python's arenas come and go."""
 
 
 def resident() -> int:
     """This process's bytes, once the allocator has given back those that are free."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    return _status("VmRSS")
+    found = re.search(r"VmRSS:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert found
+    return 1024 * int(found[1])
 
 
-def peak_figure(work: str, peer: str, ours: Work, theirs: Work) -> Figure:
-    """Take it after any timing: it leaves the allocator cold."""
-    peaks = zip(*((_peak_extra(ours), _peak_extra(theirs)) for _ in range(7)), strict=True)
-    return Figure(f"{work}: peak extra memory", peer, "excess", RESOLUTION, "B", *peaks)
+def peak_figure(work: str, peer: str, ours: Work, theirs: Work | int) -> Figure:
+    """A peer that does not run on torch gives its own count of bytes."""
+    peaks = [_peak_extra(ours)], [theirs if isinstance(theirs, int) else _peak_extra(theirs)]
+    return Figure(f"{work}: peak extra memory", peer, "excess", 0, "B", *peaks)
 
 
 def state_figure(work: str, optimizer: torch.optim.Optimizer, floats: int) -> Figure:
@@ -39,13 +42,11 @@ def state_figure(work: str, optimizer: torch.optim.Optimizer, floats: int) -> Fi
 
 
 def _peak_extra(work: Work) -> int:
-    before = resident()
-    Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
-    work()
-    return max(0, _status("VmHWM") - before)
+    """The most bytes that were in tensors made by `work` and not yet freed."""
+    from torch.autograd.profiler import profile
 
-
-def _status(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert found
-    return 1024 * int(found[1])
+    with profile(profile_memory=True) as profiled:
+        work()
+    events = [event for event in profiled.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events), initial=0))

@@ -28,5 +28,11 @@ class OptaxAdaBelief:
         updated = self._update(self._weights, self._state, self._gradients)
         self._weights, self._state = jax.block_until_ready(updated)
 
+    def extra_bytes(self) -> int:
+        """XLA's own count of a step's temporaries, and of the outputs that reuse no input."""
+        compiled = self._update.lower(self._weights, self._state, self._gradients).compile()
+        sizes = compiled.memory_analysis()
+        return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+
     def weights(self) -> Iterator[Tensor]:
         return (torch.tensor(jax.device_get(weight)) for weight in self._weights)

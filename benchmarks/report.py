@@ -12,7 +12,16 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, Unit
 
-_PACKAGES = ("torch", "torchrec", "transformers", "jax", "optax", "protobuf")
+_PACKAGES = (
+    "torch",
+    "torchrec",
+    "transformers",
+    "jax",
+    "optax",
+    "timm",
+    "lion-pytorch",
+    "protobuf",
+)
 _SCALES = {"s": [(1, "s"), (1e-3, "ms")], "B": [(1e6, "MB"), (1e3, "kB"), (1, "B")]}
 _TIMES = "\N{MULTIPLICATION SIGN}"
 

@@ -16,10 +16,10 @@ from tzopt.protos.train_pb2 import TrainConfig
 CPU = torch.device("cpu")
 
 
-def collection(count: int, rows: int, dim: int) -> torchrec.EmbeddingBagCollection:
+def collection(rows: int, widths: list[int]) -> torchrec.EmbeddingBagCollection:
     configs = [
         torchrec.EmbeddingBagConfig(rows, dim, f"table_{n}", feature_names=[f"feature_{n}"])
-        for n in range(count)
+        for n, dim in enumerate(widths)
     ]
     return torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
 
@@ -27,9 +27,9 @@ def collection(count: int, rows: int, dim: int) -> torchrec.EmbeddingBagCollecti
 class Pooling(nn.Module):
     """Tables, and nothing else."""
 
-    def __init__(self, count: int, rows: int, dim: int) -> None:
+    def __init__(self, rows: int, widths: list[int]) -> None:
         super().__init__()
-        self.tables = collection(count, rows, dim)
+        self.tables = collection(rows, widths)
 
     def forward(self, features: torchrec.KeyedJaggedTensor) -> Tensor:
         return self.tables(features).values()

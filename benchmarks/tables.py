@@ -18,7 +18,7 @@ from benchmarks.timing import Work, race
 _ROWS, _DIM, _BAGS, _BAG = 1_000_000, 64, 4096, 8
 _BATCHES = 32  # whose rows together are far more than a cache holds
 _ADAM = "sparse_optimizer { adam_optimizer { lr: 0.01 } }"
-_ADAGRAD = "sparse_optimizer { adagrad_optimizer { lr: 0.01 } update: AT_STEP }"
+ADAGRAD = "sparse_optimizer { adagrad_optimizer { lr: 0.01 } update: AT_STEP }"
 
 
 def sparse_adam() -> Iterator[Figure]:
@@ -26,8 +26,8 @@ def sparse_adam() -> Iterator[Figure]:
     table, twin, batches = _table(_ROWS), _table(_ROWS), _batches(_ROWS)
     optimizer = tzopt.build(tzopt.loads(_ADAM), table)
     yield state_figure("Sparse Adam", optimizer, 2 * _ROWS * _DIM)
-    ours = _training(table, optimizer, batches)
-    theirs = _training(twin, torch.optim.SparseAdam(twin.parameters(), lr=0.01), batches)
+    ours = training(table, optimizer, batches)
+    theirs = training(twin, torch.optim.SparseAdam(twin.parameters(), lr=0.01), batches)
     race(ours, theirs, rounds=3, warmup=0)
     require_same_change([_table(_ROWS).weight], [table.weight], [twin.weight])
     yield Figure(work, peer, "speedup", 2, "s", *race(ours, theirs, rounds=63))
@@ -38,12 +38,12 @@ def at_step_adagrad() -> Iterator[Figure]:
     from benchmarks import sharded
 
     work, peer = "Sharded AT_STEP Adagrad", "FBGEMM's fused Adagrad"
-    config, batches = tzopt.loads(_ADAGRAD), [sharded.jagged(b[None]) for b in _batches(_ROWS)]
-    model = sharded.by_tzopt(sharded.Pooling(1, _ROWS, _DIM), config)
-    twin = sharded.by_hand(sharded.Pooling(1, _ROWS, _DIM), lr=0.01)
+    config, batches = tzopt.loads(ADAGRAD), [sharded.jagged(b[None]) for b in _batches(_ROWS)]
+    model = sharded.by_tzopt(sharded.Pooling(_ROWS, [_DIM]), config)
+    twin = sharded.by_hand(sharded.Pooling(_ROWS, [_DIM]), lr=0.01)
     start = sharded.give_same_weights(model, twin)
-    ours = _training(model, tzopt.build(config, model), batches)
-    theirs = _training(twin, twin.fused_optimizer, batches)
+    ours = training(model, tzopt.build(config, model), batches)
+    theirs = training(twin, twin.fused_optimizer, batches)
     race(ours, theirs, rounds=3, warmup=0)
     require_same_change(start, sharded.weights(model), sharded.weights(twin))
     times = race(ours, theirs, rounds=63)
@@ -53,7 +53,7 @@ def at_step_adagrad() -> Iterator[Figure]:
 
 def ten_times_the_rows() -> Iterator[Figure]:
     batches, tables = _batches(_ROWS // 10), [_table(_ROWS), _table(_ROWS // 10)]
-    steps = [_training(t, tzopt.build(tzopt.loads(_ADAM), t), batches) for t in tables]
+    steps = [training(t, tzopt.build(tzopt.loads(_ADAM), t), batches) for t in tables]
     work, peer = "AT_STEP Adam on 1M rows", "100,000 rows, the same ids"
     yield Figure(work, peer, "cost", 1.3, "s", *race(*steps, rounds=63))
 
@@ -75,9 +75,14 @@ def _table(rows: int) -> nn.EmbeddingBag:
     return nn.EmbeddingBag.from_pretrained(weight, freeze=False, mode="sum", sparse=True)
 
 
-def _training(model: Callable[[Any], Tensor], optimizer: Any, batches: list[Any]) -> Work:
+def training(
+    model: Callable[[Any], Tensor],
+    optimizer: Any,
+    batches: list[Any],
+    output_shape: tuple[int, int] = (_BAGS, _DIM),
+) -> Work:
     torch.manual_seed(2)
-    gradient, stream = torch.randn(_BAGS, _DIM), cycle(batches)
+    gradient, stream = torch.randn(output_shape), cycle(batches)
 
     def step() -> None:
         model(next(stream)).backward(gradient)

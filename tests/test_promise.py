@@ -95,6 +95,7 @@ CASES = {
     "SparseOptimizer.strict_matching": (True, {"table_optimizers": [
         {"table": ["users"], "lr": 0.2}, {"regex_pattern": ".*", "lr": 0.3}]}),
     "enable_state_sharding": (True,),
+    "compile": (True, {"adam_optimizer": None, "adabelief_optimizer": {"lr": 0.01}}),
     "update": ("IN_BACKWARD",),
     "decay": (0.25,),
     "module_type": (["Linear"], {"module": None, "module_type": ["ParameterList"]}),
@@ -200,6 +201,7 @@ CASES = {
 # These leave the weights as they are, by design.
 EQUIVALENT = {
     "fused": "another kernel for the same formula",
+    "compile": "the same formula; tests/algorithms/test_compiled.py shows that it is compiled",
     "enable_global_grad_clip": "the norm is always over all ranks",
     "enable_state_sharding": "it moves the state between ranks",
     "track_grad_norms": "it only measures",

@@ -164,7 +164,7 @@ def _facts(inventory: Inventory) -> ModelFacts:
         inventory.renormalised,
         inventory.self_updating,
         inventory.traits,
-        [t.name for t in inventory.tables if t.manager is not None and t.is_in_kernel],
+        [t.facts.parameter for t in inventory.tables if t.manager is not None and t.is_in_kernel],
     )
 
 

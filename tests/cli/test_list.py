@@ -10,9 +10,10 @@ import pytest
 import tzopt
 from tzopt.catalog.dense import DENSE as DENSE_SPECS
 from tzopt.catalog.sparse import SPARSE as SPARSE_SPECS
-from tzopt.cli import main, reference
+from tzopt.cli import main
 from tzopt.diagnostics import Source
 from tzopt.protos.schedule_pb2 import Phase
+from tzopt.resolve import reference
 from tzopt.resolve.read import read
 from tzopt.syntax import schema
 

@@ -140,7 +140,7 @@ MISTAKES = [
         "conflict",
         dense(
             "adamw_optimizer { lr: 1e-3 weight_decay: 0.1 } "
-            'no_decay { regex_pattern: "a" ^like_trainer: true }'
+            'no_decay { regex_pattern: ^"a" like_trainer: true }'
         ),
         "both replace",
     ),

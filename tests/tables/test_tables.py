@@ -322,7 +322,7 @@ def test_long_bags_equal_torch_though_the_loop_reuses_its_buffers(
 @pytest.mark.filterwarnings("ignore:.*trust ratio cancels")  # but not for a zero row
 def test_zero_rows_and_zero_gradients_give_no_nan(name):
     table = nn.Embedding.from_pretrained(torch.tensor([[0.0, 0], [1, 2]]), False, sparse=True)
-    eps = "" if name in ("sgd", "lars_sgd") else "eps: 0"
+    eps = "" if name in ("sgd", "lars_sgd", "ftrl") else "eps: 0"
     config = tzopt.loads(f"sparse_optimizer {{ {name}_optimizer {{ lr: 0.1 {eps} }} }}")
     optimizer = tzopt.build(config, table)
     (0 * table(torch.tensor([0, 1])).sum()).backward()

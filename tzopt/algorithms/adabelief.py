@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_elementwise
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
 
@@ -67,10 +68,10 @@ class AdaBelief(FormulaOptimizer):
             beta2=beta2,
             eps=group["eps"] * root_correction,
             eps_root=group["eps_root"],
-            rate=lr * root_correction / (1 - beta1**step) if lr else None,
-            decay=lr * group["weight_decay"] or None,
+            rate=lr * root_correction / (1 - beta1**step),
+            decay=lr * group["weight_decay"],
         )
-        apply_elementwise(_adabelief, members, scalars)
+        apply_elementwise(_adabelief, members, scalars, self.is_compiled)
 
 
 class _Scalars(NamedTuple):
@@ -78,8 +79,8 @@ class _Scalars(NamedTuple):
     beta2: float
     eps: float
     eps_root: float
-    rate: float | None
-    decay: float | None
+    rate: float
+    decay: float
 
 
 def _adabelief(w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
@@ -88,7 +89,7 @@ def _adabelief(w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
     m.add_(surprise, alpha=1 - k.beta1)
     s.mul_(k.beta2).addcmul_(surprise, surprise, value=(1 - k.beta2) * k.beta1**2).add_(k.eps_root)
     del surprise  # so that the root can have its memory, which is in the cache
-    if k.decay is not None:
+    if is_on(k.decay):
         w.add_(w, alpha=-k.decay)
-    if k.rate is not None:
+    if is_on(k.rate):
         w.addcdiv_(m, s.sqrt().add_(k.eps), value=-k.rate)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.optim.optimizer import ParamsT
 
+from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_to_stacks
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
 from tzopt.algorithms.stack import Stack, zeros_without
@@ -123,10 +124,11 @@ class Adafactor(FormulaOptimizer):
             eps=group["eps1"],
             clip_threshold=group["clip_threshold"],
             least_scale=group["eps2"] if group["scale_parameter"] else None,
-            rate=lr or None,
-            decay=lr * group["weight_decay"] or None,
+            rate=lr,
+            moves=1.0 if lr else 0.0,
+            decay=lr * group["weight_decay"],
         )
-        apply_to_stacks(_adafactor, members, scalars)
+        apply_to_stacks(_adafactor, members, scalars, self.is_compiled)
 
 
 def _rate(group: Group, step: int) -> float:
@@ -144,8 +146,10 @@ class _Scalars(NamedTuple):
     clip_threshold: float
     least_scale: float | None
     """None without `scale_parameter`."""
-    rate: float | None
-    decay: float | None
+    rate: float
+    moves: float
+    """0 at a rate of 0, which holds back the momentum too; else 1."""
+    decay: float
 
 
 def _adafactor(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
@@ -154,12 +158,12 @@ def _adafactor(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) ->
     advance = _advance_factored if len(stack.shape) >= 2 else _advance_elementwise
     column_scale, row_scale = advance(stack, g, state, k)
     momentum = [] if k.beta1 is None else [state["exp_avg"]]
-    if k.rate is None:
+    if not is_on(k.rate):
         if k.beta1 is not None:
             state["exp_avg"].mul_(k.beta1)
         return
 
-    root_count = math.sqrt(stack.shape.numel())
+    root_count = math.sqrt(math.prod(stack.shape))
     row_norms = [
         vector_norm(stack.product(gradient, by_column), dim=-1, keepdim=True)
         for gradient, by_column in stack.blocks(g, column_scale)
@@ -173,13 +177,13 @@ def _adafactor(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) ->
     blocks = stack.blocks(w, g, column_scale, row_scale, *momentum)
     for weights, gradient, by_column, by_row, *m in blocks:
         scaled = stack.product(gradient, by_column)
-        if k.decay is not None:
+        if is_on(k.decay):
             weights.addcmul_(weights, size, value=-k.decay)
         if k.beta1 is None:
             weights.addcmul_(scaled, by_row, value=-k.rate)
         else:
             m[0].mul_(k.beta1).addcmul_(scaled, by_row, value=k.rate * (1 - k.beta1))
-            weights.sub_(m[0])
+            weights.add_(m[0], alpha=-k.moves)
 
 
 def _advance_factored(stack: Stack, g: Tensor, state: State, k: _Scalars) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,12 @@ Group = dict[str, Any]
 class FormulaOptimizer(torch.optim.Optimizer):
     """A subclass names its state in `_moments`, and in `_update` gives the executor its formula."""
 
+    is_compiled = False
+    """Not an option of the groups, so that a checkpoint is the same either way."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"is_compiled": self.is_compiled}
+
     def initial_state(self, param: Tensor, group: Group) -> State:
         """Return the state of `param` before its first update, without storing it."""
         step = torch.zeros((), dtype=torch.int64, device="cpu")

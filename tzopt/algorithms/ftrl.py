@@ -55,7 +55,8 @@ class FTRL(FormulaOptimizer):
     def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
         if lr := float(group["lr"]):
             names = ("learning_rate_power", "ftrl_beta", "l1_reg", "l2_reg")
-            apply_elementwise(ftrl, members, Scalars.of(lr, *(group[name] for name in names)))
+            scalars = Scalars.of(lr, *(group[name] for name in names))
+            apply_elementwise(ftrl, members, scalars, self.is_compiled)
 
 
 class Scalars(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_to_stacks
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
 from tzopt.algorithms.stack import Stack, row_norms
@@ -51,22 +52,23 @@ class LAMB(FormulaOptimizer):
             beta1=beta1,
             beta2=beta2,
             eps=group["eps"] * root_correction,
-            decay=group["weight_decay"] * multiple or None,
+            decay=group["weight_decay"] * multiple,
             multiple=multiple,
             rate=float(group["lr"]),
-            adapts=bool(group["weight_decay"] or group["always_adapt"]),
+            adapts=1.0 if group["weight_decay"] or group["always_adapt"] else 0.0,
         )
-        apply_to_stacks(_lamb, members, scalars)
+        apply_to_stacks(_lamb, members, scalars, self.is_compiled)
 
 
 class _LambScalars(NamedTuple):
     beta1: float
     beta2: float
     eps: float
-    decay: float | None
+    decay: float
     multiple: float
     rate: float
-    adapts: bool
+    adapts: float
+    """1 or 0. Not a bool, since a curve of the decay may change it."""
 
 
 def _lamb(stack: Stack, w: Tensor, g: Tensor, state: State, k: _LambScalars) -> None:
@@ -76,14 +78,14 @@ def _lamb(stack: Stack, w: Tensor, g: Tensor, state: State, k: _LambScalars) -> 
         m.lerp_(gradient, 1 - k.beta1)
         v.mul_(k.beta2).addcmul_(gradient, gradient, value=1 - k.beta2)
         torch.div(m, torch.sqrt(v, out=update).add_(k.eps), out=update)
-        if k.decay is not None:
+        if is_on(k.decay):
             update.add_(weights, alpha=k.decay)
-        if k.adapts:
+        if is_on(k.adapts):
             of_weights.append(row_norms(weights))
             of_updates.append(row_norms(update))
-    if k.adapts:
+    if is_on(k.adapts):
         size, length = (stack.norms(stack.joined(rows)) for rows in (of_weights, of_updates))
-        w.addcmul_(u, _ratio(size, length, otherwise=1 / k.multiple), value=-k.rate)
+        w.addcmul_(u, _ratio(size * k.adapts, length, otherwise=1 / k.multiple), value=-k.rate)
     else:
         w.add_(u, alpha=-k.rate / k.multiple)
 
@@ -120,29 +122,29 @@ class LARS(FormulaOptimizer):
         adapts = group["weight_decay"] or group["always_adapt"]
         scalars = _LarsScalars(
             momentum=group["momentum"],
-            decay=group["weight_decay"] or None,
-            eta=group["eta"] if adapts else None,
+            decay=group["weight_decay"],
+            eta=group["eta"] if adapts else 0.0,
             rate=float(group["lr"]),
         )
-        apply_to_stacks(_lars, members, scalars)
+        apply_to_stacks(_lars, members, scalars, self.is_compiled)
 
 
 class _LarsScalars(NamedTuple):
     momentum: float
-    decay: float | None
-    eta: float | None
+    decay: float
+    eta: float
     rate: float
 
 
 def _lars(stack: Stack, w: Tensor, g: Tensor, state: State, k: _LarsScalars) -> None:
     velocity = state["velocity"].mul_(k.momentum)
-    if k.decay is not None:
+    if is_on(k.decay):
         g = g.add(w, alpha=k.decay)
-    if k.eta is None:
-        velocity.add_(g, alpha=k.rate)
-    else:
+    if is_on(k.eta):
         trust = _ratio(stack.norms(w) * k.eta, stack.norms(g), otherwise=1.0)
         velocity.addcmul_(g, trust, value=k.rate)
+    else:
+        velocity.add_(g, alpha=k.rate)
     w.sub_(velocity)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_elementwise
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
 
@@ -31,21 +32,21 @@ class Lion(FormulaOptimizer):
 
     def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
         (beta1, beta2), lr = group["betas"], float(group["lr"])
-        decay = lr * group["weight_decay"] if group["weight_decay"] else None
-        apply_elementwise(_lion, members, _Scalars(beta1, beta2, lr, decay))
+        scalars = _Scalars(beta1, beta2, lr, lr * group["weight_decay"])
+        apply_elementwise(_lion, members, scalars, self.is_compiled)
 
 
 class _Scalars(NamedTuple):
     beta1: float
     beta2: float
     rate: float
-    decay: float | None
+    decay: float
 
 
 def _lion(w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
     m = state["exp_avg"]
     direction = m.lerp(g, 1 - k.beta1).sign_()
     m.lerp_(g, 1 - k.beta2)
-    if k.decay is not None:
+    if is_on(k.decay):
         w.mul_(1 - k.decay)
     w.add_(direction, alpha=-k.rate)

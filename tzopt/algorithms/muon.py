@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_to_stacks
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
 from tzopt.algorithms.stack import Stack
@@ -66,9 +67,9 @@ class Muon(FormulaOptimizer):
             iterations=group["ns_steps"],
             matches_adamw=group["adjust_lr"] == "MATCH_RMS_ADAMW",
             rate=lr,
-            decay=lr * group["weight_decay"] if group["weight_decay"] else None,
+            decay=lr * group["weight_decay"],
         )
-        apply_to_stacks(_muon, members, scalars)
+        apply_to_stacks(_muon, members, scalars, self.is_compiled)
 
 
 class _Scalars(NamedTuple):
@@ -77,7 +78,7 @@ class _Scalars(NamedTuple):
     iterations: int
     matches_adamw: bool
     rate: float
-    decay: float | None
+    decay: float
 
 
 def _muon(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
@@ -88,7 +89,7 @@ def _muon(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) -> None
         adjustment = 0.2 * math.sqrt(max(rows, columns))
     else:
         adjustment = math.sqrt(max(1, rows / columns))
-    if k.decay is not None:
+    if is_on(k.decay):
         w.mul_(1 - k.decay)
     w.add_(update, alpha=-k.rate * adjustment)
 

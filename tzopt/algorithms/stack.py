@@ -83,6 +83,19 @@ class Stack:
         return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
 
 
+class UncutStack(Stack):
+    """For compiled formulas, where the compiler fuses the passes. It cannot be sharded."""
+
+    def __init__(self, weights: Tensor) -> None:
+        self.shape, self._parameter = weights.shape[1:], weights
+
+    def blocks(self, *operands: Tensor) -> Iterable[tuple[Tensor, ...]]:
+        return [operands]
+
+    def product(self, block: Tensor, factor: Tensor) -> Tensor:
+        return block * factor
+
+
 def _stacked(parameter: DTensor) -> list[Placement]:
     """Its placements, for a tensor that has one more axis in front."""
     return [

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_elementwise
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
 
@@ -45,10 +46,10 @@ class TensorFlowAdam(FormulaOptimizer):
             beta2=beta2,
             eps=group["eps"],
             rate=lr * math.sqrt(1 - beta2**step) / (1 - beta1**step),
-            penalty=decay if decay and not self._decouples_decay else None,
-            decay=lr * decay if decay and self._decouples_decay else None,
+            penalty=None if self._decouples_decay else decay,
+            decay=lr * decay if self._decouples_decay else None,
         )
-        apply_elementwise(_adam, members, scalars)
+        apply_elementwise(_adam, members, scalars, self.is_compiled)
 
 
 class TensorFlowAdamW(TensorFlowAdam):
@@ -68,12 +69,12 @@ class _Scalars(NamedTuple):
 
 def _adam(w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
     m, v = state["exp_avg"], state["exp_avg_sq"]
-    if k.penalty is not None:
+    if k.penalty is not None and is_on(k.penalty):
         g = g.add(w, alpha=k.penalty)
     m.lerp_(g, 1 - k.beta1)
     v.mul_(k.beta2).addcmul_(g, g, value=1 - k.beta2)
     if "max_exp_avg_sq" in state:
         v = state["max_exp_avg_sq"].clamp_min_(v)
-    if k.decay is not None:
+    if k.decay is not None and is_on(k.decay):
         w.mul_(1 - k.decay)
     w.addcdiv_(m, v.sqrt().add_(k.eps), value=-k.rate)

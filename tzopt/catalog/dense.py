@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tzopt.catalog import registry
 from tzopt.catalog.curves import ScheduleSpec
@@ -28,6 +28,8 @@ class DenseSpec(OptimizerSpec):
     """Whether half-precision weights get fp32 state."""
     fuses_dtensors: bool = False
     takes_only_matrices: bool = False
+    formula: Literal["elementwise", "whole tensors"] | None = None
+    """What its update looks at, if that is one of ours, which `compile` applies to."""
 
     def for_values(self, values: Sequence[tuple[str, Any]]) -> DenseSpec:
         """The spec under these settings, where one of them chooses another class."""
@@ -228,6 +230,7 @@ class _Plugin(DenseSpec):
 def _ours(cls: type[DenseSpec], path: str, *moments: str, **more: Any) -> DenseSpec:
     """One of `tzopt.algorithms`."""
     path = f"tzopt.algorithms.{path}"
+    more.setdefault("formula", "elementwise")
     return cls(class_path=path, moments=moments, step_bytes=8, state_is_fp32=True, **more)
 
 
@@ -268,14 +271,20 @@ DENSE = {
         _Adafactor,
         "adafactor.Adafactor",
         switches={"eps2": "scale_parameter"},
+        formula="whole tensors",
         decouples_decay=True,
     ),
     "muon": _ours(
-        DenseSpec, "muon.Muon", "momentum_buffer", decouples_decay=True, takes_only_matrices=True
+        DenseSpec,
+        "muon.Muon",
+        "momentum_buffer",
+        decouples_decay=True,
+        takes_only_matrices=True,
+        formula="whole tensors",
     ),
     "lion": _ours(DenseSpec, "lion.Lion", "exp_avg", decouples_decay=True),
-    "lamb": _ours(DenseSpec, "layerwise.LAMB", "exp_avg", "exp_avg_sq"),
-    "lars": _ours(_LARS, "layerwise.LARS", "velocity"),
+    "lamb": _ours(DenseSpec, "layerwise.LAMB", "exp_avg", "exp_avg_sq", formula="whole tensors"),
+    "lars": _ours(_LARS, "layerwise.LARS", "velocity", formula="whole tensors"),
     "ftrl": _ours(DenseSpec, "ftrl.FTRL", "sum", "linear"),
     "custom": _Plugin(class_path=None, is_plugin=True),
 }

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from tzopt.diagnostics import Report, listing, quote
 from tzopt.diagnostics.report import blaming
+from tzopt.plan.compiled import check_compiled_rules
 from tzopt.plan.facts import ModelFacts, ParameterFacts
 from tzopt.plan.layers import layer_factors
 from tzopt.plan.matching import match, match_groups
@@ -43,6 +44,7 @@ def plan_dense(
     factors = layer_factors(recipe, list(model.traits), report)
     for rule in rules:
         _check_matrices(rule, owned[rule.name], report)
+    check_compiled_rules(recipe, owned, report)
     for parameter, owner in zip(parameters, owners, strict=True):
         rule, name = final[owner.rule.name], parameter.names[0]
         identity = (name, parameter.names, parameter.shape, rule, owner.why)

@@ -66,6 +66,10 @@ def step_notes(recipe: Recipe) -> Iterator[str]:
             yield f"the average's decay is {recipe.averaging.varying_decay}"
     if recipe.shards_state:
         yield "the dense state is split between the ranks"
+    if recipe.compiles:
+        for rule in (rule for rule in recipe.rules_of("dense") if not rule.frozen):
+            how = "is compiled" if rule.dense_spec.formula else "is torch's own, and not compiled"
+            yield f"the update of `{rule.name}` {how}"
     if recipe.needs_epochs:
         yield "`by_epoch` schedules and `frozen_epochs` move only when the loop calls end_epoch()"
 

@@ -6,6 +6,7 @@ from tzopt.catalog.schedule import OPEN
 from tzopt.diagnostics import Report, Section, Span, listing, nearest, quote
 from tzopt.diagnostics.codes import ERRORS, WARNINGS
 from tzopt.resolve.check_averaging import check_averaging
+from tzopt.resolve.check_compile import check_compile
 from tzopt.resolve.check_rules import check_block
 from tzopt.resolve.check_schedules import check_schedule
 from tzopt.resolve.check_varying import check_varying
@@ -46,6 +47,7 @@ def check_recipe(recipe: Recipe, report: Report) -> None:
     _check_skipping(recipe, report)
     _check_partial_window(recipe, report)
     _check_plugins(recipe, report)
+    check_compile(recipe, report)
     if (clipping := root.child("grad_clipping")) and not clipping.damaged:
         _check_clipping(clipping, recipe, report)
     for rule in recipe.rules:

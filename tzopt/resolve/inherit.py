@@ -51,6 +51,7 @@ def resolve(root: Section, is_pipeline: bool = False) -> Recipe:
         allowed=root["allow"] or (),
         strict_sides=tuple(side for side in SIDES if blocks[side]["strict_matching"]),
         shards_state=bool(blocks["dense"]["enable_state_sharding"]),
+        compiles=bool(blocks["dense"]["compile"]),
         half_precision=blocks["dense"]["half_precision"],
         rounds_tables_at_random=blocks["sparse"]["stochastic_rounding"],
         is_pipeline=is_pipeline,

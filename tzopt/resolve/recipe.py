@@ -88,6 +88,7 @@ class Recipe:
     """The codes of warnings that are silent."""
     strict_sides: tuple[Side, ...] = ()
     shards_state: bool = False
+    compiles: bool = False
     half_precision: HalfPrecision | None = None
     rounds_tables_at_random: bool | None = None
     """For these two, None is a default that warns where it loses updates."""

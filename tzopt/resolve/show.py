@@ -34,6 +34,7 @@ def show(config: TrainConfig, format: Format = "text") -> str:
       }
       strict_matching: false
       enable_state_sharding: false
+      compile: false
     }
     partial_window: CARRY
     on_nonfinite: APPLY

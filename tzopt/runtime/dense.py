@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tzopt.algorithms.compiled import CompileError, try_compiler
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer
 from tzopt.catalog.optimizer import Settings
-from tzopt.diagnostics import Report, listing
+from tzopt.diagnostics import Report, listing, mistake
 from tzopt.model.batches import batches
 from tzopt.model.shards import dtype_named, is_half
 from tzopt.plan.facts import ParameterFacts
@@ -65,6 +67,9 @@ class DenseInstance:
         with standing_in(groups, {}, stand_ins):
             self.optimizer = construct(base, self._cls, groups, self._arguments)
         move_state(self.optimizer.state, {new: old for old, new in stand_ins.items()})
+        if recipe.compiles and isinstance(self.optimizer, FormulaOptimizer):
+            self._try_compiler()
+            self.optimizer.is_compiled = True
         self._first_attributes = plugin_state.plain_attributes(self.optimizer)
         is_lazy = any(self.spec.starts_lazily(group.settings) for group in planned.groups)
         self.moments = Moments(
@@ -173,6 +178,16 @@ class DenseInstance:
         skips_halves = self._recipe.half_precision == "STOCHASTIC"
         kept = (p for p in self.owned if not (skips_halves and is_half(p)))
         return {parameter: self._masters.copies.get(parameter, parameter) for parameter in kept}
+
+    def _try_compiler(self) -> None:
+        """Now, so that a missing compiler does not end the run in the middle of an update."""
+        try:
+            for device in {p.device for p in self.parameters if not p.is_meta}:
+                try_compiler(device)
+        except CompileError as error:
+            help = "it needs a C++ compiler on a CPU, and Triton on a GPU; or remove `compile`"
+            span = self._recipe.at("dense_optimizer", "compile")
+            raise mistake("unsupported", str(error), help, span) from error
 
     def _keep_masters(self) -> None:
         if self._recipe.half_precision == "MASTER_WEIGHTS":

@@ -1,0 +1,83 @@
+"""Lion, LAMB, Muon and FTRL beside their usual implementations, and `compile: true`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import nn
+
+from benchmarks.agreement import require_same_change
+from benchmarks.dense import SHAPES, Shapes, built, t5_small
+from benchmarks.figures import Figure
+from benchmarks.timing import Work, race
+
+_LION = "lion_optimizer { lr: 0.0001 weight_decay: 0.01 }"
+_ADABELIEF = "adabelief_optimizer { lr: 0.001 }"
+_MATRICES = [shape for shape in SHAPES[1:9] if len(shape) == 2]  # of the first encoder block
+_FTRL_RATE, _FTRL_START, _L1, _L2 = 0.01, 0.1, 0.001, 0.001
+
+
+def lion() -> Iterator[Figure]:
+    from lion_pytorch import Lion
+
+    twin = t5_small()
+    theirs = Lion(twin, lr=0.0001, weight_decay=0.01)
+    yield Figure("Lion step", "lion-pytorch", "cost", 0.5, "s", *_race(_LION, twin, theirs.step))
+
+
+def lamb() -> Iterator[Figure]:
+    from timm.optim import Lamb
+
+    twin = t5_small()
+    theirs = Lamb(twin, lr=0.001, weight_decay=0.01, max_grad_norm=None)
+    times = _race("lamb_optimizer { lr: 0.001 weight_decay: 0.01 }", twin, theirs.step)
+    yield Figure("LAMB step", "timm's `Lamb`", "cost", 0.5, "s", *times)
+
+
+def muon() -> Iterator[Figure]:
+    twin = t5_small(_MATRICES)
+    theirs = torch.optim.Muon(twin, lr=0.01, weight_decay=0.1)
+    times = _race("muon_optimizer { lr: 0.01 weight_decay: 0.1 }", twin, theirs.step, _MATRICES)
+    yield Figure("Muon step", "torch's `Muon`", "cost", 1.0, "s", *times)
+
+
+def ftrl() -> Iterator[Figure]:
+    twin = t5_small()
+    state = [(torch.full_like(w, _FTRL_START), torch.zeros_like(w)) for w in twin]
+    fields = (
+        f"lr: {_FTRL_RATE} initial_accumulator_value: {_FTRL_START} l1_reg: {_L1} l2_reg: {_L2}"
+    )
+    times = _race(f"ftrl_optimizer {{ {fields} }}", twin, partial(_plain_ftrl, twin, state))
+    yield Figure("FTRL step", "a plain loop", "cost", 0.5, "s", *times)
+
+
+def compiled() -> Iterator[Figure]:
+    adamw = torch.optim.AdamW(t5_small(), fused=True)
+    for name, optimizer, goal in ("AdaBelief", _ADABELIEF, 1.35), ("Lion", _LION, 1.0):
+        # The peer has another formula, so the check is against the same one, uncompiled.
+        (model, ours), (twin, uncompiled) = built(f"{optimizer} compile: true"), built(optimizer)
+        race(ours.step, uncompiled.step, rounds=2, warmup=0)
+        require_same_change(t5_small(), model, twin)
+        times = race(ours.step, adamw.step, rounds=31)
+        yield Figure(f"{name} step, compiled", "`AdamW(fused=True)`", "cost", goal, "s", *times)
+
+
+def _race(
+    optimizer: str, twin: nn.ParameterList, theirs: Work, shapes: Shapes = SHAPES
+) -> list[list[float]]:
+    model, ours = built(optimizer, shapes)
+    race(ours.step, theirs, rounds=2, warmup=0)
+    require_same_change(t5_small(shapes), model, twin)
+    return race(ours.step, theirs, rounds=11, warmup=1)
+
+
+@torch.no_grad()
+def _plain_ftrl(weights: nn.ParameterList, state: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    for w, (n, z) in zip(weights, state, strict=True):
+        before = n.sqrt()
+        n.addcmul_(w.grad, w.grad)
+        after = n.sqrt()
+        z += w.grad - (after - before) / _FTRL_RATE * w
+        w.copy_((z.clamp(-_L1, _L1) - z) / (after / _FTRL_RATE + _L2))

@@ -1,0 +1,78 @@
+"""`compile: true`: a formula through `torch.compile`, once for all values of its settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A formula that takes norms is compiled for each pattern of axes, and torch's own limit is 8.
+_MOST_GRAPHS = 256
+
+
+class CompileError(RuntimeError):
+    """`torch.compile` cannot work here."""
+
+
+def is_on(scalar: float | Tensor) -> bool:
+    """Whether a formula needs a term. Compiled code serves every value, so it keeps them all."""
+    return isinstance(scalar, Tensor) or scalar != 0
+
+
+@contextmanager
+def compiling(formula: Callable[..., None], scalars: Any) -> Iterator[Callable[..., None]]:
+    """Yields `formula`, compiled, with `scalars` bound as its last argument.
+
+    Floats go in as tensors, since each new float would compile it anew. Other values may choose a
+    branch, and so must not follow a curve.
+    """
+    as_tensors = scalars._make(
+        torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+        if isinstance(value, float)
+        else value
+        for value in scalars
+    )
+    with torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS):  # type: ignore[attr-defined]
+        yield partial(_call, formula, as_tensors)
+
+
+@cache
+def try_compiler(device: torch.device) -> None:
+    """Raises `CompileError` if it could not compile a formula for this device."""
+    with torch.no_grad():
+        _call(_scale, torch.ones(()), torch.ones(2, device=device))
+
+
+def _scale(w: Tensor, factor: Tensor) -> None:
+    w.mul_(factor)
+
+
+def _call(formula: Callable[..., None], scalars: Any, *operands: Any) -> None:
+    try:
+        was_compiled = _compiled()(formula, *operands, scalars)
+    except torch.OutOfMemoryError:  # hosts catch it by its class
+        raise
+    except RuntimeError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise CompileError(f"`compile` is set, but `torch.compile` fails: {reason}") from error
+    if not was_compiled:
+        raise CompileError(
+            "`compile` is set, but `torch.compile` is turned off, as by TORCHDYNAMO_DISABLE or "
+            "`torch.compiler.set_stance`"
+        )
+
+
+@cache
+def _compiled() -> Callable[..., bool]:
+    return torch.compile(_run, fullgraph=True, dynamic=True)
+
+
+def _run(formula: Callable[..., None], *arguments: Any) -> bool:
+    if not torch.compiler.is_compiling():
+        return False
+    formula(*arguments)
+    return True
