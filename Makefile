@@ -6,6 +6,8 @@ FOR ?= build
 RANKS ?= 1
 # Left empty, a second device is simulated.
 DEVICE ?=
+# Left empty, `make bench` runs them all.
+ROWS ?=
 CONFORMANCE ?= ../shared/conformance/run.py
 
 # torch and FBGEMM are compiled against each other, so these three move together.
@@ -58,7 +60,9 @@ conformance: $(VENV)/.full  ## Run the conformance suite at CONFORMANCE
 
 bench: $(VENV)/.full  ## Measure speed and memory beside the peers
 	$(PIP) -e '.[bench]'
-	$(BIN)/python -m benchmarks
+	@# Kept apart: timm wants torchvision, whose wheels do not go with every build of torch.
+	$(PIP) --no-deps --upgrade --target $(VENV)/peers timm
+	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks $(ROWS)
 
 $(VENV)/.light:
 	$(PYTHON) -m venv $(VENV)

@@ -12,12 +12,15 @@ _TOLERANCE = 1e-3
 
 @torch.no_grad()
 def require_same_change(
-    start: Iterable[Tensor], ours: Iterable[Tensor], theirs: Iterable[Tensor]
+    start: Iterable[Tensor],
+    ours: Iterable[Tensor],
+    theirs: Iterable[Tensor],
+    tolerance: float = _TOLERANCE,
 ) -> None:
     """Held against how far the weights moved: against the weights, doing nothing would pass."""
     for first, mine, other in zip(start, ours, theirs, strict=True):
         error, change = float(torch.dist(mine, other)), float(torch.dist(first, other))
-        if not error < _TOLERANCE * change:
+        if not error < tolerance * change:
             raise AssertionError(
                 f"weights of shape {tuple(first.shape)} moved by {change:g}, "
                 f"and the two sides are {error:g} apart"

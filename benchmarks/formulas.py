@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import importlib.util
+import sys
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from benchmarks.agreement import require_same_change
-from benchmarks.dense import SHAPES, Shapes, built, t5_small
+from benchmarks.dense import SHAPES, built, t5_small
 from benchmarks.figures import Figure
 from benchmarks.timing import Work, race
 
@@ -28,18 +31,24 @@ def lion() -> Iterator[Figure]:
 
 
 def lamb() -> Iterator[Figure]:
-    from timm.optim import Lamb
-
-    twin = t5_small()
-    theirs = Lamb(twin, lr=0.001, weight_decay=0.01, max_grad_norm=None)
-    times = _race("lamb_optimizer { lr: 0.001 weight_decay: 0.01 }", twin, theirs.step)
+    timms = partial(_timms_lamb(), lr=0.001, weight_decay=0.01, max_grad_norm=None)
+    model, ours = built("lamb_optimizer { lr: 0.001 weight_decay: 0.01 }")
+    # In fp32, the norm that timm takes of the embedding is itself off by a thousandth.
+    exact = t5_small().double()
+    race(ours.step, timms(exact).step, rounds=2, warmup=0)
+    require_same_change(t5_small(), model, exact.float())
+    times = race(ours.step, timms(t5_small()).step, rounds=11, warmup=1)
     yield Figure("LAMB step", "timm's `Lamb`", "cost", 0.5, "s", *times)
 
 
 def muon() -> Iterator[Figure]:
     twin = t5_small(_MATRICES)
     theirs = torch.optim.Muon(twin, lr=0.01, weight_decay=0.1)
-    times = _race("muon_optimizer { lr: 0.01 weight_decay: 0.1 }", twin, theirs.step, _MATRICES)
+    model, ours = built("muon_optimizer { lr: 0.01 weight_decay: 0.1 }", _MATRICES)
+    race(ours.step, theirs.step, rounds=2, warmup=0)
+    # Both sides iterate in bf16.
+    require_same_change(t5_small(_MATRICES), model, twin, torch.finfo(torch.bfloat16).eps)
+    times = race(ours.step, theirs.step, rounds=11, warmup=1)
     yield Figure("Muon step", "torch's `Muon`", "cost", 1.0, "s", *times)
 
 
@@ -64,12 +73,19 @@ def compiled() -> Iterator[Figure]:
         yield Figure(f"{name} step, compiled", "`AdamW(fused=True)`", "cost", goal, "s", *times)
 
 
-def _race(
-    optimizer: str, twin: nn.ParameterList, theirs: Work, shapes: Shapes = SHAPES
-) -> list[list[float]]:
-    model, ours = built(optimizer, shapes)
+def _timms_lamb() -> Any:
+    """Without timm's own `__init__`, which imports torchvision."""
+    for package in "timm", "timm.optim":
+        if (spec := importlib.util.find_spec(package)) is None:
+            raise ModuleNotFoundError("the row `lamb` needs timm, which `make bench` installs")
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+    return importlib.import_module("timm.optim.lamb").Lamb
+
+
+def _race(optimizer: str, twin: nn.ParameterList, theirs: Work) -> list[list[float]]:
+    model, ours = built(optimizer)
     race(ours.step, theirs, rounds=2, warmup=0)
-    require_same_change(t5_small(shapes), model, twin)
+    require_same_change(t5_small(), model, twin)
     return race(ours.step, theirs, rounds=11, warmup=1)
 
 

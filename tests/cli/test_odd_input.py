@@ -98,6 +98,10 @@ def test_a_pattern_that_backtracks_without_end_is_refused_at_its_place():
         ("dense_optimizer { adam_optimizer { lr: 0.1 beta3: 0.9 } }", "did you mean"),
         ("dense_optimizer { adam_optimizer { lr: 0.1 max_gradient: 1 } }", "belongs"),
         ("sparse_optimizer { sgd_optimizer { lr: 0.1 } no_decay {} }", "belongs"),
+        (
+            "dense_optimizer { sgd_optimizer { lr: 1 } linear_decay_learning_rate { whole_size: 9 } }",
+            "did you mean",
+        ),
     ],
 )
 def test_a_hint_offers_no_other_meaning_and_no_other_block(inside, wrong_hint):

@@ -67,10 +67,15 @@ def apply_elementwise(
 def _apply_to_vectors(run: Callable[..., None], members: Sequence[Operands]) -> None:
     """With one axis and in fp32, all parameters look alike, and so share one compiled function."""
     keys, pieces = list(members[0].state), dict[Tensor, Sequence[Tensor]]()
+    in_place = []
     for tensors in (member.shards(keys) for member in members):
-        own = [tensors] if all(map(_needs_no_copy, tensors)) else _blocks(tensors)
-        pieces |= {piece[0]: piece for piece in own if piece[0].numel()}
+        if tensors[0].numel() >= _GATHERED and all(map(_needs_no_copy, tensors)):
+            in_place.append([tensor.view(-1).detach() for tensor in tensors])
+        else:
+            pieces |= {piece[0]: piece for piece in _blocks(tensors) if piece[0].numel()}
     # The compiler decides on threads by the first size that it sees.
+    for w, g, *moments in sorted(in_place, key=lambda own: own[0].numel(), reverse=True):
+        run(w, g, dict(zip(keys, moments, strict=True)))
     for batch in batches(sorted(pieces, key=Tensor.numel, reverse=True), _GATHERED):
         weights, gradients, *state = zip(*(pieces[w] for w in batch), strict=True)
         w, g, *moments = map(_as_vector, (weights, gradients, *state))

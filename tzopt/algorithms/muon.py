@@ -91,7 +91,7 @@ def _muon(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) -> None
         adjustment = math.sqrt(max(1, rows / columns))
     if is_on(k.decay):
         w.mul_(1 - k.decay)
-    w.add_(update, alpha=-k.rate * adjustment)
+    w.add_(update.to(w.dtype), alpha=-k.rate * adjustment)
 
 
 def _newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
@@ -99,7 +99,13 @@ def _newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
     (a, b, c), is_tall = _COEFFICIENTS, matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices
     x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=_LEAST_NORM))
+    # A CPU is slower on a batch of one than on its matrix.
+    x, add_product = (x[0], torch.addmm) if len(x) == 1 else (x, torch.baddbmm)
     for _ in range(iterations):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if is_tall else x
+        factor = add_product(gram, gram, gram, beta=b, alpha=c)
+        if is_tall:  # the same product, but laid out as the weights are
+            x = add_product(x.mT, x.mT, factor.mT, beta=a).mT
+        else:
+            x = add_product(x, factor, x, beta=a)
+    return (x.mT if is_tall else x).expand_as(matrices)

@@ -64,10 +64,12 @@ def _name(rule: Rule, kind: _Kind, is_mixed: bool) -> str:
 
 
 def _instance_key(rule: Rule, recipe: Recipe) -> Hashable:
-    """Sharding balances best over many parameters, so there all that are alike share one."""
-    if rule.origin is Origin.CALLER or not recipe.shards_state:
-        return base_of(rule, recipe).name
-    alike = rule.settings
+    """Rules that are alike share one: a step is quicker so, and sharding balances better."""
+    base = base_of(rule, recipe)
+    keeps_to_its_base = rule.origin is Origin.CALLER if recipe.shards_state else rule.spec.is_plugin
+    if keeps_to_its_base:
+        return base.name
+    alike = (rule if recipe.shards_state else base).settings
     if "weight_decay" in alike:
         alike["weight_decay"] = None  # each group may have its own
     return rule.optimizer, rule.optimizer_class, repr(alike)

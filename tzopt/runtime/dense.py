@@ -61,6 +61,7 @@ class DenseInstance:
         self.owned = [p for p in self.parameters if not sharding or sharding.is_mine(p)]
         """The parameters whose state is on this rank."""
         self._layout: list[object] = []
+        self._is_uniform = False
 
         self._keep_masters()
         stand_ins = self._stand_ins()
@@ -120,20 +121,32 @@ class DenseInstance:
         for parameter in self.owned:
             self.moments.conform(parameter)
         self._layout = layout
+        kinds = {(p.dtype, p.device) for p in self.parameters}
+        self._is_uniform = len(kinds) == 1 and not self.spec.is_plugin
         return True
 
     def step(self, gradients: Gradients, update: int) -> None:
-        with self.moments.starting(gradients.dense.keys()):
-            if not (self._recipe.widens or self.sharding):
-                return step_safely(self.optimizer)
-            halves = [p for p in self.owned if p in gradients.deferred]
-            if self._recipe.half_precision == "STOCHASTIC":
+        if self.moments.placeholders:
+            with self.moments.starting(gradients.dense.keys()):
+                self._step(gradients, update)
+        else:
+            self._step(gradients, update)
+
+    def _step(self, gradients: Gradients, update: int) -> None:
+        if not (self._recipe.widens or self.sharding):
+            step_safely(self.optimizer, self._is_uniform)
+            return
+        halves = [p for p in self.owned if p in gradients.deferred]
+        if self._recipe.half_precision == "STOCHASTIC":
+            for batch in batches(halves):
+                with lent_in_fp32(batch, self.optimizer.state, self._names, update) as lent:
+                    self._step_stand_ins(lent, gradients)
+        with self._moving_weights() as stand_ins:
+            # In batches, so that few gradients are in fp32 at once. A plugin may need them all.
+            if self._recipe.half_precision == "MASTER_WEIGHTS" and not self.spec.is_plugin:
                 for batch in batches(halves):
-                    with lent_in_fp32(batch, self.optimizer.state, self._names, update) as lent:
-                        self._step_stand_ins(lent, gradients)
-            with self._moving_weights() as stand_ins:
-                self._step_stand_ins(stand_ins, gradients)
-        return None
+                    self._step_stand_ins({p: stand_ins.pop(p) for p in batch}, gradients)
+            self._step_stand_ins(stand_ins, gradients)
 
     def step_with(self, closure: Callable[[], Any]) -> Any:
         """For a class that computes its own gradients."""
@@ -155,7 +168,7 @@ class DenseInstance:
             for parameter, gradient in gradients.in_fp32(copied):
                 stand_ins[parameter].grad = gradient
             with standing_in(self.groups, self.optimizer.state, stand_ins):
-                step_safely(self.optimizer)
+                step_safely(self.optimizer, self._is_uniform)
         finally:
             for parameter in copied:
                 stand_ins[parameter].grad = None

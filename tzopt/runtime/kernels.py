@@ -16,6 +16,7 @@ from tzopt.model.shards import local
 from tzopt.plan.dense import leaves_kernel_to_us, may_fuse
 from tzopt.plan.facts import ParameterFacts
 from tzopt.plan.plan import Group
+from tzopt.runtime.fused_adam import is_fused_adam, step_fused_adam
 from tzopt.runtime.groups import ParamGroup
 
 
@@ -80,15 +81,27 @@ def _is_dense(parameter: Tensor) -> bool:
     )
 
 
-def step_safely(optimizer: torch.optim.Optimizer) -> None:
-    """A fused kernel reads a gradient by its weight's strides, and tells autograd of no change."""
-    fused = []
-    for group in (group for group in optimizer.param_groups if group.get("fused")):
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is None:
-                continue
+def step_safely(optimizer: torch.optim.Optimizer, is_uniform: bool) -> None:
+    """A fused kernel reads a gradient by its weight's strides, and tells autograd of no change.
+
+    `is_uniform` says that the optimizer is a built-in one, on one device and in one dtype.
+    """
+    is_direct = is_uniform and is_fused_adam(optimizer)
+    for group in optimizer.param_groups:
+        if group.get("fused") and (weights := _with_matching_gradients(group["params"])):
+            torch.autograd.graph.increment_version(weights)
+            if is_direct:
+                step_fused_adam(optimizer.state, group, weights)
+    if not is_direct:
+        optimizer.step()
+
+
+def _with_matching_gradients(parameters: list[Tensor]) -> list[Tensor]:
+    """Those that have a gradient, which is then laid out as they are."""
+    found = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
             if gradient.is_sparse or gradient.stride() != parameter.stride():
                 parameter.grad = torch.empty_like(parameter).copy_(gradient.to_dense())
-            fused.append(parameter)
-    torch.autograd.graph.increment_version(fused)
-    optimizer.step()
+            found.append(parameter)
+    return found

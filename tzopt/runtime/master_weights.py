@@ -39,7 +39,7 @@ class MasterWeights(Stateful):
         for batch in batches(p for p in parameters if p in self.copies):
             copies = [self.copies[parameter] for parameter in batch]
             pairs = zip(shards(batch), shards(copies), strict=True)
-            if batch[0].is_cpu and all(torch.equal(w, copy.to(w.dtype)) for w, copy in pairs):
+            if batch[0].is_cpu and all(_rounds_to(copy, w) for w, copy in pairs):
                 continue  # a quicker way to the usual answer, where looking costs no wait
             weights, masters = Flat(batch).values, Flat(copies)
             is_untouched = masters.values.to(weights.dtype) == weights
@@ -68,3 +68,9 @@ class MasterWeights(Stateful):
         names = {p: self._names[p] for p in self.copies if self._names[p] not in snapshot.fresh}
         entries = {p: snapshot.entries.get(name, {}) for p, name in names.items()}
         return {p: entry[MASTER_KEY] for p, entry in entries.items() if MASTER_KEY in entry}
+
+
+def _rounds_to(copy: Tensor, weight: Tensor) -> bool:
+    """Bit for bit. On a CPU, `torch.equal` takes several times as long."""
+    rounded, actual = (t.reshape(-1).view(torch.uint8) for t in (copy.to(weight.dtype), weight))
+    return not (actual.numel() and rounded.bitwise_xor_(actual).max())

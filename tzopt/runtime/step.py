@@ -32,8 +32,7 @@ def take_micro_batch(parts: Parts, unscale: float, overflowed: bool) -> None:
         parts.overflowed |= overflowed
         parts.loss_weights.end_micro_batch()
         # The scale may change between micro-batches. A lone one is unscaled as it is clipped.
-        for updater in parts.tables.updaters:
-            updater.gather(unscale if parts.window else 1.0)
+        parts.tables.gather(unscale if parts.window else 1.0)
         if parts.window:
             parts.window.take(unscale)
         if clock.micro_batches == recipe.window or (recipe.flushes and clock.steps == recipe.steps):

@@ -13,7 +13,13 @@ from tzopt.plan.plan import Plan
 from tzopt.runtime.groups import RuleGroups, options_of
 from tzopt.runtime.inventory import Inventory
 from tzopt.runtime.norms import Share
-from tzopt.tables.at_step import DataParallelKernel, FrozenTables, GradientScale, ModuleTable
+from tzopt.tables.at_step import (
+    DataParallelKernel,
+    FrozenTables,
+    GradientScale,
+    ModuleTable,
+    gather_together,
+)
 from tzopt.tables.captured import CapturedKernel, FrozenKernel
 from tzopt.tables.evictions import follow_evictions
 from tzopt.tables.fused import FusedKernel, verify
@@ -97,6 +103,12 @@ class TableUpdaters:
             if gradients := updater.gradients():
                 place(updater.tables[0]).extend(gradients)
         return [Share(*key, tensors) for key, tensors in found.items()]
+
+    def gather(self, unscale: float) -> None:
+        if self.updaters:
+            gather_together((u for u in self.updaters if isinstance(u, ModuleTable)), unscale)
+        for updater in self.updaters:
+            updater.gather(unscale)
 
     def update(self, update: int) -> None:
         options = {name: self._current_options(name) for name in self._rules}

@@ -83,6 +83,7 @@ _ADVICE = {
 _SAME_ADVICE = {
     **dict.fromkeys(("min_lr_rate", "min_lr_factor", "final_lr_frac"), "min_lr_ratio"),
     **dict.fromkeys(("wsd", "warmup_stable_decay"), "decay_ratio"),
+    **dict.fromkeys(("total_size", "total_steps"), "num_training_steps"),
     "onecycle": "one_cycle",
     "reduce_lr_on_plateau": "reduce_on_plateau",
 }
@@ -164,7 +165,10 @@ def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Gu
 
 
 def _means_another(name: str, known: str) -> bool:
-    """`beta3` is no slip for `beta2`, nor `T_min` for `T_max`."""
+    """`beta3` is no slip for `beta2`, `T_min` for `T_max`, nor `step_size` for `hold_size`."""
+    (start, _, end), (known_start, _, known_end) = name.rpartition("_"), known.rpartition("_")
+    if start and end == known_end and not nearest(start, [known_start], cutoff=0.6):
+        return True
     ours, theirs = (re.findall(r"\d+|(?<![a-z])m(?:in|ax)(?![a-z])", n) for n in (name, known))
     return bool(ours and theirs) and ours != theirs
 

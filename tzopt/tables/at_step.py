@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,12 +12,12 @@ from torch import Tensor, nn
 
 from tzopt.catalog.optimizer import Settings
 from tzopt.diagnostics import listing
-from tzopt.model.batches import wide_dtype
+from tzopt.model.batches import batches, wide_dtype
 from tzopt.model.wrappers import ranks_of_active_ddp
 from tzopt.resolve.rule import Rule
 from tzopt.tables.hooks import Hook
 from tzopt.tables.kernel_rows import KernelRows, Lookup
-from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sum_by_row
+from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sum_by_row, sum_each_by_row
 from tzopt.tables.row_matrix import Member, RowMatrix
 from tzopt.tables.sparse_norm import teach_torch_sparse_norms
 from tzopt.tables.table import Kernel, Shard, Table
@@ -24,6 +25,9 @@ from tzopt.tables.updater import Updater, refuse_merged_lookups
 
 GradientScale = Callable[[], float]
 """How many times too large a backward pass's gradient is: by loss scaling and accumulation."""
+
+_SORTED_TOGETHER = 2**22
+"""Values of gradients. It bounds the copy that joins them."""
 
 
 class AtStep(Updater):
@@ -48,11 +52,7 @@ class AtStep(Updater):
 
     def gather(self, unscale: float) -> None:
         for matrix, gradient in self._take():
-            if unscale != 1:
-                gradient = gradient.summed()
-                gradient.values.mul_(unscale)
-            if len(gradient.ids):
-                matrix.pending.append(gradient)
+            matrix.add(gradient, unscale)
         self.zero_grad()
 
     def gradients(self) -> list[Tensor]:
@@ -174,6 +174,19 @@ class ModuleTable(AtStep):
         is_half_on_cpu = self._weight.element_size() < 4 and self._weight.is_cpu
         return self.tables[0].ranks is None and not is_half_on_cpu
 
+    @property
+    def _needs_marks(self) -> bool:
+        return self._is_dense and not self._may_be_sparse
+
+    def sparse_gradient(self) -> Tensor | None:
+        """The gradient, if it tells by itself which rows were looked up."""
+        gradient = self._weight.grad
+        return (
+            gradient
+            if gradient is not None and gradient.is_sparse and not self._needs_marks
+            else None
+        )
+
     def _after_lookup(self, module: Any, args: Any, kwargs: Any, output: Tensor) -> None:
         if self._is_dense:
             module.sparse = False
@@ -183,8 +196,8 @@ class ModuleTable(AtStep):
                 self._looked_up.note_in_backward(output, args[0] if args else kwargs["input"])
 
     def _take(self) -> Iterator[tuple[RowMatrix, RowGradient]]:
-        gradient, needs_marks = self._weight.grad, self._is_dense and not self._may_be_sparse
-        marks = self._looked_up.on_any_rank() if needs_marks else False
+        gradient = self._weight.grad
+        marks = self._looked_up.on_any_rank() if self._needs_marks else False
         if gradient is None:
             return
         if gradient.is_sparse:
@@ -209,6 +222,20 @@ class ModuleTable(AtStep):
     def zero_grad(self) -> None:
         self._weight.grad = None
         self._looked_up.ids.clear()
+
+
+def gather_together(tables: Iterable[ModuleTable], unscale: float) -> None:
+    """`gather` for those that have a sparse gradient, which is quicker than one at a time."""
+    by_width: defaultdict[int, dict[Tensor, tuple[ModuleTable, Tensor]]] = defaultdict(dict)
+    for table in tables:
+        if (gradient := table.sparse_gradient()) is not None:
+            by_width[gradient.shape[1]][gradient._values()] = table, gradient
+    for by_values in by_width.values():
+        for batch in batches(by_values, _SORTED_TOGETHER):
+            owners, gradients = zip(*map(by_values.pop, batch), strict=True)
+            for table, summed in zip(owners, sum_each_by_row(gradients), strict=True):
+                table.matrices[0].add(summed, unscale)
+                table.zero_grad()
 
 
 class KernelAtStep(AtStep):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
-from tzopt.model.batches import wide_dtype
+from tzopt.model.batches import upload, wide_dtype
 
 
 class RowGradient(NamedTuple):
@@ -24,6 +24,8 @@ class RowGradient(NamedTuple):
         return self
 
     def chunks(self, rows: int) -> Iterator[RowGradient]:
+        if len(self.ids) <= rows:
+            return iter([self])
         return map(RowGradient, self.ids.split(rows), self.values.split(rows))
 
 
@@ -105,6 +107,22 @@ def sort_rows(ids: Tensor, rows: int) -> SortedRows:
 
 def sum_by_row(ids: Tensor, values: Tensor, rows: int) -> RowGradient:
     return sort_rows(ids, rows).terms(values).summed()
+
+
+def sum_each_by_row(gradients: Sequence[Tensor]) -> list[RowGradient]:
+    """Sparse gradients of one width, device and dtype, with one sort and two waits for all."""
+    ids, values = [g._indices() for g in gradients], [g._values() for g in gradients]
+    if len(gradients) == 1:
+        return [sum_by_row(ids[0][0], values[0], len(gradients[0]))]
+    *starts, rows = accumulate((gradient.shape[0] for gradient in gradients), initial=0)
+    first_rows, counts = upload([starts, [own.shape[0] for own in values]], values[0].device)
+    joined = torch.cat(ids, dim=1)[0]
+    joined += first_rows.repeat_interleave(counts, output_size=len(joined))
+    summed = sum_by_row(joined, torch.cat(values), rows)
+    ends = torch.searchsorted(summed.ids, first_rows[1:])
+    own_ids = summed.ids - first_rows[torch.bucketize(summed.ids, first_rows[1:], right=True)]
+    cuts = ends.tolist()
+    return list(map(RowGradient, own_ids.tensor_split(cuts), summed.values.tensor_split(cuts)))
 
 
 def mean_over_ranks(own: RowGradient, rows: int, ranks: dist.ProcessGroup) -> RowGradient:

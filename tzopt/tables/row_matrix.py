@@ -18,7 +18,7 @@ from tzopt.model.batches import wide_dtype
 from tzopt.model.shards import is_half
 from tzopt.resolve.rule import Rule
 from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, mean_over_ranks, sum_by_row
-from tzopt.tables.row_storage import RowStorage, scatter
+from tzopt.tables.row_storage import RowStorage, scatter, with_width
 from tzopt.tables.table import Offset, Shard, Table
 
 # How many values of each operand are updated at once. On a CPU they stay in the cache through a
@@ -51,7 +51,8 @@ class RowMatrix:
     def state(self) -> dict[str, Tensor]:
         """On the weight's device, even if a host has moved the model since the build."""
         device = self.storage.cells.device
-        self._state = {name: tensor.to(device) for name, tensor in self._state.items()}
+        if any(tensor.device != device for tensor in self._state.values()):
+            self._state = {name: tensor.to(device) for name, tensor in self._state.items()}
         return self._state
 
     def shards(self) -> Iterator[Shard]:
@@ -59,6 +60,14 @@ class RowMatrix:
         for member, first in zip(self.members, self.storage.first_rows, strict=True):
             own = {name: t.narrow(0, first, len(member.weight)) for name, t in state.items()}
             yield Shard(member.table, member.offset, own)
+
+    def add(self, gradient: AnyRowGradient, unscale: float) -> None:
+        """Make it part of the next update."""
+        if unscale != 1:
+            gradient = gradient.summed()
+            gradient.values.mul_(unscale)
+        if gradient.ids.numel():
+            self.pending.append(gradient)
 
     def gradient(self) -> RowGradient | None:
         """All that is pending, summed."""
@@ -102,14 +111,14 @@ class RowMatrix:
         chunk = _CPU_CHUNK if storage.cells.is_cpu else _ACCELERATOR_CHUNK
         for ids, summed in gradient.chunks(max(1, chunk // storage.width)):
             cells = storage.cells_of(ids)
-            weight = storage.cells.index_select(0, cells).view(-1, storage.width)
-            wide, state = weight.to(self._dtype), [m.index_select(0, ids) for m in moments]
+            weight = with_width(storage.cells.index_select(0, cells), storage.width)
+            wide, state = _as(weight, self._dtype), [m.index_select(0, ids) for m in moments]
             if self._rule.sparse_spec.counts_steps:  # they differ if some started afresh
                 options = {**options, "step": storage.by_row(counts, ids, torch.float64)}
-            formula(wide, summed.to(self._dtype).contiguous(), *state, **options)
+            formula(wide, _as(summed, self._dtype).contiguous(), *state, **options)
             if seed is not None and is_half(weight):
                 round_at_random(wide, weight.dtype, self._counters(ids, seed))
-            scatter(storage.cells, cells, wide.to(weight.dtype))
+            scatter(storage.cells, cells, _as(wide, weight.dtype))
             for moment, changed in zip(moments, state, strict=True):
                 scatter(moment, ids, changed)
 
@@ -129,3 +138,8 @@ class RowMatrix:
             widths.append(width := table.facts.shape[1])
             starts.append(first_counter(table.facts.parameter) + (row - first) * width + column)
         return starts, widths
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """With many small tables, even the calls that change nothing add up."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)

@@ -63,9 +63,13 @@ class RowStorage:
         return torch.bucketize(ids, self._bounds, right=True)
 
 
+def with_width(rows: Tensor, width: int) -> Tensor:
+    return rows if rows.shape[1] == width else rows.view(-1, width)
+
+
 def scatter(matrix: Tensor, ids: Tensor, rows: Tensor) -> None:
     """`matrix[ids] = rows`, where `rows` is contiguous and `ids` has no duplicates."""
-    rows, size = rows.view(-1, matrix.shape[1]), matrix.element_size()
+    rows, size = with_width(rows, matrix.shape[1]), matrix.element_size()
     lengths = matrix.data_ptr(), matrix.storage_offset() * size, matrix.shape[1] * size
     if matrix.is_cpu and matrix.is_contiguous() and not any(length % 16 for length in lengths):
         # A CPU scatters element by element, so it is given the largest that there are.
