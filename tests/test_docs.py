@@ -17,7 +17,7 @@ import tzopt
 from tzopt.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # These install, build or take minutes. CI and the other tests run them.
 RUN_ELSEWHERE = ("make ", "pip ", "git ", "python ", "torchrun ", "cd ", "scripts/")
 

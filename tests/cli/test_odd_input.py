@@ -100,7 +100,7 @@ def test_a_pattern_that_backtracks_without_end_is_refused_at_its_place():
         ("sparse_optimizer { sgd_optimizer { lr: 0.1 } no_decay {} }", "belongs"),
         (
             "dense_optimizer { sgd_optimizer { lr: 1 } linear_decay_learning_rate { whole_size: 9 } }",
-            "did you mean",
+            "hold_size`?",
         ),
     ],
 )

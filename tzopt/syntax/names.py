@@ -167,7 +167,7 @@ def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Gu
 def _means_another(name: str, known: str) -> bool:
     """`beta3` is no slip for `beta2`, `T_min` for `T_max`, nor `step_size` for `hold_size`."""
     (start, _, end), (known_start, _, known_end) = name.rpartition("_"), known.rpartition("_")
-    if start and end == known_end and not nearest(start, [known_start], cutoff=0.6):
+    if start and end == known_end and not nearest(start, [known_start], cutoff=0.7):
         return True
     ours, theirs = (re.findall(r"\d+|(?<![a-z])m(?:in|ax)(?![a-z])", n) for n in (name, known))
     return bool(ours and theirs) and ours != theirs
