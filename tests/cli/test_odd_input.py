@@ -99,7 +99,7 @@ def test_a_pattern_that_backtracks_without_end_is_refused_at_its_place():
         ("dense_optimizer { adam_optimizer { lr: 0.1 max_gradient: 1 } }", "belongs"),
         ("sparse_optimizer { sgd_optimizer { lr: 0.1 } no_decay {} }", "belongs"),
         (
-            "dense_optimizer { sgd_optimizer { lr: 1 } linear_decay_learning_rate { whole_size: 9 } }",
+            "dense_optimizer { sgd_optimizer {lr: 1} linear_decay_learning_rate {whole_size: 9} }",
             "hold_size`?",
         ),
     ],
