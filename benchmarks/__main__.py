@@ -14,6 +14,7 @@ from benchmarks.process import in_fresh_process
 ROWS = {
     "check": "reading:check_one_file",
     "read": "reading:read_pipeline",
+    "editor": "reading:recheck_in_the_editor",
     "adamw": "dense:adamw",
     "adafactor": "dense:adafactor",
     "adabelief": "dense:adabelief",
@@ -38,7 +39,7 @@ ROWS = {
     "more-steps": "growth:many_steps",
 }
 # These only run Python, so further thread counts would tell nothing.
-_RUN_ONCE = ("more-parameters", "more-files", "more-text", "more-steps")
+_RUN_ONCE = ("editor", "more-parameters", "more-files", "more-text", "more-steps")
 
 
 def main() -> None:

@@ -52,6 +52,22 @@ def read_pipeline() -> Iterator[Figure]:
     yield Figure("Reading a 650 kB pipeline", "`text_format.Merge`", "speedup", 5, "s", *times)
 
 
+def recheck_in_the_editor() -> Iterator[Figure]:
+    from tzopt.lsp.checking import check
+    from tzopt.lsp.document import Document
+
+    def recheck(text: str, mistakes: int) -> None:
+        checked = check(Document("file:///pipeline.config", text, "utf-16"), {})
+        if len([checked.for_editor(found) for found in checked.found]) != mistakes:
+            raise AssertionError(f"expected {mistakes} diagnostics, found {checked.found}")
+
+    clean = pipeline(_LARGE)
+    unclosed = clean.replace("constant_learning_rate {}", "constant_learning_rate {")
+    for state, text, mistakes in ("clean", clean, 0), ("with an open brace", unclosed, 1):
+        times = race(partial(recheck, text, mistakes), rounds=11)
+        yield Figure(f"The editor's check of 650 kB, {state}", "", "amount", 0.1, "s", *times)
+
+
 def ten_times_the_file() -> Iterator[Figure]:
     work = "Reading a 6.5 MB pipeline"
     reads = [partial(tzopt.loads, pipeline(size)) for size in (10 * _LARGE, _LARGE)]

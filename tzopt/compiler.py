@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import operator
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from tzopt.collector import collector_paused
 from tzopt.diagnostics import Report, listing, mistake
 from tzopt.model.shards import is_first_rank
 from tzopt.optimizer import Optimizer
@@ -78,7 +77,7 @@ def build(
     if num_steps is not None and (num_steps := operator.index(num_steps)) < 1:
         help = "give the number of calls to `step()`"
         raise mistake("out-of-range", f"`num_steps` is {num_steps}", help)
-    with _collector_paused(), checking(config, num_steps=num_steps) as (recipe, report):
+    with collector_paused(), checking(config, num_steps=num_steps) as (recipe, report):
         inventory = Inventory(model)
         groups = []
         if params is not None:
@@ -112,7 +111,7 @@ def build_for_host(config: TrainConfig, model: nn.Module, updates: int, epochs: 
                 report.add("run-length", as_written.at(field), message, "remove it")
     run: dict[str, Any] = {"num_steps": updates, "num_epochs": epochs or None}
     run |= {"gradient_accumulation_steps": 1, "partial_window": "CARRY"}
-    with _collector_paused(), checking(config, None, **run) as (recipe, report):
+    with collector_paused(), checking(config, None, **run) as (recipe, report):
         return build_recipe(recipe, Inventory(model), report)
 
 
@@ -166,15 +165,3 @@ def _facts(inventory: Inventory) -> ModelFacts:
         inventory.traits,
         [t.facts.parameter for t in inventory.tables if t.manager is not None and t.is_in_kernel],
     )
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A build makes many lasting objects, which would set off futile scans of the whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -45,10 +45,11 @@ def scalars(draw, field):
         return draw(st.sampled_from(["true", "false", "True", "False", "t", "f", "1", "0"]))
     if field.type == field.TYPE_UINT32:
         form = draw(st.sampled_from(["{}", "0x{:x}", "0{:o}", "+{}"]))
-        return form.format(draw(st.integers(1, 2**32 - 1)))
+        return form.format(draw(st.integers(1, int(limits.lt or 2**32) - 1)))
     if field.type == field.TYPE_DOUBLE:
         low = 1.1 if limits.gt else 0.001
-        value = draw(st.floats(low, low + 0.8)) * (-1 if field.name == "decay_rate" else 1)
+        is_negative = limits.HasField("lte") and limits.lte == 0
+        value = draw(st.floats(low, low + 0.8)) * (-1 if is_negative else 1)
         return draw(st.sampled_from(["{}", "{:e}", "{:E}", "{}f"])).format(value)
     if limits.choices:
         return f'"{draw(st.sampled_from(list(limits.choices))).upper()}"'
@@ -95,6 +96,14 @@ def test_valid_text_reads_as_protobuf_reads_it(text):
     assert not [d for d in diagnostics if d.code in ("syntax", "unknown-field", "duplicate")]
     assert read_text(f'model_dir: "}}" other {{ a: "{{" }} train_config {{{text}}}')[0] == wanted
     assert read_text(json_format.MessageToJson(wanted))[0] == wanted
+
+
+def test_an_open_brace_does_not_make_the_rest_of_a_pipeline_ours():
+    features = "feature_configs {\n  boundaries: [" + "1, " * 1000 + "1]\n}\n"
+    ours = "train_config {\n  dense_optimizer {\n    adam_optimizer { lr: 0.1\n  }\n}\n"
+    # More values than our own blocks may hold.
+    [found] = read_text(ours + features * 250)[1]
+    assert (found.line, found.message) == (3, "`adam_optimizer` is never closed")
 
 
 DEBRIS = st.sampled_from(

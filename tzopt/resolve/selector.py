@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from tzopt.diagnostics import Report, Section, quote
+from tzopt.diagnostics import Report, Section, listing, quote
 from tzopt.resolve import patterns
 from tzopt.resolve.name_index import NameIndex, Traits
 
@@ -135,7 +135,8 @@ def _check_hidden_rules(rules: Sequence[Section], report: Report) -> None:
         own = _as_patterns(rule, field)
         hiders = [next((r for r, p in earlier if patterns.covers(p, mine)), None) for mine in own]
         if all(hiders) and hiders[0]:
-            message = f"an earlier rule takes all that `{field}` {quote(rule[field])} selects"
+            given = quote(rule[field]) if field == "regex_pattern" else listing(rule[field])
+            message = f"an earlier rule takes all that `{field}` {given} selects"
             hider = hiders[0].span.seen_from(rule.span)
             help = f"the first match wins, so put the narrower one before {hider}"
             report.add("hidden-rule", rule.at(field), message, help)

@@ -35,8 +35,8 @@ def bind(name: str, braces: Braces, message: Message, report: Report) -> Section
         if not field.message_type:
             is_list = schema.is_repeated(field)
             section.values[field.name] = tuple(value) if is_list else schema.plain(field, value)
-    for field in descriptor.fields:
-        if schema.limits_of(field).needed and section.lacks(field.name):
+    for field in schema.needed(descriptor):
+        if section.lacks(field.name):
             help = f"add `{field.name}`, which has no default"
             report.add("missing", section.span, f"`{name}` needs `{field.name}`", help)
             section.damaged.add(field.name)

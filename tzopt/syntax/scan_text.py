@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Container
+from itertools import islice
 
 from google.protobuf import text_encoding
 
@@ -47,20 +48,17 @@ _MAX_MISTAKES = 50
 
 def scan_text(source: Source, report: Report, wanted: Container[str] | None) -> Braces:
     """The tree of a file. Top-level blocks that are not `wanted` are skipped, and left empty."""
-    scanner = _Scanner(source, wanted)
-    try:
-        tree = scanner.file()
-        if scanner.unclosed:
-            # Braces alone blame the outermost block; the indentation knows which one it was.
-            retry = _Scanner(source, wanted, by_indent=True)
-            retried = retry.file()
-            if retry.unclosed == scanner.unclosed and len(retry.mistakes) <= len(scanner.mistakes):
-                scanner, tree = retry, retried
-    except _GiveUp as stop:
-        _report(scanner, report)
-        report.abandon(*stop.args)
+    # For a missing `}`, braces alone blame the outermost block, and take the rest of a pipeline for
+    # its contents. The indentation knows which block it was, so it is believed if the counts agree.
+    scanner = _Scanner(source, wanted, by_indent=True)
+    outcome = scanner.attempt_file()
+    if scanner.unclosed and scanner.unclosed != _missing_closers(source.text):
+        scanner = _Scanner(source, wanted)
+        outcome = scanner.attempt_file()
     _report(scanner, report)
-    return tree
+    if isinstance(outcome, _GiveUp):
+        report.abandon(*outcome.args)
+    return outcome
 
 
 def scan_value(source: Source, start: int, name: str, report: Report) -> Entry:
@@ -80,6 +78,14 @@ def scan_value(source: Source, start: int, name: str, report: Report) -> Entry:
 def _report(scanner: _Scanner, report: Report) -> None:
     for span, message, help in scanner.mistakes:
         report.add("syntax", span, message, help)
+
+
+def _missing_closers(text: str) -> int:
+    depth = 0
+    for match in islice(_NEXT_BRACE.finditer(text), 2 * MAX_BLOCKS):
+        if match[1]:
+            depth = depth + 1 if match[1] in _CLOSERS else max(depth - 1, 0)
+    return depth
 
 
 class _GiveUp(Exception):
@@ -142,11 +148,14 @@ class _Scanner:
             self.count_value()
             self.advance()
 
-    def file(self) -> Braces:
+    def attempt_file(self) -> Braces | _GiveUp:
         entries: list[Entry] = []
-        self.advance()
-        while self.kind != "end":
-            self.entry(entries, depth=0)
+        try:
+            self.advance()
+            while self.kind != "end":
+                self.entry(entries, depth=0)
+        except _GiveUp as stop:
+            return stop
         return Braces(entries, self.source.span())
 
     def entry(self, entries: list[Entry], depth: int) -> None:

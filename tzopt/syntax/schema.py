@@ -28,6 +28,12 @@ def limits_of(field: Field) -> constraints_pb2.Limits:
     return limits
 
 
+@cache
+def needed(descriptor: Descriptor) -> list[Field]:
+    """The fields that must be given."""
+    return [field for field in descriptor.fields if limits_of(field).needed]
+
+
 def field_named(descriptor: Descriptor, name: str, *, json: bool = False) -> Field | None:
     if json:
         return next((f for f in descriptor.fields if name in (f.name, f.json_name)), None)
