@@ -162,6 +162,10 @@ def test_a_quantised_optimizer_is_named_as_a_plugin():
         ("loraplus_lr_ratio: 16", 0, "inexact"),
         ("adam_beta1: 0.5\noptim: sgd", 0, "no-effect"),
         ("weight_decay: 0.1\nweight_decay: 0.2", 0, "no-effect"),
+        ("weight_decya: 0.1", 0, "unknown-setting"),
+        ("warmup_step: 10", 0, "unknown-setting"),
+        ("gradient_acumulation_steps: 4", 0, "unknown-setting"),
+        ("lr_scheduler: cosine\nwarmup_steps: 2", 0, "inexact"),
         ("warmup_steps: 500\nmax_steps: 10", 0, "run-length"),
         ("optim: galore_adamw", 1, "unsupported"),
         ("use_galore: true", 1, "unsupported"),
@@ -212,6 +216,14 @@ def test_a_file_as_people_save_it(data):
 def test_all_of_trainers_own_json_converts(tmp_path):
     args = TrainingArguments(tmp_path, learning_rate=1e-4, weight_decay=0.1, max_steps=1000)
     assert convert(args.to_json_string()) == convert(CLEAN)
+
+
+def test_no_argument_of_trainer_is_taken_for_a_slip():
+    ours = ("adam_", "optim", "lr_", "warmup_", "learning_", "weight_", "max_", "num_train")
+    names = [name for name in TrainingArguments.__dataclass_fields__ if not name.startswith(ours)]
+    others = [name for name in names if name not in ("deepspeed", "gradient_accumulation_steps")]
+    assert len(others) > 50
+    assert convert(yaml.safe_dump(dict.fromkeys(["learning_rate", *others], 1e-4))).found == []
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tzopt.convert.keys import Fields, Given, Keys
 from tzopt.convert.trainer_optimizers import optimizer_of
 from tzopt.convert.trainer_schedules import Run, schedule_of
+from tzopt.diagnostics import nearest, quote
 
 _OPTIMIZER_KEYS = (
     *("learning_rate", "optim", "optimizer", "optim_args", "weight_decay", "max_grad_norm"),
@@ -13,6 +14,8 @@ _OPTIMIZER_KEYS = (
     *("cosine_min_lr_ratio", "cosine_constant_lr_ratio"),
 )
 _RUN_KEYS = ("max_steps", "num_train_epochs", "per_device_train_batch_size")
+_KEYS_TO_SPELL = (*_OPTIMIZER_KEYS, "max_steps", "num_train_epochs", "gradient_accumulation_steps")
+_MOST_KEYS_SPELT = 1000  # several times what any tool has; comparing names is slow
 _A_PLUGIN = "remove it, and name that optimizer in the result's `custom_optimizer`"
 _A_RULE = 'remove it, and add a rule such as `part_optimizers { module: "lm_head" lr_scale: 0.5 }`'
 _SEGMENTS = "remove it, and draw the curve with `segmented_learning_rate`"
@@ -47,13 +50,28 @@ def convert(args: Keys, steps: int | None) -> Fields:
         if name in _OPTIMIZER_KEYS and args.is_on(name):
             message = f"`{name}` does nothing beside the other arguments, so it is left out"
             args.warn(name, message, "check that this is meant", "no-effect")
+    _warn_of_misspelt_keys(args)
     return config
+
+
+def _warn_of_misspelt_keys(args: Keys) -> None:
+    """Other keys are skipped as the trainer's, which would hide a slip in one of ours."""
+    absent = [name for name in _KEYS_TO_SPELL if name not in args]
+    for name in args.unread()[:_MOST_KEYS_SPELT]:
+        if name not in _KEYS_TO_SPELL and (meant := nearest(name, absent, cutoff=0.9)):
+            message = f"{quote(name)} is skipped, since `convert` does not know it"
+            args.warn(name, message, f"did you mean `{meant[0]}`?", "unknown-setting")
 
 
 def _trainer(args: Keys, steps: int | None) -> Fields:
     has_trainers_names = "optim" in args or "lr_scheduler_type" in args
     axolotl_names = ("base_model", "optimizer", "lr_scheduler", "num_epochs")
     is_axolotl = not has_trainers_names and any(name in args for name in axolotl_names)
+    if is_axolotl and "base_model" not in args:  # which axolotl requires, so this is a guess
+        name = next(name for name in axolotl_names if name in args)
+        message = f"`{name}` is axolotl's name, so the result has axolotl's defaults"
+        help = "for Trainer's, write `optim`, `lr_scheduler_type` and `num_train_epochs`"
+        args.warn(name, message, help)
     if "learning_rate" not in args:
         message = "there is no `learning_rate`, so this takes Trainer's 5e-05"
         args.warn("", message, "add it: TRL's trainers have other defaults", "default-lr")
