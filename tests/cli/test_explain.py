@@ -197,7 +197,7 @@ def test_why_takes_any_name_and_suggests_near_ones(explain):
 
     assert why("head.weight") == why("body.weight")
     assert "selects `head.weight`, to which it is tied" in why("body.weight")
-    assert "`no_decay` takes it" in why("head.bias")
+    assert "`no_decay` exempts it" in why("head.bias")
     assert why("table") == why("table.weight") and "it is not sharded" in why("table")
     assert "requires_grad=False" in why("fixed")
     assert "nearest names are `head.weight`" in why("haed.weight", status=1)

@@ -50,7 +50,7 @@ def step_notes(recipe: Recipe) -> Iterator[str]:
     if recipe.no_decay is not None:
         also = f", and {listing(recipe.no_decay_also)}" if recipe.no_decay_also else ""
         usual = "what Trainer exempts" if recipe.no_decay_like_trainer else "biases and norms"
-        yield f"weight decay passes over {listing(recipe.no_decay) or usual}{also}"
+        yield f"weight decay skips {listing(recipe.no_decay) or usual}{also}"
     if layers := recipe.layer_decay:
         yield f"each block of {listing(layers.layers)} has {layers.decay:g} of the next one's rate"
     if recipe.plateaus:

@@ -52,7 +52,7 @@ def render_why(parameters: list[Summary], screen: Screen) -> Iterator[str]:
         if parameter["lr_factor"] != 1:
             rows.append(("layer", f"all those rates times {parameter['lr_factor']:.4g}"))
         if parameter["no_decay"]:
-            rows.append(("decay", "none, since `no_decay` takes it"))
+            rows.append(("decay", "none, since `no_decay` exempts it"))
         if parameter["update"]:
             rows.append(("update", f"{parameter['update']}: {parameter['update_reason']}"))
         if rule["needs"]:
