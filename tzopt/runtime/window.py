@@ -61,11 +61,14 @@ class Window:
             # torch adds a sparse tensor to a dense one, but not the other way round.
             self.sums[parameter] = reduce(torch.add, sorted(terms, key=lambda term: term.is_sparse))
         later = [parameter for parameter in found if parameter in self.sums]
-        for batch in batches([parameter for parameter in found if parameter not in self.sums]):
-            sums = wide_copies(_taken(batch, found), like=batch)
+        first = [parameter for parameter in found if parameter not in self.sums]
+        for batch in batches(first):
+            sums = wide_copies([found[parameter] for parameter in batch], like=batch)
             if unscale != 1:
                 torch._foreach_mul_(shards(sums), unscale)
             self.sums.update(zip(batch, sums, strict=True))
+        # Only now: sums in the gradients' places would send the next gradients to fresh pages.
+        _taken(first, found)
         for batch in batches(later):
             terms = widened(shards(_taken(batch, found)))
             torch._foreach_add_(shards(self.sums[p] for p in batch), terms, alpha=unscale)
@@ -75,7 +78,7 @@ class Window:
 
 
 def _taken(batch: list[Tensor], gradients: dict[Tensor, Tensor]) -> list[Tensor]:
-    """Each gradient is freed as soon as its batch is added."""
+    """Removes them from the parameters and from `gradients`, so that they can be freed."""
     for parameter in batch:
         parameter.grad = None
     return [gradients.pop(parameter) for parameter in batch]
