@@ -22,5 +22,6 @@ def _run(row: str, cores: list[int]) -> list[Figure]:
     os.sched_setaffinity(0, cores)
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(len(cores))
     os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler announces each start and stop
     warnings.simplefilter("ignore")
     return list(pkgutil.resolve_name(row)())
