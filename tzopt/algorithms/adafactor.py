@@ -164,10 +164,10 @@ def _adafactor(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) ->
         return
 
     root_count = math.sqrt(math.prod(stack.shape))
-    row_norms = [
-        vector_norm(stack.product(gradient, by_column), dim=-1, keepdim=True)
-        for gradient, by_column in stack.blocks(g, column_scale)
-    ]
+    row_norms = []
+    for gradient, by_column in stack.blocks(g, column_scale):
+        scaled = stack.product(gradient, by_column)
+        row_norms.append(vector_norm(scaled, dim=-1, keepdim=True))
     rms = stack.norms(stack.joined(row_norms) * row_scale) / root_count
     size = torch.ones_like(rms)
     if k.least_scale is not None:
@@ -176,7 +176,8 @@ def _adafactor(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) ->
 
     blocks = stack.blocks(w, g, column_scale, row_scale, *momentum)
     for weights, gradient, by_column, by_row, *m in blocks:
-        scaled = stack.product(gradient, by_column)
+        if len(row_norms) > 1:  # a lone block's product is still there
+            scaled = stack.product(gradient, by_column)
         if is_on(k.decay):
             weights.addcmul_(weights, size, value=-k.decay)
         if k.beta1 is None:
