@@ -7,6 +7,7 @@ from tzopt.cli import main
 
 
 def run_and_exit() -> None:
+    gc.set_threshold(50_000)  # what a command imports and reads is kept, so searches find little
     status = main()
     gc.freeze()  # a last search for cycles would take a seventh of the time of a `check`
     sys.exit(status)
