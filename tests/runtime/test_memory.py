@@ -147,7 +147,8 @@ def test_a_dense_step_makes_no_copy_of_a_large_weight(name):
 def test_clipping_makes_no_fp32_copy_of_a_large_half_precision_gradient():
     model = nn.Linear(2048, 4096, bias=False).bfloat16()
     clipping = 'grad_clipping { clipping_type: "norm" max_gradient: 1 }'
-    config = tzopt.loads(f"dense_optimizer {{ sgd_optimizer {{ lr: 0.01 momentum: 0 }} }} {clipping}")
+    sgd = "dense_optimizer { sgd_optimizer { lr: 0.01 momentum: 0 } }"
+    config = tzopt.loads(f"{sgd} {clipping}")
     with pytest.warns(tzopt.ConfigWarning, match="rounds-away"):
         optimizer = tzopt.build(config, model)
     model.weight.grad = torch.ones_like(model.weight)
