@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_to_stacks
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
-from tzopt.algorithms.stack import Stack, zeros_without
+from tzopt.algorithms.stack import Stack, row_norms, zeros_without
 
 
 class Adafactor(FormulaOptimizer):
@@ -164,11 +163,11 @@ def _adafactor(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) ->
         return
 
     root_count = math.sqrt(math.prod(stack.shape))
-    row_norms = []
+    of_blocks = []
     for gradient, by_column in stack.blocks(g, column_scale):
         scaled = stack.product(gradient, by_column)
-        row_norms.append(vector_norm(scaled, dim=-1, keepdim=True))
-    rms = stack.norms(stack.joined(row_norms) * row_scale) / root_count
+        of_blocks.append(row_norms(scaled))
+    rms = stack.norms(stack.joined(of_blocks) * row_scale) / root_count
     size = torch.ones_like(rms)
     if k.least_scale is not None:
         size = (stack.norms(w) / root_count).clamp_(min=k.least_scale)
@@ -176,7 +175,7 @@ def _adafactor(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) ->
 
     blocks = stack.blocks(w, g, column_scale, row_scale, *momentum)
     for weights, gradient, by_column, by_row, *m in blocks:
-        if len(row_norms) > 1:  # a lone block's product is still there
+        if len(of_blocks) > 1:  # a lone block's product is still there
             scaled = stack.product(gradient, by_column)
         if is_on(k.decay):
             weights.addcmul_(weights, size, value=-k.decay)

@@ -17,7 +17,7 @@ from torch import Tensor
 from tzopt.algorithms.compiled import compiling
 from tzopt.algorithms.stack import Stack, UncutStack
 from tzopt.algorithms.tensor_list import TensorList
-from tzopt.model.batches import batch_size, batches, copy_all, rows_in_a_block, wide_dtype, widened
+from tzopt.model.batches import batch_size, batches, blocks, copy_all, wide_dtype, widened
 from tzopt.model.shards import is_dtensor, local
 
 State = dict[str, Tensor]
@@ -54,7 +54,7 @@ def apply_elementwise(
             _apply_to_vectors(run, members)
         return
     keys = list(members[0].state)
-    pieces = {piece[0]: piece for member in members for piece in _blocks(member.shards(keys))}
+    pieces = {piece[0]: piece for member in members for piece in blocks(member.shards(keys))}
     for batch in batches(pieces):
         weights, gradients, *state = map(list, zip(*(pieces[w] for w in batch), strict=True))
         wide = widened(weights)
@@ -72,7 +72,7 @@ def _apply_to_vectors(run: Callable[..., None], members: Sequence[Operands]) -> 
         if tensors[0].numel() >= _GATHERED and all(map(_needs_no_copy, tensors)):
             in_place.append([tensor.view(-1).detach() for tensor in tensors])
         else:
-            pieces |= {piece[0]: piece for piece in _blocks(tensors) if piece[0].numel()}
+            pieces |= {piece[0]: piece for piece in blocks(tensors) if piece[0].numel()}
     # The compiler decides on threads by the first size that it sees.
     for w, g, *moments in sorted(in_place, key=lambda own: own[0].numel(), reverse=True):
         run(w, g, dict(zip(keys, moments, strict=True)))
@@ -95,12 +95,6 @@ def _as_vector(tensors: Sequence[Tensor]) -> Tensor:
     vector = flat[0] if len(flat) == 1 else torch.cat(flat)
     # Detached, or the compiler would tell views apart by what they are views of.
     return vector.to(wide_dtype(vector)).detach()
-
-
-def _blocks(tensors: list[Tensor]) -> list[Sequence[Tensor]]:
-    if len(tensors[0]) <= (rows := rows_in_a_block(tensors[0])):
-        return [tensors]
-    return list(zip(*(tensor.split(rows) for tensor in tensors), strict=True))
 
 
 def _as_one(tensors: list[Tensor]) -> Any:

@@ -29,6 +29,13 @@ def rows_in_a_block(tensor: Tensor) -> int:
     return max(1, size // max(1, math.prod(tensor.shape[1:])))
 
 
+def blocks(tensors: list[Tensor]) -> list[Sequence[Tensor]]:
+    """Tensors of one shape, cut alike along their first axis. Each item has a block of each."""
+    if not tensors[0].ndim or len(tensors[0]) <= (rows := rows_in_a_block(tensors[0])):
+        return [tensors]
+    return list(zip(*(tensor.split(rows) for tensor in tensors), strict=True))
+
+
 def batches(tensors: Iterable[_Tensor], most: float | None = None) -> Iterator[list[_Tensor]]:
     """Each has one device and dtype, and at most so many values, unless it is a single tensor."""
     alike = defaultdict(list)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from tzopt.model.batches import batches, rows_in_a_block
+from tzopt.model.batches import batches, blocks
 from tzopt.model.shards import Spread, is_half, local
 
 
@@ -88,13 +88,9 @@ def _local_norm(share: Share, order: float) -> Tensor:
     for batch in batches((tensor for tensor in tensors if tensor.numel()), math.inf):
         dtype = torch.float32 if is_half(batch[0]) else None  # the norm may be out of their range
         if dtype and batch[0].is_cpu:  # there, torch makes an fp32 copy of all that it is given
-            batch = [block for tensor in batch for block in _blocks(tensor)]
+            batch = [block for tensor in batch for (block,) in blocks([tensor])]
         each = torch._foreach_norm(batch, order, dtype)  # noqa: SLF001
         norms.append(torch.stack(each).to(share.device))
     if not norms:
         return torch.zeros((), device=share.device)
     return vector_norm(torch.cat(norms), order)  # type: ignore[no-any-return]
-
-
-def _blocks(tensor: Tensor) -> Sequence[Tensor]:
-    return tensor.split(rows_in_a_block(tensor)) if tensor.ndim else [tensor]
