@@ -29,6 +29,8 @@ def process_group() -> Iterator[tuple[int, int]]:
     alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     dist.init_process_group("gloo" if HAS_TORCHREC else serial_gloo.BACKEND, **alone)
     yield dist.get_rank(), dist.get_world_size()
+    # gloo's threads outlive the group, and one that frees a tensor while Python exits aborts it.
+    dist.barrier()
     dist.destroy_process_group()
 
 

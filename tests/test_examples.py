@@ -108,6 +108,22 @@ print(sum(gradients[1:], gradients[0]).sum().item())
     assert float(output_of("-c", code)) == 8 * 4
 
 
+def test_an_example_exits_cleanly_while_gloo_has_work_left():
+    """Without the barrier in `process_group`, this often aborts."""
+    code = """
+import sys; sys.path.insert(0, "examples")
+import embeddings, torch, torch.distributed as dist
+with embeddings.process_group():
+    kept_alive = dist.group.WORLD  # as a wrapped model or a device mesh does
+    tensors = [torch.ones(10) for _ in range(3000)]
+    sys.setswitchinterval(1)
+    while tensors:
+        dist.all_reduce(tensors.pop(), async_op=True)
+print(dist.is_initialized())
+"""
+    assert output_of("-c", code) == "False\n"
+
+
 def test_twhin_on_two_ranks():
     output = output_of(*TORCHRUN.split(), "examples/twhin.py")
     assert float(re.search(r"false one (\S+)%", output)[1]) > 85

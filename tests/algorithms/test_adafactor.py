@@ -1,7 +1,6 @@
 """Adafactor against transformers', and both of our dense algorithms on sharded parameters."""
 
 import copy
-from datetime import timedelta
 
 import pytest
 import torch
@@ -243,19 +242,21 @@ def test_refuses_a_group_whose_rate_is_unclear(changes, message):
 
 
 @pytest.mark.skipif(not dist.is_available(), reason="torch was built without distributed")
-def test_two_ranks_equal_one_and_their_checkpoint_reshards(tmp_path):
-    torch.multiprocessing.spawn(compare_sharded_with_whole, args=(tmp_path,), nprocs=2)
+def test_two_ranks_equal_one_and_their_checkpoint_reshards(two_ranks, tmp_path):
+    two_ranks(compare_in_small_blocks, tmp_path)
 
 
-def compare_sharded_with_whole(rank, folder):
+def compare_in_small_blocks(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batches, "_CPU_BATCH", 63)
+        compare_sharded_with_whole(folder)
+
+
+def compare_sharded_with_whole(folder):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-    torch.set_num_threads(1)
-    batches._CPU_BATCH = 63
-    store, timeout = (folder / "store").as_uri(), timedelta(seconds=60)
-    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
     line = dist.init_device_mesh("cpu", (2,))
     grid = dist.init_device_mesh("cpu", (1, 2))
     # Even, uneven and empty shards; two are stacked, and one rank cuts 19 rows into blocks.
@@ -307,4 +308,3 @@ def compare_sharded_with_whole(rank, folder):
             loaded = {i: whole.initial_state(param, group) for i, param in enumerate(expected)}
             dcp.load(loaded, checkpoint_id=checkpoint)
             assert_close(loaded, whole.state_dict()["state"])
-    dist.destroy_process_group()
