@@ -144,9 +144,10 @@ def test_a_dense_step_makes_no_copy_of_a_large_weight(name):
     assert max(allocations(optimizer.step)) < model.weight.nbytes / 10
 
 
-def test_clipping_makes_no_fp32_copy_of_a_large_half_precision_gradient():
+@pytest.mark.parametrize("scope", ["", "per_tensor: true"])
+def test_clipping_makes_no_fp32_copy_of_a_large_half_precision_gradient(scope):
     model = nn.Linear(2048, 4096, bias=False).bfloat16()
-    clipping = 'grad_clipping { clipping_type: "norm" max_gradient: 1 }'
+    clipping = f'grad_clipping {{ clipping_type: "norm" max_gradient: 1 {scope} }}'
     sgd = "dense_optimizer { sgd_optimizer { lr: 0.01 momentum: 0 } }"
     config = tzopt.loads(f"{sgd} {clipping}")
     with pytest.warns(tzopt.ConfigWarning, match="rounds-away"):

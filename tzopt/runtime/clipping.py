@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tzopt.model.batches import batches, shards
-from tzopt.model.shards import Spread, is_half
+from tzopt.model.shards import Spread
 from tzopt.resolve.rule import Clamp
-from tzopt.runtime.norms import values_of
+from tzopt.runtime.norms import norms_of_batch, values_of
 
 
 def norm_of_each(gradients: Sequence[Tensor], spread: Spread, order: float) -> Tensor:
@@ -20,8 +20,7 @@ def norm_of_each(gradients: Sequence[Tensor], spread: Spread, order: float) -> T
     own = [values_of(gradient) for gradient in gradients]
     found: dict[Tensor, Tensor] = {}
     for batch in batches((tensor for tensor in own if tensor.numel()), math.inf):
-        dtype = torch.float32 if is_half(batch[0]) else None
-        found |= zip(batch, torch._foreach_norm(batch, order, dtype), strict=True)  # noqa: SLF001
+        found |= zip(batch, norms_of_batch(batch, order), strict=True)
     nothing = own[0].new_zeros((), dtype=torch.float32)
     norms = torch.stack([found.get(tensor, nothing) for tensor in own])
     for ranks in spread:

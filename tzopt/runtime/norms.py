@@ -82,15 +82,27 @@ def values_of(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else local(gradient)
 
 
+def norms_of_batch(batch: list[Tensor], order: float) -> Sequence[Tensor]:
+    """One for each of these tensors, in fp32 at least. They have one device and dtype."""
+    if not is_half(batch[0]):
+        return torch._foreach_norm(batch, order)  # noqa: SLF001
+    if not batch[0].is_cpu:
+        return torch._foreach_norm(batch, order, torch.float32)  # noqa: SLF001
+    return [_norm_by_blocks(tensor, order) for tensor in batch]
+
+
+def _norm_by_blocks(half: Tensor, order: float) -> Tensor:
+    """On a CPU, torch makes an fp32 copy of all that it is given."""
+    norms: list[Tensor] = [vector_norm(b, order, dtype=torch.float32) for (b,) in blocks([half])]
+    return norms[0] if len(norms) == 1 else vector_norm(torch.stack(norms), order)
+
+
 def _local_norm(share: Share, order: float) -> Tensor:
     tensors = map(values_of, share.tensors)
-    norms = []
-    for batch in batches((tensor for tensor in tensors if tensor.numel()), math.inf):
-        dtype = torch.float32 if is_half(batch[0]) else None  # the norm may be out of their range
-        if dtype and batch[0].is_cpu:  # there, torch makes an fp32 copy of all that it is given
-            batch = [block for tensor in batch for (block,) in blocks([tensor])]
-        each = torch._foreach_norm(batch, order, dtype)  # noqa: SLF001
-        norms.append(torch.stack(each).to(share.device))
+    norms = [
+        torch.stack(list(norms_of_batch(batch, order))).to(share.device)
+        for batch in batches((tensor for tensor in tensors if tensor.numel()), math.inf)
+    ]
     if not norms:
         return torch.zeros((), device=share.device)
     return vector_norm(torch.cat(norms), order)  # type: ignore[no-any-return]
