@@ -6,13 +6,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from tzopt.model.batches import batches, shards
 from tzopt.model.shards import Spread
 from tzopt.resolve.rule import Clamp
-from tzopt.runtime.norms import norms_of_batch, values_of
+from tzopt.runtime.norms import norms_of_batch, over_ranks, values_of
 
 
 def norm_of_each(gradients: Sequence[Tensor], spread: Spread, order: float) -> Tensor:
@@ -23,11 +22,7 @@ def norm_of_each(gradients: Sequence[Tensor], spread: Spread, order: float) -> T
         found |= zip(batch, norms_of_batch(batch, order), strict=True)
     nothing = own[0].new_zeros((), dtype=torch.float32)
     norms = torch.stack([found.get(tensor, nothing) for tensor in own])
-    for ranks in spread:
-        everyones = [torch.empty_like(norms) for _ in range(ranks.size())]
-        dist.all_gather(everyones, norms, ranks)
-        norms = torch.linalg.vector_norm(torch.stack(everyones), order, dim=0)
-    return norms
+    return over_ranks(norms, spread, order)
 
 
 def clamp(weights: Iterable[Tensor], masters: Mapping[Tensor, Tensor], bounds: Clamp) -> None:

@@ -66,15 +66,20 @@ def _measure(shares: Sequence[Share], order: float) -> Tensor:
     norms = [_local_norm(share, order) for share in shares]
     for spread in dict.fromkeys(share.spread for share in shares if share.spread):
         indices = [index for index, share in enumerate(shares) if share.spread == spread]
-        # Gathered rather than reduced: a maximum over ranks may lose a NaN, and a power overflow.
         mine = torch.stack([norms[index].float() for index in indices])
-        for ranks in spread:
-            everyones = [torch.empty_like(mine) for _ in range(ranks.size())]
-            dist.all_gather(everyones, mine, ranks)
-            mine = vector_norm(torch.stack(everyones), order, dim=0)
-        for index, norm in zip(indices, mine, strict=True):
+        for index, norm in zip(indices, over_ranks(mine, spread, order), strict=True):
             norms[index] = norm
     return torch.stack([norm.to(norms[0].device) for norm in norms] or [torch.zeros(())])
+
+
+def over_ranks(norms: Tensor, spread: Spread, order: float) -> Tensor:
+    """The norms of whole tensors, from those of this rank's parts."""
+    # Gathered rather than reduced: a maximum over ranks may lose a NaN, and a power overflow.
+    for ranks in spread:
+        everyones = [torch.empty_like(norms) for _ in range(ranks.size())]
+        dist.all_gather(everyones, norms, ranks)
+        norms = vector_norm(torch.stack(everyones), order, dim=0)
+    return norms
 
 
 def values_of(gradient: Tensor) -> Tensor:
@@ -83,7 +88,7 @@ def values_of(gradient: Tensor) -> Tensor:
 
 
 def norms_of_batch(batch: list[Tensor], order: float) -> Sequence[Tensor]:
-    """One for each of these tensors, in fp32 at least. They have one device and dtype."""
+    """One for each tensor of one device and dtype. In fp32 at least, since fp16 may overflow."""
     if not is_half(batch[0]):
         return torch._foreach_norm(batch, order)  # noqa: SLF001
     if not batch[0].is_cpu:
