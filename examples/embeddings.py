@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ def process_group() -> Iterator[tuple[int, int]]:
     yield dist.get_rank(), dist.get_world_size()
     # gloo's threads outlive the group, and one that frees a tensor while Python exits aborts it.
     dist.barrier()
+    time.sleep(0.1)
     dist.destroy_process_group()
 
 

@@ -109,7 +109,7 @@ print(sum(gradients[1:], gradients[0]).sum().item())
 
 
 def test_an_example_exits_cleanly_while_gloo_has_work_left():
-    """Without the barrier in `process_group`, this often aborts."""
+    """Without the wait in `process_group`, this often aborts."""
     code = """
 import sys; sys.path.insert(0, "examples")
 import embeddings, torch, torch.distributed as dist

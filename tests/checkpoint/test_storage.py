@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -311,3 +312,18 @@ def test_no_way_of_loading_works_among_the_averages(tmp_path):
         with optimizer.averaged_weights(), pytest.raises(tzopt.CheckpointError, match="outside"):
             load()
     assert values(model, optimizer) == {5.0}
+
+
+def test_a_process_that_saved_on_ranks_pauses_once_as_it_exits(tmp_path):
+    """For gloo's threads. The abort that this prevents is too rare to wait for."""
+    code = """
+import sys, time, torch, torch.distributed as dist, tzopt
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+model = torch.nn.Linear(2, 2)
+optimizer = tzopt.build(tzopt.loads("dense_optimizer { sgd_optimizer { lr: 0.1 } }"), model)
+time.sleep = lambda seconds: print("paused")
+tzopt.save_checkpoint(sys.argv[1], model, optimizer)
+print("saved")
+"""
+    command = [sys.executable, "-c", code, tmp_path / "c"]
+    assert subprocess.check_output(command, text=True).split() == ["saved", "paused"]

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from tzopt.checkpoint.manifest import describe_groups, describe_parameters, describe_run
 from tzopt.diagnostics import warn
-from tzopt.model.shards import is_dtensor, is_first_rank
+from tzopt.model.shards import is_dtensor, is_first_rank, pause_at_exit
 from tzopt.plugins.state import map_tensors
 from tzopt.runtime.parts import HALF_APPLIED, Parts
 from tzopt.stateful import CheckpointError, Entry, Snapshot
@@ -64,6 +64,7 @@ def with_every_share(saved: dict[str, Any]) -> dict[str, Any]:
     own = map_tensors(torch.Tensor.cpu, saved.get("state", {}))
     shares: list[Any] = [{}] * dist.get_world_size()
     dist.gather_object(own, shares if is_first_rank() else None)
+    pause_at_exit()
     entries: dict[str, Entry] = {}
     for name, entry in (pair for share in shares for pair in share.items()):
         entries.setdefault(name, {}).update(entry)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
-from tzopt.model.shards import has_ranks
+from tzopt.model.shards import has_ranks, pause_at_exit
 from tzopt.stateful import CheckpointError
 
 T = TypeVar("T")
@@ -21,6 +21,7 @@ def from_every_rank(value: T) -> list[T]:
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
+    pause_at_exit()
     return values
 
 

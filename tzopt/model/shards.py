@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
+import time
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -17,6 +20,15 @@ Spread = tuple[dist.ProcessGroup, ...]
 
 def has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+@cache
+def pause_at_exit() -> None:
+    """Let gloo's threads free the last collective's tensors before Python shuts down.
+
+    Later, they would abort the process. Nothing waits for them, not even a barrier.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def own_rank() -> int:
