@@ -70,7 +70,9 @@ def texts(draw, descriptor=schema.ROOT, depth=0):
     )
     text = ""
     for field in draw(chosen):
-        count = draw(st.integers(1, 3)) if schema.is_repeated(field) else 1
+        # Two of `vary` could draw the same setting, which is a true duplicate.
+        may_repeat = schema.is_repeated(field) and field.name != "vary"
+        count = draw(st.integers(1, 3)) if may_repeat else 1
         if field.message_type:
             left, right = draw(st.sampled_from(["{}", "<>"]))
             values = [
