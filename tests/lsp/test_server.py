@@ -111,6 +111,14 @@ def schedule(name, inside):
     return f"{ADAM} {name}_learning_rate {{ {inside} }}"
 
 
+def vary(setting):
+    return f'{ADAM} vary {{ setting: "{setting}" segments {{ to: 0.5 size: 9 }} }}'
+
+
+def allow(code):
+    return f'{ADAM} }} allow: "{code}" grad_scaler {{'
+
+
 @pytest.mark.parametrize(
     ("wrong", "right"),
     [
@@ -123,6 +131,13 @@ def schedule(name, inside):
         ('adam_optimizer { lr: "0.1" }', ADAM),
         (f"{ADAM} // fast", f"{ADAM} # fast"),
         (f"{ADAM} half_precision: MASTER_WEIGHT", f"{ADAM} half_precision: MASTER_WEIGHTS"),
+        (f"{ADAM} /* very\n fast */", f"{ADAM} # very\n# fast"),
+        ("adam_optimizer { lr: 1e3 }", "adam_optimizer { lr: 1e-3 }"),
+        ("adam_optimizer { lr: 0.1 fused: TRUE }", "adam_optimizer { lr: 0.1 fused: true }"),
+        (vary("bet1"), vary("beta1")),
+        (allow("octl"), allow("octal")),
+        (schedule("constant", "warmup_size: 0100"), schedule("constant", "warmup_size: 100")),
+        (schedule("constant", "warmup_size: 1,000"), schedule("constant", "warmup_size: 1000")),
         (rule("module: head"), rule('module: "head"')),
         (rule("module: “head”"), rule('module: "head"')),
         (rule('module: "head'), rule('module: "head"')),

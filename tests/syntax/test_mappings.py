@@ -41,6 +41,14 @@ def test_interpolations_are_resolved_and_a_missing_value_is_placed():
     assert mistake_in(node.ours) == ("<num_steps>", "bad-value")
 
 
+def test_mistakes_in_overrides_come_last_whatever_the_keys_are_called():
+    mapping = {"dense_optimizer": {"adam_optimizer": {"lr": 0.1}}, "model_dir": 1, "seed": 1}
+    with pytest.raises(tzopt.ConfigError) as refusal:
+        tzopt.loads(mapping, {"num_steps": "many"})
+    paths = [found.path for found in refusal.value.diagnostics]
+    assert paths == ["<model_dir>", "<seed>", "<override num_steps>"]
+
+
 def test_a_keys_path_is_its_place():
     block = {"adam_optimizer": {"lr": 0.1}, "part_optimizers": [{"module": ["a"], "lr": -1}]}
     place = "<dense_optimizer.part_optimizers[0].lr>"

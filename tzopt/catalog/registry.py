@@ -9,7 +9,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-from tzopt.diagnostics import Report, Section, listing, mistake, nearest, quote
+from tzopt.diagnostics import Report, Section, listing, mistake, nearest, quote, respell
 from tzopt.literals import parse_params
 
 Kind = Literal["optimizer", "schedule"]
@@ -91,7 +91,8 @@ def check_plugin(written: Section, kind: Kind, report: Report) -> None:
             report.add("bad-value", written.at("type"), message, "write that name alone")
     elif not is_torchs and name not in names(kind):
         message = f"no {kind} of `type` {quote(name)} is in sight"
-        report.add("unseen-plugin", written.at("type"), message, _advise(kind, name))
+        fixes = respell(written.at("type"), _nearest_names(kind, name))
+        report.add("unseen-plugin", written.at("type"), message, _advise(kind, name), fixes)
 
 
 def load(kind: Kind, name: str) -> Any:
@@ -122,13 +123,17 @@ def load_from_library(library: str, name: str) -> Any:
     return known[name]
 
 
+def _nearest_names(kind: Kind, name: str) -> list[str]:
+    return nearest(name.rpartition(".")[2], names(kind), most=3, cutoff=0.6)
+
+
 def _advise(kind: Kind, name: str) -> str:
     how = f"yours must be {_HOW_TO_ADD[kind]} before the build"
     if kind == "optimizer":
         how += f", or add `library`: {listing(LIBRARIES)}"
     if "." in name or ":" in name:
         how = f"`type` is a name, never an import path; {how}"
-    if near := nearest(name.rpartition(".")[2], names(kind), most=3, cutoff=0.6):
+    if near := _nearest_names(kind, name):
         return f"the nearest are {listing(near)}; {how}"
     return f"known are {listing(names(kind), 30)}; {how}"
 

@@ -6,7 +6,6 @@ import argparse
 import importlib
 import io
 import os
-import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -77,9 +76,9 @@ def _plain_warnings() -> Iterator[None]:
     show_as_python = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
-        if not issubclass(category, ConfigWarning):
+        if not isinstance(message, ConfigWarning):
             show_as_python(message, category, *place)
-        elif re.match(r".*:\d+:\d+: warning\[", str(message)):
+        elif message.diagnostic:
             print(message, end="\n\n", file=sys.stderr)
         else:
             print(f"warning: {printable(str(message))}", file=sys.stderr)

@@ -7,6 +7,7 @@ Exit status: 0 when clean or only warned, 1 on errors, 2 on wrong use.
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import os
 
@@ -100,7 +101,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def _print_json(found: list[Diagnostic]) -> None:
-    fields = (*Diagnostic._fields[:-1], "end_line", "end_column")
+    fields = [f.name for f in dataclasses.fields(Diagnostic) if f.name not in ("excerpt", "fixes")]
     print(json.dumps([{field: getattr(d, field) for field in fields} for d in found], indent=2))
 
 

@@ -12,7 +12,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from tzopt.cli.options import add_imports, add_overrides, add_run_length, load_recipe, users_code
-from tzopt.diagnostics import ConfigError, quote
+from tzopt.diagnostics import ConfigError, Diagnostic, quote
 from tzopt.plan.plan import Assignment, Plan
 from tzopt.plan.planner import plan_without_model
 from tzopt.plan.render import render_plan, render_why
@@ -87,10 +87,16 @@ def _plan(recipe: Recipe, model: nn.Module | None, device: str) -> Plan:
         with users_code("cannot plan for this model"):
             return preview(recipe, model, device)
     except ConfigError as error:
-        if device == "cpu" and "`update: IN_BACKWARD` cannot" in str(error):
+        if device == "cpu" and any(_refuses_in_backward(d, recipe) for d in error.diagnostics):
             message = f"{error}. If it trains on a GPU, pass `--device cuda`"
             raise ConfigError(message, error.diagnostics) from error
         raise
+
+
+def _refuses_in_backward(found: Diagnostic, recipe: Recipe) -> bool:
+    asked = (rule.written.update for rule in recipe.rules if rule.update == "IN_BACKWARD")
+    places = [(span.source.path, span.line, span.column) for span in asked]
+    return found.code == "unsupported" and (found.path, found.line, found.column) in places
 
 
 def _why(name: str, model: nn.Module, plan: Plan) -> list[Summary]:

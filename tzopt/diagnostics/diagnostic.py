@@ -6,15 +6,19 @@ import inspect
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from tzopt.diagnostics.fix import Fix
 from tzopt.diagnostics.wording import printable
 
 _MAX_ALIKE = 3
 _NOT_THE_USERS = ("tzopt.", "torch.", "contextlib")
 
 
-class _Fields(NamedTuple):
+@dataclass(frozen=True)
+class Diagnostic:
+    """One mistake. `str()` shows it as `tzopt check` does."""
+
     path: str
     line: int
     column: int
@@ -24,15 +28,11 @@ class _Fields(NamedTuple):
     help: str
     excerpt: str = ""
     """The source line, and under it the carets."""
-
-
-class Diagnostic(_Fields):
-    """One mistake. `str()` shows it as `tzopt check` does."""
-
-    # Attributes rather than fields, so that it still unpacks into eight names.
     end_line: int = 0
     end_column: int = 0
     """Just past the last character."""
+    fixes: tuple[Fix, ...] = ()
+    """Edits to choose one from, the likeliest first."""
 
     def __str__(self) -> str:
         lines = [_headline(self)]
@@ -66,10 +66,14 @@ class ConfigError(ValueError):
 class ConfigWarning(UserWarning):
     """Something is legal, but almost surely not meant."""
 
+    def __init__(self, message: str, diagnostic: Diagnostic | None = None) -> None:
+        super().__init__(message)
+        self.diagnostic = diagnostic
 
-def warn(message: str) -> None:
+
+def warn(message: str, diagnostic: Diagnostic | None = None) -> None:
     """A `ConfigWarning`, from the line of the user's that led to it."""
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, ConfigWarning, stacklevel=level)
+    warnings.warn(ConfigWarning(message, diagnostic), stacklevel=level)

@@ -30,6 +30,15 @@ class Span(NamedTuple):
         return self.source.text[self.start : self.end]
 
     @property
+    def is_quoted(self) -> bool:
+        text = self.text
+        return len(text) > 1 and text[0] in "\"'" and text[-1] == text[0]
+
+    @property
+    def unquoted(self) -> str:
+        return self.text.strip("\"'")
+
+    @property
     def line(self) -> int:
         return self.source.text.count("\n", 0, self.start) + 1
 

@@ -9,11 +9,11 @@ from typing import NoReturn
 
 from tzopt.diagnostics.codes import WARNINGS
 from tzopt.diagnostics.diagnostic import ConfigError, Diagnostic, render, warn
+from tzopt.diagnostics.fix import Fix
 from tzopt.diagnostics.places import MODEL, Span
 from tzopt.diagnostics.wording import printable
 
 _EXCERPT_WIDTH = 100
-_LAST = ("<override", "<model")
 
 
 class Report:
@@ -25,6 +25,7 @@ class Report:
         self._severity: str | None = None
         self._allowed: set[str] = set()
         self._chains: dict[str, str] = {}
+        self._listed_last = {MODEL.source.path}
 
     def note_chain(self, paths: list[str]) -> None:
         """From now on, a mistake in the last of these files says how it was reached."""
@@ -45,20 +46,26 @@ class Report:
         yield
         self._severity = None
 
-    def add(self, code: str, span: Span, message: str, help: str) -> None:
+    def add(
+        self, code: str, span: Span, message: str, help: str, fixes: Iterable[Fix] = ()
+    ) -> None:
+        if span.source.is_override:
+            self._listed_last.add(span.source.path)
         help += self._chains.get(span.source.path, "")
         if len(self._found) == self._most:
             self.abandon("too-many", span, "too many mistakes to go on", "mend those above first")
         # What several rules inherit is checked once for each, but reported once.
         if (key := (span.source.path, span.start, code, message)) not in self._found:
-            found = _diagnostic(code, span, message, help, self._severity)
+            found = _diagnostic(code, span, message, help, self._severity, fixes)
             if not self._is_allowed(found):
                 self._found[key] = found
 
-    def abandon(self, code: str, span: Span, message: str, help: str) -> NoReturn:
+    def abandon(
+        self, code: str, span: Span, message: str, help: str, fixes: Iterable[Fix] = ()
+    ) -> NoReturn:
         """Stop at an error that leaves nothing more to check."""
         self._most = self._severity = None
-        self.add(code, span, message, help)
+        self.add(code, span, message, help, fixes)
         raise _error(self.diagnostics)
 
     def withdraw(self, code: str, span: Span) -> bool:
@@ -70,7 +77,10 @@ class Report:
     @property
     def diagnostics(self) -> list[Diagnostic]:
         """In the order of the file, with those of overrides and of the model last."""
-        return sorted(self._found.values(), key=lambda d: (d.path.startswith(_LAST), d[:3]))
+        last = self._listed_last
+        return sorted(
+            self._found.values(), key=lambda d: (d.path in last, d.path, d.line, d.column)
+        )
 
     def raise_errors(self) -> None:
         if any(found.severity == "error" for found in self._found.values()):
@@ -83,7 +93,7 @@ class Report:
         for found in self.diagnostics:
             given[found.code, found.message] -= 1
             if given[found.code, found.message] < 0:
-                warn(str(found))
+                warn(str(found), found)
 
 
 def mistake(code: str, message: str, help: str, span: Span = MODEL) -> ConfigError:
@@ -107,13 +117,17 @@ def _error(diagnostics: list[Diagnostic]) -> ConfigError:
 
 
 def _diagnostic(
-    code: str, span: Span, message: str, help: str, severity: str | None = None
+    code: str,
+    span: Span,
+    message: str,
+    help: str,
+    severity: str | None = None,
+    fixes: Iterable[Fix] = (),
 ) -> Diagnostic:
     severity = severity or ("warning" if code in WARNINGS else "error")
     place, end = (span.source.path, span.line, span.column), span.source.span(span.end)
-    found = Diagnostic(*place, severity, code, printable(message), printable(help), _excerpt(span))
-    found.end_line, found.end_column = end.line, end.column
-    return found
+    wording = printable(message), printable(help), _excerpt(span)
+    return Diagnostic(*place, severity, code, *wording, end.line, end.column, tuple(fixes))
 
 
 def _excerpt(span: Span) -> str:

@@ -15,6 +15,7 @@ from tzopt.lsp import fields
 from tzopt.lsp.document import Document
 from tzopt.lsp.outline import Place, is_closed_string, unquoted
 from tzopt.syntax import schema
+from tzopt.syntax.values import words_of
 
 _PLUGIN_KINDS: dict[str, registry.Kind] = {"CustomOptimizer": "optimizer", "CustomLR": "schedule"}
 
@@ -52,15 +53,11 @@ def _legal_fields(place: Place) -> Iterator[schema.Field]:
 
 
 def _values(field: schema.Field) -> list[str]:
-    if field.enum_type:
-        return [value.name for value in field.enum_type.values]
-    if field.type == field.TYPE_BOOL:
-        return ["true", "false"]
     if field.name == "allow":
         return list(WARNINGS)
     if field.name == "type" and field.containing_type.name in _PLUGIN_KINDS:
         return registry.names(_PLUGIN_KINDS[field.containing_type.name])
-    return list(schema.limits_of(field).choices)
+    return words_of(field)
 
 
 def _field_item(

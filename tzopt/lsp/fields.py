@@ -45,7 +45,7 @@ def summary(field: schema.Field) -> str:
 def _about_field(field: schema.Field) -> list[str]:
     facts = describe(field)
     paragraphs = [f"`{facts.name}`: {facts.takes}", facts.meaning]
-    if facts.default == "required":
+    if schema.limits_of(field).needed:
         paragraphs.append("Required.")
     elif field.has_default_value:
         paragraphs.append(f"Default: `{facts.default}`")

@@ -7,16 +7,15 @@ from collections.abc import Iterator
 
 from lsprotocol import types
 
-from tzopt.diagnostics import Diagnostic
+from tzopt.diagnostics import Diagnostic, Fix
 from tzopt.lsp.checking import Checked, OpenFiles, check
 from tzopt.lsp.document import Document
-from tzopt.lsp.replacements import Replacement, propose
 
 # Each trial is a whole check, so a selection with many mistakes gets fixes for the first few.
 _MOST_MISTAKES = 10
 # These say that a replacement does not fit its place. Others, such as a value out of range under
 # the mended name, were there before and only come to light.
-_MISFITS = ("syntax", "unknown-field", "bad-value", "duplicate")
+_SIGNS_OF_A_BAD_FIX = ("syntax", "unknown-field", "bad-value", "duplicate")
 _UP_TO_THE_VALUE = re.compile(r"[\s:]*")
 
 
@@ -33,10 +32,9 @@ def quick_fixes(
     cursor = document.offset(asked.start)
     near.sort(key=lambda found: abs(document.span_of(found).start - cursor))
     for found in near[:_MOST_MISTAKES]:
-        proposed = propose(found, document.span_of(found))
-        fixes = [fix for fix in proposed if _mends(fix, found, checked, open_files)]
+        fixes = [fix for fix in found.fixes if _mends(fix, found, checked, open_files)]
         for fix in fixes:
-            edit = document.edit(fix.span, fix.text)
+            edit = document.edit(document.source.span(fix.start, fix.end), fix.text)
             yield types.CodeAction(
                 title=fix.title,
                 kind=types.CodeActionKind.QuickFix,
@@ -46,14 +44,14 @@ def quick_fixes(
             )
 
 
-def _mends(fix: Replacement, found: Diagnostic, before: Checked, open_files: OpenFiles) -> bool:
+def _mends(fix: Fix, found: Diagnostic, before: Checked, open_files: OpenFiles) -> bool:
     document, old = before.document, before.document.source.text
-    new = old[: fix.span.start] + fix.text + old[fix.span.end :]
+    new = old[: fix.start] + fix.text + old[fix.end :]
     after = check(Document(document.uri, new, document.encoding), open_files)
     if _duplicates(after) > _duplicates(before):  # reported at the later one, wherever that is
         return False
-    mistake, codes = document.span_of(found), (found.code, *_MISFITS)
-    start, end = min(fix.span.start, mistake.start), max(fix.span.end, mistake.end)
+    mistake, codes = document.span_of(found), (found.code, *_SIGNS_OF_A_BAD_FIX)
+    start, end = min(fix.start, mistake.start), max(fix.end, mistake.end)
     if gap := _UP_TO_THE_VALUE.match(old, end):  # a new name must suit the value after it
         end = gap.end()
     growth = len(new) - len(old)

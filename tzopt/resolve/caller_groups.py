@@ -70,4 +70,4 @@ def _check_limits(section: Section, optimizer: str, report: Report) -> None:
             try:
                 convert(fields[name], Scalar("word", str(value), section.at(name)), report)
             except BadValue as bad:
-                report.add(bad.args[0], section.at(name), *bad.args[1:])
+                report.add(bad.code, section.at(name), bad.message, bad.help)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tzopt.catalog.schedule import OPEN
-from tzopt.diagnostics import Report, Section, Span, listing, nearest, quote
+from tzopt.diagnostics import Report, Section, Span, listing, nearest, quote, respell
 from tzopt.diagnostics.codes import ERRORS, WARNINGS
 from tzopt.resolve.check_averaging import check_averaging
 from tzopt.resolve.check_compile import check_compile
@@ -82,9 +82,10 @@ def _check_allowed(root: Section, report: Report) -> None:
     for index, code in enumerate(root["allow"] if root.has("allow") else ()):
         if code not in WARNINGS:
             problem = "an error, which cannot be allowed" if code in ERRORS else "not a code"
-            near = nearest(code, WARNINGS) if code not in ERRORS else None
+            near = nearest(code, WARNINGS) if code not in ERRORS else []
             help = f"did you mean `{near[0]}`?" if near else f"write one of {listing(WARNINGS, 30)}"
-            report.add("bad-value", root.at("allow", index), f"{quote(code)} is {problem}", help)
+            span = root.at("allow", index)
+            report.add("bad-value", span, f"{quote(code)} is {problem}", help, respell(span, near))
 
 
 def _check_one_metric(recipe: Recipe, report: Report) -> None:

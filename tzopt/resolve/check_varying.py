@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from tzopt.catalog.schedule import Schedule
 from tzopt.catalog.segments import written_points
-from tzopt.diagnostics import Report, Section, listing, nearest, quote
+from tzopt.diagnostics import Report, Section, listing, nearest, quote, respell
 from tzopt.resolve.check_schedules import check_schedule
 from tzopt.resolve.inherit import SIDES, rule_sections
 from tzopt.resolve.recipe import Recipe
@@ -80,10 +80,10 @@ def _check_curve(
 
 
 def _refuse_setting(written: Section, owner: str, known: list[str], report: Report) -> None:
-    near = nearest(written["setting"], known)
+    span, near = written.at("setting"), nearest(written["setting"], known)
     help = f"did you mean `{near[0]}`?" if near else f"it has {listing(known, len(known))}"
     message = f"{owner} has no {quote(written['setting'])} that can vary"
-    report.add("bad-value", written.at("setting"), message, help)
+    report.add("bad-value", span, message, help, respell(span, near))
 
 
 def _check_each_once(owner: Section, report: Report) -> None:

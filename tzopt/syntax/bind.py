@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from google.protobuf.message import Message
 
-from tzopt.diagnostics import Report, Section, quote
+from tzopt.diagnostics import Report, Section, quote, respell
 from tzopt.syntax import names, schema
 from tzopt.syntax.tree import Braces, Entry, Scalar
 from tzopt.syntax.values import BadValue, convert, kind_of
@@ -58,8 +58,8 @@ def _bind_entry(
         try:
             _bind_value(section, message, field, value, report)
         except BadValue as bad:
-            code, problem, help = bad.args
-            report.add(code, value.span, problem, help)
+            fixes = respell(entry.span, [bad.meant_field]) if bad.meant_field else bad.fixes
+            report.add(bad.code, value.span, bad.message, bad.help, fixes)
             section.damaged.add(field.name)
         else:
             section.spans.setdefault(field.name, []).append(value.span)
@@ -101,9 +101,10 @@ def _report_unknown(
     if may_be_trainers and names.belongs_to_trainer(name):
         return
     guess = names.guess(descriptor, name, (other.name for other in braces.entries[:100]))
+    fixes = respell(entry.span, [guess.name] if guess.name else [])
     if may_be_trainers and not guess.is_ours:
         message = f"tzopt does not read {quote(entry.name)}"
-        report.add("unknown-setting", entry.span, message, guess.help)
+        report.add("unknown-setting", entry.span, message, guess.help, fixes)
         return
     message = f"`{section.name}` has no field {quote(entry.name)}"
     help = guess.help
@@ -111,6 +112,6 @@ def _report_unknown(
         help += "; write the whole path, as `tzopt show` nests it"
     elif guess.is_misplaced:
         help += "; check the braces"
-    report.add("unknown-field", entry.span, message, help)
-    if guess.field:
-        section.damaged.add(guess.field)
+    report.add("unknown-field", entry.span, message, help, fixes)
+    if meant := guess.oneof or guess.name:
+        section.damaged.add(meant)

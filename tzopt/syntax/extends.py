@@ -69,8 +69,7 @@ def _take_link(tree: Braces, report: Report) -> Scalar | None:
     try:
         convert(schema.field_named(schema.ROOT, "extends"), link, report)
     except BadValue as bad:
-        code, message, help = bad.args
-        report.abandon(code, link.span, message, help)
+        report.abandon(bad.code, link.span, bad.message, bad.help, bad.fixes)
     tree.entries.remove(entry)
     return link
 

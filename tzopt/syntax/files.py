@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Container
 
-from tzopt.diagnostics import Report, Source, nearest, quote
+from tzopt.diagnostics import Report, Source, nearest, quote, respell
 from tzopt.syntax import schema
 from tzopt.syntax.names import snake_case
 from tzopt.syntax.scan_text import scan_text
@@ -125,8 +125,9 @@ def _explain_foreign(ours: Braces, report: Report) -> None:
             help = "`tzopt convert` makes a `sparse_optimizer` and a `dense_optimizer` of it"
             report.abandon("wrong-format", entry.span, message, help)
         if entry.name not in _PIPELINE_KEYS and nearest(entry.name, ["train_config"], cutoff=0.85):
-            message = f"unknown name {quote(entry.name)}"
-            report.abandon("unknown-field", entry.span, message, "did you mean `train_config`?")
+            message, help = f"unknown name {quote(entry.name)}", "did you mean `train_config`?"
+            fixes = respell(entry.span, ["train_config"])
+            report.abandon("unknown-field", entry.span, message, help, fixes)
     if len(ours.entries) > 5 and not any(
         nearest(entry.name, _OUR_KEYS, cutoff=0.8) for entry in ours.entries[:200]
     ):

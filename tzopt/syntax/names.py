@@ -101,8 +101,10 @@ _OTHER_SIDE = {
 
 class Guess(NamedTuple):
     help: str
-    field: str | None = None
-    """The field or oneof of this message that was meant."""
+    name: str | None = None
+    """What to write in its place."""
+    oneof: str | None = None
+    """The oneof of this message that it was meant to be a member of."""
     is_ours: bool = True
     """Whether the name is, or is close to, one of the schema's."""
     is_misplaced: bool = False
@@ -154,7 +156,7 @@ def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Gu
     if is_root:
         near = nearest(name, _TRAINER_FIELDS, cutoff=0.8)
         help = f"did you mean `{near[0]}`?" if near else "remove it, unless your trainer reads it"
-        return Guess(help, is_ours=False)
+        return Guess(help, near[0] if near else None, is_ours=False)
     if any(schema.field_named(_block(block), name) for block in schema.BLOCKS):
         return Guess("it belongs beside this block, not in it", is_misplaced=True)
     if name == "lr":
@@ -201,7 +203,7 @@ def _guess_choice(descriptor: schema.Descriptor, name: str) -> Guess | None:
         if other and oneof == "optimizer":
             other_block = _block(f"{other}_optimizer")
             if name in schema.members(other_block, oneof):
-                return Guess(f"that is a {other} optimizer; {every}", oneof)
+                return Guess(f"that is a {other} optimizer; {every}", oneof=oneof)
         if any(schema.field_named(d, name) for _, d in schema.messages()):
             continue
         # The shared suffix would make every member look close, so compare what precedes it.
@@ -213,7 +215,7 @@ def _guess_choice(descriptor: schema.Descriptor, name: str) -> Guess | None:
         if closest and closest[0] not in members:
             continue
         if near := near or closest:
-            return Guess(f"did you mean `{near[0]}`? {every.capitalize()}", oneof)
+            return Guess(f"did you mean `{near[0]}`? {every.capitalize()}", near[0], oneof)
         if name.endswith(endings):
-            return Guess(every, oneof)
+            return Guess(every, oneof=oneof)
     return None

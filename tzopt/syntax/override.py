@@ -77,7 +77,7 @@ def _apply(root: Braces, source: Source, leaf: _FromMapping | None, report: Repo
             return  # an empty mapping asks for the block, and changes nothing in it
         elif is_last:
             if leaf:
-                given = entry_of(name, leaf.value, f"override {leaf.path}")
+                given = entry_of(name, leaf.value, f"override {leaf.path}", is_override=True)
             else:
                 given = _given(source, match.end(), field, report)
             if step[2] is None:

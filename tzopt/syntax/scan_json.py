@@ -11,6 +11,7 @@ from tzopt.syntax.tree import (
     MAX_BLOCKS,
     MAX_DEPTH,
     MAX_VALUES,
+    NO_COMMAS,
     TOO_DEEP,
     TOO_MANY_BLOCKS,
     TOO_MANY_VALUES,
@@ -30,7 +31,7 @@ _CAUSES = (
     (r"[“”‘’']", 'use straight double quotes: "..."'),  # noqa: RUF001
     (r"None|True|False", "JSON spells these `true` and `false`; leave out what is `None`"),
     (r",?\s*[}\]]", "look for a comma after the last item, or a missing value"),
-    (r"\d", "use a decimal point (`0.001`) and no thousands separator (`1000`)"),
+    (r"\d", NO_COMMAS),
     (r"=", "write `:` between a name and its value"),
 )
 

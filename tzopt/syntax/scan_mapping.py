@@ -21,11 +21,11 @@ def plain(value: Any, path: str, report: Report) -> Any:
     return _Copier(report).copy(value, path, depth=0)
 
 
-def entry_of(name: str, value: Any, path: str) -> Entry:
+def entry_of(name: str, value: Any, path: str, is_override: bool) -> Entry:
     """`value` is `plain`."""
     if name == "params" and isinstance(value, dict):
         value = write_params(value)
-    span = _place(path, name)
+    span = _place(path, name, is_override)
     if isinstance(value, list | tuple):
         items = [_value(item, f"{path}[{index}]", span) for index, item in enumerate(value)]
         return Entry(name, span, items, listed=True, json=True)
@@ -34,7 +34,7 @@ def entry_of(name: str, value: Any, path: str) -> Entry:
 
 def _braces(mapping: dict[str, Any], path: str, span: Span) -> Braces:
     entries = [
-        entry_of(key, value, f"{path}.{key}".lstrip("."))
+        entry_of(key, value, f"{path}.{key}".lstrip("."), span.source.is_override)
         for key, value in mapping.items()
         if value is not None  # as in JSON, it leaves a field out
     ]
@@ -42,17 +42,18 @@ def _braces(mapping: dict[str, Any], path: str, span: Span) -> Braces:
 
 
 def _value(value: Any, path: str, key: Span) -> Scalar | Braces:
+    is_override = key.source.is_override
     if isinstance(value, dict):
-        return _braces(value, path, _place(path, key.text))
+        return _braces(value, path, _place(path, key.text, is_override))
     # As in JSON, a number may be a string, which is what YAML makes of `1e-4`.
     if isinstance(value, str):
-        return Scalar("string", value, _place(path, value), json=True)
+        return Scalar("string", value, _place(path, value, is_override), json=True)
     text = str(value).lower() if isinstance(value, bool) else repr(value)
-    return Scalar("word", text, _place(path, text), json=True)
+    return Scalar("word", text, _place(path, text, is_override), json=True)
 
 
-def _place(path: str, text: str) -> Span:
-    source = Source(f"<{path}>", text)
+def _place(path: str, text: str, is_override: bool = False) -> Span:
+    source = Source(f"<{path}>", text, is_override=is_override)
     return source.span(0, len(source.text))
 
 

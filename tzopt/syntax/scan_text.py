@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from itertools import islice
 
 from google.protobuf import text_encoding
 
-from tzopt.diagnostics import Report, Source, Span, quote
+from tzopt.diagnostics import Fix, Report, Source, Span, quote
+from tzopt.syntax import fixes
 from tzopt.syntax.tree import (
     MAX_BLOCKS,
     MAX_DEPTH,
     MAX_VALUES,
+    NO_COMMAS,
     TOO_DEEP,
     TOO_MANY_BLOCKS,
     TOO_MANY_VALUES,
@@ -42,6 +44,7 @@ _NEXT_BRACE = re.compile(
 )
 _GLUED = re.compile(r"(?!//)[*/\\|^$?%][^\s{}]*")
 _CLOSERS = {"{": "}", "<": ">"}
+_FORM = "write `name: value` or `name { ... }`"
 _MAX_SURPRISES = 5
 _MAX_MISTAKES = 50
 
@@ -76,8 +79,8 @@ def scan_value(source: Source, start: int, name: str, report: Report) -> Entry:
 
 
 def _report(scanner: _Scanner, report: Report) -> None:
-    for span, message, help in scanner.mistakes:
-        report.add("syntax", span, message, help)
+    for mistake in scanner.mistakes:
+        report.add("syntax", *mistake)
 
 
 def _missing_closers(text: str) -> int:
@@ -97,7 +100,7 @@ class _Scanner:
         self, source: Source, wanted: Container[str] | None, start: int = 0, by_indent: bool = False
     ) -> None:
         self.source, self.wanted, self.by_indent = source, wanted, by_indent
-        self.mistakes: list[tuple[Span, str, str]] = []
+        self.mistakes: list[tuple[Span, str, str, Sequence[Fix]]] = []
         self.unclosed = self.surprises = self.values = self.skipped = 0
         self.kind, self.token, self.start, self.end = "", "", start, start
         self.previous_end = start
@@ -105,6 +108,11 @@ class _Scanner:
     @property
     def span(self) -> Span:
         return Span(self.source, self.start, self.end)
+
+    @property
+    def spaces_before(self) -> Span:
+        gap = self.source.text[self.previous_end : self.start]
+        return self.source.span(self.previous_end + len(gap.rstrip(" \t")), self.start)
 
     def advance(self) -> None:
         self.previous_end = self.end
@@ -118,7 +126,7 @@ class _Scanner:
             if self.kind != "slashes":
                 return
             message = f"{quote(self.token[:2])} does not start a comment"
-            self.mistake(self.span, message, "comments start with `#`")
+            self.mistake(self.span, message, "comments start with `#`", fixes.use_hash(self.span))
 
     def take(self, *marks: str) -> bool:
         if self.token in marks:
@@ -126,15 +134,20 @@ class _Scanner:
             return True
         return False
 
-    def mistake(self, span: Span, message: str, help: str) -> None:
-        self.mistakes.append((span, message, help))
+    def mistake(self, span: Span, message: str, help: str, edits: Sequence[Fix] = ()) -> None:
+        self.mistakes.append((span, message, help, edits))
         if len(self.mistakes) > _MAX_MISTAKES:
             raise _GiveUp("too-many", span, "too many mistakes to go on", "mend those above first")
 
-    def surprise(self, expected: str, help: str = "write `name: value` or `name { ... }`") -> None:
+    def surprise(
+        self,
+        expected: str,
+        help: str = _FORM,
+        edits: Sequence[Fix] = (),
+    ) -> None:
         """A mistake that says little about what was meant. A few of them end the reading."""
         found = "the end of the text" if self.kind == "end" else quote(self.token, 30)
-        self.mistake(self.span, f"expected {expected}, found {found}", help)
+        self.mistake(self.span, f"expected {expected}, found {found}", help, edits)
         self.surprises += 1
         if self.surprises == _MAX_SURPRISES:
             help = "mend those above first, and check that this is a text-format config"
@@ -174,9 +187,12 @@ class _Scanner:
         self.advance()
         if self.token in ("=", "\uff1a"):
             help = f"write {quote(name + ': ...')}, with a plain colon"
-            self.mistake(self.span, f"{quote(self.token)} after {quote(name)}", help)
+            colon = Fix.of(self.spaces_before._replace(end=self.end), ":")
+            self.mistake(self.span, f"{quote(self.token)} after {quote(name)}", help, [colon])
         if not self.take(":", "=", "\uff1a") and self.token not in ("{", "<", "["):
-            self.surprise(f"`:` or `{{` after {quote(name)}")
+            gap = self.spaces_before
+            colons = [Fix.of(gap, ": ", "Add `:`")] if gap.text and gap.start == span.end else []
+            self.surprise(f"`:` or `{{` after {quote(name)}", edits=colons)
         entries.append(self.value(name, span, depth))
         self.take(",", ";")
 
@@ -185,7 +201,8 @@ class _Scanner:
             return Entry(name, span, [self.item(name, span, depth, listed=False)])
         if self.token == "(":
             message = f"the list for {quote(name)} is in round brackets"
-            self.mistake(self.span, message, "use square ones: `[1, 2]`")
+            help = "use square ones: `[1, 2]`"
+            self.mistake(self.span, message, help, fixes.use_square_brackets(self.span))
         self.advance()
         values: list[Scalar | Braces] = []
         while self.token not in ("]", ")"):
@@ -193,7 +210,9 @@ class _Scanner:
             if not self.take(","):
                 break
             if self.token == "]":
-                self.mistake(self.span, f"a comma ends the list for {quote(name)}", "remove it")
+                message = f"a comma ends the list for {quote(name)}"
+                removal = Fix.of(self.source.span(self.previous_end - 1), "", "Remove the comma")
+                self.mistake(self.span, message, "remove it", [removal])
         if not self.take("]", ")"):
             self.surprise(f"`,` or `]` in the list for {quote(name)}", "write `[1, 2]`")
             values.append(Scalar("broken", "", self.span))
@@ -213,11 +232,13 @@ class _Scanner:
             return self.word(name, listed)
         broken = Scalar("broken", "", self.span)
         if self.kind == "curly":
-            self.mistake(self.span, f"curly quotes in {quote(name)}", 'use straight ones: "..."')
+            message, help = f"curly quotes in {quote(name)}", 'use straight ones: "..."'
+            self.mistake(self.span, message, help, fixes.straighten_quotes(self.span))
             self.advance()
         elif self.kind == "unclosed":
             message = f"the string for {quote(name)} is not closed"
-            self.mistake(self.span, message, f"end it with {self.token[0]} on the same line")
+            help = f"end it with {self.token[0]} on the same line"
+            self.mistake(self.span, message, help, fixes.close_string(self.span))
             self.advance()
         elif self.kind in ("word", "end") or self.token in ("}", ">"):
             self.mistake(span, f"{quote(name)} has no value", "give it one, or remove it")
@@ -236,7 +257,7 @@ class _Scanner:
         return self.token[0].isalpha() and following.startswith((":", "{"))
 
     def word(self, name: str, listed: bool) -> Scalar:
-        text, start = self.source.text, self.start
+        text = self.source.text
         if glued := _GLUED.match(text, self.end):  # such as a pattern with no quotes, or `1/3`
             self.end = glued.end()
         scalar = Scalar("word", self.span.text, self.span)
@@ -245,12 +266,10 @@ class _Scanner:
             pattern = r"(?:,0\d[\w.+-]*)+" if listed else r"(?:,\d[\w.+-]*)+"
             if rest := re.compile(pattern).match(text, self.end):
                 self.end = rest.end()
-                scalar = Scalar("broken", "", self.source.span(start, self.end))
-                self.mistake(
-                    scalar.span,
-                    f"the number {quote(scalar.span.text)} for {quote(name)} has a comma in it",
-                    "use a decimal point (`0.001`) and no thousands separator (`1000`)",
-                )
+                number = self.span
+                scalar = Scalar("broken", "", number)
+                message = f"the number {quote(number.text)} for {quote(name)} has a comma in it"
+                self.mistake(number, message, NO_COMMAS, fixes.replace_commas(number))
         self.advance()
         return scalar
 

@@ -13,6 +13,7 @@ MAX_BLOCKS = 1_000_000
 TOO_MANY_BLOCKS = (f"more than {MAX_BLOCKS:,} blocks", "check that this is a config")
 TOO_DEEP = (f"blocks are nested more than {MAX_DEPTH} deep", "look for braces that never close")
 TOO_MANY_VALUES = (f"more than {MAX_VALUES:,} values", "check that this is a config")
+NO_COMMAS = "use a decimal point (`0.001`) and no thousands separator (`1000`)"
 
 
 class Scalar(NamedTuple):

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from operator import ge, gt, le, lt
 from typing import Any
 
 from google.protobuf import text_format
 
-from tzopt.diagnostics import Report, listing, nearest, quote
+from tzopt.diagnostics import Fix, Report, listing, nearest, quote, respell
+from tzopt.syntax import fixes
 from tzopt.syntax.schema import Field, limits_of
-from tzopt.syntax.tree import Scalar
+from tzopt.syntax.tree import NO_COMMAS, Scalar
 
 _MAX_COUNT = 2**32 - 1
 _BOUNDS = {
@@ -22,8 +26,14 @@ _BOUNDS = {
 }
 
 
+@dataclass
 class BadValue(Exception):
-    """Carries the code, the message and the help."""
+    code: str
+    message: str
+    help: str
+    fixes: Sequence[Fix] = ()
+    meant_field: str | None = None
+    """The field that such a value belongs in."""
 
 
 def convert(field: Field, scalar: Scalar, report: Report) -> Any:
@@ -33,13 +43,14 @@ def convert(field: Field, scalar: Scalar, report: Report) -> Any:
     try:
         value = _parse(field, scalar)
     except ValueError:
-        message = f"`{field.name}` takes {kind_of(field)}, not {quote(scalar.span.text)}"
-        raise BadValue("bad-value", message, _remedy(field, scalar)) from None
+        raise _wrong_kind(field, scalar) from None
     if field.type in (field.TYPE_DOUBLE, field.TYPE_UINT32):
         _hold_to_limits(field, value, scalar, report)
     if field.type == field.TYPE_UINT32 and re.fullmatch(r"0\d+", scalar.text):
         message = f"`{field.name}` is {value}: a leading zero makes {quote(scalar.text)} octal"
-        report.add("octal", scalar.span, message, f"write {quote(scalar.text.lstrip('0') or 0)}")
+        decimal = scalar.text.lstrip("0") or "0"
+        help = f"write {quote(decimal)}"
+        report.add("octal", scalar.span, message, help, respell(scalar.span, [decimal]))
     return value
 
 
@@ -47,13 +58,20 @@ def kind_of(field: Field) -> str:
     if field.message_type:
         return "a block"
     if field.enum_type:
-        return "one of " + listing(value.name for value in field.enum_type.values)
+        return "one of " + listing(words_of(field))
     return {
         field.TYPE_DOUBLE: "a number",
         field.TYPE_UINT32: "a whole number",
         field.TYPE_BOOL: "`true` or `false`",
         field.TYPE_STRING: "a quoted string",
     }[field.type]
+
+
+def words_of(field: Field) -> list[str]:
+    """All its legal values, if it has only a few."""
+    if field.enum_type:
+        return [value.name for value in field.enum_type.values]
+    return ["true", "false"] if field.type == field.TYPE_BOOL else list(limits_of(field).choices)
 
 
 def range_of(field: Field) -> str:
@@ -90,31 +108,36 @@ def _parse(field: Field, scalar: Scalar) -> Any:
     return text_format.ParseInteger(text, is_signed=True, is_long=True)
 
 
-def _remedy(field: Field, scalar: Scalar) -> str:
-    text = scalar.text
+def _wrong_kind(field: Field, scalar: Scalar) -> BadValue:
+    text, span = scalar.text, scalar.span
+    message = f"`{field.name}` takes {kind_of(field)}, not {quote(span.text)}"
+    bad = partial(BadValue, "bad-value", message)
     if text.lower() in ("none", "null", "nil") and not field.enum_type:
-        return f"there is no {quote(text)}: leave `{field.name}` out to get its default"
+        return bad(f"there is no {quote(text)}: leave `{field.name}` out to get its default")
     if scalar.kind == "string" and not scalar.json:
-        return "remove the quotes"
+        return bad("remove the quotes", [Fix.of(span, span.unquoted, "Remove the quotes")])
     if field.enum_type or field.type == field.TYPE_BOOL:
-        names = [v.name for v in field.enum_type.values] if field.enum_type else ["true", "false"]
-        near = nearest(text, names)
+        near = nearest(text, words_of(field))
+        help = f"did you mean `{near[0]}`?" if near else f"write {kind_of(field)}"
         if near and near[0].lower() == text.lower():
-            return f"letter case matters: write `{near[0]}`"
-        return f"did you mean `{near[0]}`?" if near else f"write {kind_of(field)}"
+            help = f"letter case matters: write `{near[0]}`"
+        return bad(help, respell(span, near))
     if re.fullmatch(r"[\d.]+,[\d,.]+", text):
-        return "use a decimal point (`0.001`) and no thousands separator (`1000`)"
+        return bad(NO_COMMAS, fixes.replace_commas(span))
     try:
         number = float(text)
     except ValueError:
-        return "write a plain number, such as `100` or `3e-4`; nothing in a config is evaluated"
+        help = "write a plain number, such as `100` or `3e-4`; nothing in a config is evaluated"
+        return bad(help)
     if field.type == field.TYPE_DOUBLE:
-        return f"write `{number}`"
+        return bad(f"write `{number}`", respell(span, [str(number)]))
     if field.name == "warmup_size" and 0 < number < 1:
-        return f"for a share of the run, write `warmup_ratio: {number}`"
+        help = f"for a share of the run, write `warmup_ratio: {number}`"
+        return bad(help, meant_field="warmup_ratio")
     if number.is_integer() and 0 <= number <= _MAX_COUNT:
-        return f"a count is written in plain digits: `{int(number)}`"
-    return f"write a whole number from 0 to {_MAX_COUNT}"
+        digits = str(int(number))
+        return bad(f"a count is written in plain digits: `{digits}`", respell(span, [digits]))
+    return bad(f"write a whole number from 0 to {_MAX_COUNT}")
 
 
 def _hold_to_limits(field: Field, value: float, scalar: Scalar, report: Report) -> None:
@@ -127,26 +150,30 @@ def _hold_to_limits(field: Field, value: float, scalar: Scalar, report: Report) 
     if (is_count and value < 0) or not is_in_range(field, value):
         raise BadValue("out-of-range", subject, f"it must be {range_of(field)}")
     if limits.HasField("usual_max") and value > limits.usual_max:
-        help = f"it is rarely above {limits.usual_max:g}"
+        help, meant = f"it is rarely above {limits.usual_max:g}", []
         if exponent := re.fullmatch(r"([\d.]+)[eE]\+?(\d+)f?", scalar.text):
-            help = f"did you mean {quote(f'{exponent[1]}e-{exponent[2]}')}?"
+            meant = [f"{exponent[1]}e-{exponent[2]}"]
+            help = f"did you mean {quote(meant[0])}?"
         message = f"`{field.name}` is {value:g}, which is unusually large"
-        report.add("unlikely-value", scalar.span, message, help)
+        report.add("unlikely-value", scalar.span, message, help, respell(scalar.span, meant))
 
 
 def _string(field: Field, scalar: Scalar, report: Report) -> str:
     if scalar.kind == "word":
         message = f"`{field.name}` takes a quoted string, not {quote(scalar.text)}"
-        raise BadValue("bad-value", message, f'write `{field.name}: "..."`')
+        help = f'write `{field.name}: "..."`'
+        raise BadValue("bad-value", message, help, fixes.add_quotes(scalar.span))
     if scalar.kind == "undecodable" or re.search("[\ud800-\udfff]", scalar.text):
         message = f"`{field.name}` has a broken escape or is not UTF-8"
         raise BadValue("bad-value", message, "double each backslash, and save the file as UTF-8")
     choices = limits_of(field).choices
     if choices and scalar.text.lower() not in choices:
         message = f"`{field.name}` is {quote(scalar.text)}"
-        raise BadValue("out-of-range", message, f"it must be {range_of(field)}")
+        near = respell(scalar.span, nearest(scalar.text, choices, most=3, cutoff=0.6))
+        raise BadValue("out-of-range", message, f"it must be {range_of(field)}", near)
     if field.name in ("regex_pattern", "also") and (control := re.search("[\0-\x08]", scalar.text)):
         written = "b" if control[0] == "\b" else ord(control[0])
         message = f"in `{field.name}`, `\\{written}` is read as a control character"
-        report.add("backspace", scalar.span, message, f"double the backslash: `\\\\{written}`")
+        help = f"double the backslash: `\\\\{written}`"
+        report.add("backspace", scalar.span, message, help, fixes.double_backslashes(scalar.span))
     return scalar.text
