@@ -9,6 +9,8 @@ import pytest_lsp
 from lsprotocol import types
 from pytest_lsp import ClientServerConfig, client_capabilities
 
+from tzopt.lsp.document import Document
+
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 ADAM = "adam_optimizer { lr: 0.1 }"
@@ -191,7 +193,9 @@ async def test_completion_offers_what_is_legal_there(buffer, text, offered, with
     assert offered in items and withheld not in items
 
 
-@pytest.mark.parametrize("text", [dense("# |"), dense(ADAM) + "model_config { | }", "CONFIG_A=|"])
+@pytest.mark.parametrize(
+    "text", [dense("# |"), dense("// a|"), dense(ADAM) + "model_config { | }", "CONFIG_A=|"]
+)
 async def test_completion_offers_nothing_elsewhere(buffer, text):
     await buffer.type(text)
     assert await buffer.completions() == {}
@@ -222,6 +226,19 @@ async def test_a_base_is_followed_on_disk_and_unsaved(client, buffer, tmp_path):
     assert (await client.text_document_definition_async(asked)).uri == base.uri
     assert await base.type(dense(ADAM)) == []
     assert await buffer.diagnostics() == []
+
+
+@pytest.mark.parametrize(("encoding", "unit"), [("utf-8", 1), ("utf-16", 2), ("utf-32", 4)])
+async def test_columns_count_the_clients_units_and_only_line_ends_end_lines(encoding, unit):
+    def columns(text):
+        return len(text.encode(encoding if unit == 1 else f"{encoding}-le")) // unit
+
+    document = Document("untitled:a", "\ufeffé😀a\r\n\f😀b", encoding)
+    for letter, line, before in ("a", 0, "\ufeffé😀"), ("b", 1, "\f😀"):
+        offset, position = document.source.text.index(letter), types.Position(line, columns(before))
+        assert (document.position(offset), document.offset(position)) == (position, offset)
+        assert document.offset(types.Position(line, 99)) == offset + 1
+    assert document.offset(types.Position(9, 0)) == len(document.source.text)
 
 
 async def test_the_server_imports_no_torch():

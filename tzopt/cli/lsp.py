@@ -25,12 +25,12 @@ def run(options: argparse.Namespace) -> int:
     except ImportError:
         print("error: `tzopt lsp` needs pygls: run `pip install 'pygls>=2'`", file=sys.stderr)
         return 1
-    from tzopt.lsp.server import server
+    from tzopt.lsp.server import make_server
 
     if sys.stdin.isatty():
         print(
             "Waiting for an editor, which should start this itself. Ctrl-D ends it.",
             file=sys.stderr,
         )
-    server.start_io()
+    make_server().start_io()
     return 0

@@ -13,7 +13,7 @@ from tzopt.diagnostics import Span
 from tzopt.diagnostics.codes import WARNINGS
 from tzopt.lsp import fields
 from tzopt.lsp.document import Document
-from tzopt.lsp.outline import Place, is_closed_string, unquoted
+from tzopt.lsp.outline import Place
 from tzopt.syntax import schema
 from tzopt.syntax.values import words_of
 
@@ -41,7 +41,7 @@ def complete(document: Document, place: Place, style: Style) -> list[types.Compl
 
 def _legal_fields(place: Place) -> Iterator[schema.Field]:
     block = place.block
-    named = (block.field_named(unquoted(name)) for name in block.names if name != place.span)
+    named = (block.field_named(name.unquoted) for name in block.names if name != place.span)
     given = {field.name: field for field in named if field}
     chosen = {field.containing_oneof.name for field in given.values() if field.containing_oneof}
     for field in block.message.fields:
@@ -113,7 +113,7 @@ def _as_typed(label: str, place: Place) -> str:
 def _replaced(place: Place) -> Span:
     """A string that is not closed runs to the end of its line, over braces that must stay."""
     span = place.span
-    if span.text[:1] in ('"', "'") and not is_closed_string(span.text):
+    if span.text[:1] in ('"', "'") and not span.is_quoted:
         typed = re.split(r"[^\w.-]", span.text[1:], maxsplit=1)[0]
         return span._replace(end=span.start + 1 + len(typed))
     return span

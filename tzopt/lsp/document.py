@@ -8,11 +8,9 @@ from itertools import accumulate
 
 from lsprotocol import types
 from pygls.uris import to_fs_path
+from pygls.workspace import PositionCodec
 
 from tzopt.diagnostics import Diagnostic, Source, Span
-
-# A client counts columns in code units of one of these: Python's codec, and the bytes in a unit.
-_UNITS = {"utf-8": ("utf-8", 1), "utf-16": ("utf-16-le", 2), "utf-32": ("utf-32-le", 4)}
 
 
 class Document:
@@ -20,6 +18,7 @@ class Document:
 
     def __init__(self, uri: str, text: str, encoding: str, version: int | None = None) -> None:
         self.uri, self.encoding, self.version = uri, encoding, version
+        self._codec = PositionCodec(encoding)
         self.path = to_fs_path(uri) or None  # None for a buffer that is no file
         self.source = Source(self.path or "<untitled>", text)
         # `Source` drops these two, but the client's text still has them.
@@ -27,25 +26,26 @@ class Document:
         self._line_end = "\r\n" if "\r\n" in text else "\n"
 
     @cached_property
+    def _lines(self) -> list[str]:
+        """As the client has them. pygls would also split at form feeds and the like."""
+        return [f"{line}\n" for line in (self._byte_order_mark + self.source.text).split("\n")]
+
+    @cached_property
     def _line_starts(self) -> list[int]:
-        return [0, *accumulate(len(line) + 1 for line in self.source.text.split("\n"))]
+        """As offsets into the source, so a byte order mark is before 0."""
+        return list(accumulate(map(len, self._lines), initial=-len(self._byte_order_mark)))
 
     def offset(self, position: types.Position) -> int:
         """A position past the end of its line, or of the text, means that end."""
-        if position.line + 1 >= len(self._line_starts):
-            return len(self.source.text)
-        start, following = self._line_starts[position.line : position.line + 2]
-        line = self.source.text[start : following - 1]
-        units = position.character - self._hidden_units(position.line)
-        return start + bisect_right(
-            range(len(line)), units, key=lambda i: self._units(line[: i + 1])
-        )
+        at = self._codec.position_from_client_units(self._lines, position)
+        column = min(at.character, len(self._lines[at.line]) - 1)
+        return max(self._line_starts[at.line] + column, 0)
 
     def position(self, offset: int) -> types.Position:
         offset = min(offset, len(self.source.text))
         line = bisect_right(self._line_starts, offset) - 1
-        before = self.source.text[self._line_starts[line] : offset]
-        return types.Position(line, self._hidden_units(line) + self._units(before))
+        at = types.Position(line, offset - self._line_starts[line])
+        return self._codec.position_to_client_units(self._lines, at)
 
     def range(self, span: Span) -> types.Range:
         return types.Range(self.position(span.start), self.position(span.end))
@@ -54,13 +54,6 @@ class Document:
         return types.TextEdit(self.range(span), text.replace("\n", self._line_end))
 
     def span_of(self, found: Diagnostic) -> Span:
-        start = self._line_starts[found.line - 1] + found.column - 1
-        end = self._line_starts[found.end_line - 1] + found.end_column - 1
+        start = max(self._line_starts[found.line - 1], 0) + found.column - 1
+        end = max(self._line_starts[found.end_line - 1], 0) + found.end_column - 1
         return self.source.span(start, end)
-
-    def _units(self, text: str) -> int:
-        codec, width = _UNITS[self.encoding]
-        return len(text.encode(codec, "surrogatepass")) // width
-
-    def _hidden_units(self, line: int) -> int:
-        return self._units(self._byte_order_mark) if line == 0 else 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from tzopt.diagnostics import Source, nearest
-from tzopt.lsp.outline import Outline, unquoted
+from tzopt.lsp.outline import Outline
 from tzopt.syntax import schema
 from tzopt.syntax.names import belongs_to_trainer, snake_case
 
@@ -19,7 +19,7 @@ def is_ours(source: Source) -> bool:
     if _has_optimizer_block(source.text):
         return True
     outline = Outline(source)
-    names = [snake_case(unquoted(name)) for name in outline.config.names[:200]]
+    names = [snake_case(name.unquoted) for name in outline.config.names[:200]]
     if any(_is_meant_as_block(name) for name in names):
         return True
     known = [name for name in names if name in schema.ROOT.fields_by_name]

@@ -87,11 +87,7 @@ class Server(LanguageServer):
         )
 
 
-server = Server()
-
-
-@server.feature(types.INITIALIZED)
-def watch_files(_: types.InitializedParams) -> None:
+def _watch_files(server: Server, _: types.InitializedParams) -> None:
     """A base may change outside the editor, as in a checkout."""
     if server.supports("workspace.did_change_watched_files.dynamic_registration"):
         options = types.DidChangeWatchedFilesRegistrationOptions(
@@ -101,42 +97,34 @@ def watch_files(_: types.InitializedParams) -> None:
         server.client_register_capability(types.RegistrationParams([watch]))
 
 
-@server.feature(types.WORKSPACE_DID_CHANGE_WATCHED_FILES)
-def files_changed(params: types.DidChangeWatchedFilesParams) -> None:
+def _files_changed(server: Server, params: types.DidChangeWatchedFilesParams) -> None:
     for change in params.changes:
         server.check_dependants(change.uri)
 
 
-@server.feature(types.TEXT_DOCUMENT_DID_OPEN)
-def opened(params: types.DidOpenTextDocumentParams) -> None:
+def _opened(server: Server, params: types.DidOpenTextDocumentParams) -> None:
     item = params.text_document
     server.update(item.uri, item.text, item.version)
 
 
-@server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
-def changed(params: types.DidChangeTextDocumentParams) -> None:
+def _changed(server: Server, params: types.DidChangeTextDocumentParams) -> None:
     if params.content_changes:
         item = params.text_document
         server.update(item.uri, params.content_changes[-1].text, item.version)
 
 
-@server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
-def closed(params: types.DidCloseTextDocumentParams) -> None:
+def _closed(server: Server, params: types.DidCloseTextDocumentParams) -> None:
     server.forget(params.text_document.uri)
 
 
-@server.feature(
-    types.TEXT_DOCUMENT_CODE_ACTION, types.CodeActionOptions([types.CodeActionKind.QuickFix])
-)
-def code_actions(params: types.CodeActionParams) -> list[types.CodeAction]:
+def _code_actions(server: Server, params: types.CodeActionParams) -> list[types.CodeAction]:
     document, kinds = server.documents.get(params.text_document.uri), params.context.only
     if not document or (kinds and types.CodeActionKind.QuickFix not in kinds):
         return []
     return list(quick_fixes(document, params.range, server.open_files))
 
 
-@server.feature(types.TEXT_DOCUMENT_COMPLETION, types.CompletionOptions(trigger_characters=['"']))
-def completion(params: types.CompletionParams) -> list[types.CompletionItem]:
+def _completion(server: Server, params: types.CompletionParams) -> list[types.CompletionItem]:
     uri, item = params.text_document.uri, "text_document.completion.completion_item"
     if not (place := server.place_at(uri, params.position)):
         return []
@@ -147,8 +135,7 @@ def completion(params: types.CompletionParams) -> list[types.CompletionItem]:
     return complete(server.documents[uri], place, style)
 
 
-@server.feature(types.TEXT_DOCUMENT_HOVER)
-def hover(params: types.HoverParams) -> types.Hover | None:
+def _hover(server: Server, params: types.HoverParams) -> types.Hover | None:
     uri, markup = params.text_document.uri, server.markup("text_document.hover.content_format")
     place = server.place_at(uri, params.position)
     if place and (text := hover_text(place, markup)):
@@ -156,8 +143,7 @@ def hover(params: types.HoverParams) -> types.Hover | None:
     return None
 
 
-@server.feature(types.TEXT_DOCUMENT_DEFINITION)
-def definition(params: types.DefinitionParams) -> types.Location | None:
+def _definition(server: Server, params: types.DefinitionParams) -> types.Location | None:
     """From `extends` or its path, to the base."""
     uri, open_files = params.text_document.uri, server.open_files
     place = server.place_at(uri, params.position)
@@ -169,3 +155,17 @@ def definition(params: types.DefinitionParams) -> types.Location | None:
         return None
     start = types.Position(0, 0)
     return types.Location(uri_of(path, open_files), types.Range(start, start))
+
+
+def make_server() -> Server:
+    server, quick_fix = Server(), types.CodeActionOptions([types.CodeActionKind.QuickFix])
+    server.feature(types.INITIALIZED)(_watch_files)
+    server.feature(types.WORKSPACE_DID_CHANGE_WATCHED_FILES)(_files_changed)
+    server.feature(types.TEXT_DOCUMENT_DID_OPEN)(_opened)
+    server.feature(types.TEXT_DOCUMENT_DID_CHANGE)(_changed)
+    server.feature(types.TEXT_DOCUMENT_DID_CLOSE)(_closed)
+    server.feature(types.TEXT_DOCUMENT_CODE_ACTION, quick_fix)(_code_actions)
+    server.feature(types.TEXT_DOCUMENT_COMPLETION, types.CompletionOptions(['"']))(_completion)
+    server.feature(types.TEXT_DOCUMENT_HOVER)(_hover)
+    server.feature(types.TEXT_DOCUMENT_DEFINITION)(_definition)
+    return server

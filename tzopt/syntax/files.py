@@ -15,10 +15,10 @@ from tzopt.syntax.tree import Braces
 
 MAX_BYTES = 16 * 2**20
 FIRST_STEP = "start with `dense_optimizer { adam_optimizer { lr: 0.001 } }`"
+PIPELINE_KEYS = ("train_config", "trainConfig")
 
-_PIPELINE_KEYS = ("train_config", "trainConfig")
 _OUR_KEYS = {name for field in schema.ROOT.fields for name in (field.name, field.json_name)}
-_WANTED = {*_PIPELINE_KEYS, *_OUR_KEYS}
+_WANTED = {*PIPELINE_KEYS, *_OUR_KEYS}
 _YAML = r"\A---|^\w+:[ \t]*(#.*)?\n\s+(- |[\w-]+:\s)"
 _TRAINER_ARGUMENT = (
     r'(?:^|")(?:learning_rate"?: *"?[\d.]|'
@@ -88,7 +88,7 @@ def scan_any(source: Source, report: Report, wanted: Container[str] | None) -> B
 
 def _refuse_trainer_arguments(source: Source, report: Report) -> None:
     text = source.text
-    if any(word in text for word in ("_optimizer", "Optimizer", "extends", *_PIPELINE_KEYS)):
+    if any(word in text for word in ("_optimizer", "Optimizer", "extends", *PIPELINE_KEYS)):
         return
     if found := re.search(_TRAINER_ARGUMENT, text[:65536], re.MULTILINE):
         message = "this looks like a Trainer's arguments, in YAML or JSON"
@@ -98,7 +98,7 @@ def _refuse_trainer_arguments(source: Source, report: Report) -> None:
 
 def train_config(tree: Braces, report: Report) -> Braces:
     """The part that is ours: a pipeline's `train_config`, or else the whole file."""
-    found = [entry for entry in tree.entries if entry.name in _PIPELINE_KEYS]
+    found = [entry for entry in tree.entries if entry.name in PIPELINE_KEYS]
     ours = tree
     if found:
         if found[0].listed or not isinstance(found[0].values[0], Braces):
@@ -124,7 +124,7 @@ def _explain_foreign(ours: Braces, report: Report) -> None:
             message = "`optimizer_config` is from EasyRec (TensorFlow), not TorchEasyRec"
             help = "`tzopt convert` makes a `sparse_optimizer` and a `dense_optimizer` of it"
             report.abandon("wrong-format", entry.span, message, help)
-        if entry.name not in _PIPELINE_KEYS and nearest(entry.name, ["train_config"], cutoff=0.85):
+        if entry.name not in PIPELINE_KEYS and nearest(entry.name, ["train_config"], cutoff=0.85):
             message, help = f"unknown name {quote(entry.name)}", "did you mean `train_config`?"
             fixes = respell(entry.span, ["train_config"])
             report.abandon("unknown-field", entry.span, message, help, fixes)

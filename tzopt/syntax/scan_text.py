@@ -5,45 +5,24 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Container, Sequence
-from itertools import islice
 
 from google.protobuf import text_encoding
 
 from tzopt.diagnostics import Fix, Report, Source, Span, quote
 from tzopt.syntax import fixes
+from tzopt.syntax.tokens import CLOSERS, GiveUp, Tokens, missing_closers
 from tzopt.syntax.tree import (
-    MAX_BLOCKS,
     MAX_DEPTH,
     MAX_VALUES,
     NO_COMMAS,
     TOO_DEEP,
-    TOO_MANY_BLOCKS,
     TOO_MANY_VALUES,
     Braces,
     Entry,
     Scalar,
 )
 
-# Repeats of a group are bounded, since `re` keeps memory for each.
-# Beside \s: the zero-width characters that come with pasted text, and Latin-1's no-break space.
-_TOKEN = re.compile(
-    r"""(?:[\s\u200b\ufeff\udca0]+|\#[^\n]*){0,1000}
-    (?:(?P<gap>[\s\u200b\ufeff\udca0]|\#[^\n]*)
-      |(?P<word>[\w.+-]+)
-      |(?P<string>"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*')
-      |(?P<unclosed>["'][^\n}]*)
-      |(?P<curly>[“”‘’„][^“”‘’"'\n]*[“”‘’"']?)
-      |(?P<slashes>//[^\n]*|/\*(?s:.*?)(?:\*/|\Z))
-      |(?P<end>\Z)
-      |(?P<mark>.))""",  # noqa: RUF001
-    re.VERBOSE,
-)
-_NEXT_BRACE = re.compile(
-    r"""[^{}<>"'#]*(?:(?:"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*'?|#[^\n]*)"""
-    r"""[^{}<>"'#]*){0,1000}([{}<>]?)"""
-)
 _GLUED = re.compile(r"(?!//)[*/\\|^$?%][^\s{}]*")
-_CLOSERS = {"{": "}", "<": ">"}
 _FORM = "write `name: value` or `name { ... }`"
 _MAX_SURPRISES = 5
 _MAX_MISTAKES = 50
@@ -55,11 +34,11 @@ def scan_text(source: Source, report: Report, wanted: Container[str] | None) -> 
     # its contents. The indentation knows which block it was, so it is believed if the counts agree.
     scanner = _Scanner(source, wanted, by_indent=True)
     outcome = scanner.attempt_file()
-    if scanner.unclosed and scanner.unclosed != _missing_closers(source.text):
+    if scanner.unclosed and scanner.unclosed != missing_closers(source.text):
         scanner = _Scanner(source, wanted)
         outcome = scanner.attempt_file()
     _report(scanner, report)
-    if isinstance(outcome, _GiveUp):
+    if isinstance(outcome, GiveUp):
         report.abandon(*outcome.args)
     return outcome
 
@@ -72,7 +51,7 @@ def scan_value(source: Source, start: int, name: str, report: Report) -> Entry:
         entry = scanner.value(name, source.span(0, start - 1), depth=1)
         if scanner.kind != "end":
             scanner.surprise("the end of the value")
-    except _GiveUp as stop:
+    except GiveUp as stop:
         report.abandon(*stop.args)
     _report(scanner, report)
     return entry
@@ -83,50 +62,23 @@ def _report(scanner: _Scanner, report: Report) -> None:
         report.add("syntax", *mistake)
 
 
-def _missing_closers(text: str) -> int:
-    depth = 0
-    for match in islice(_NEXT_BRACE.finditer(text), 2 * MAX_BLOCKS):
-        if match[1]:
-            depth = depth + 1 if match[1] in _CLOSERS else max(depth - 1, 0)
-    return depth
-
-
-class _GiveUp(Exception):
-    pass
-
-
-class _Scanner:
+class _Scanner(Tokens):
     def __init__(
         self, source: Source, wanted: Container[str] | None, start: int = 0, by_indent: bool = False
     ) -> None:
-        self.source, self.wanted, self.by_indent = source, wanted, by_indent
+        super().__init__(source, start)
+        self.wanted, self.by_indent = wanted, by_indent
         self.mistakes: list[tuple[Span, str, str, Sequence[Fix]]] = []
-        self.unclosed = self.surprises = self.values = self.skipped = 0
-        self.kind, self.token, self.start, self.end = "", "", start, start
-        self.previous_end = start
-
-    @property
-    def span(self) -> Span:
-        return Span(self.source, self.start, self.end)
+        self.unclosed = self.surprises = self.values = 0
 
     @property
     def spaces_before(self) -> Span:
         gap = self.source.text[self.previous_end : self.start]
         return self.source.span(self.previous_end + len(gap.rstrip(" \t")), self.start)
 
-    def advance(self) -> None:
-        self.previous_end = self.end
-        while True:
-            match = _TOKEN.match(self.source.text, self.end)
-            assert match and match.lastgroup
-            self.kind = match.lastgroup
-            self.token, (self.start, self.end) = match[self.kind], match.span(self.kind)
-            if self.kind == "gap":
-                continue
-            if self.kind != "slashes":
-                return
-            message = f"{quote(self.token[:2])} does not start a comment"
-            self.mistake(self.span, message, "comments start with `#`", fixes.use_hash(self.span))
+    def on_foreign_comment(self) -> None:
+        message = f"{quote(self.token[:2])} does not start a comment"
+        self.mistake(self.span, message, "comments start with `#`", fixes.use_hash(self.span))
 
     def take(self, *marks: str) -> bool:
         if self.token in marks:
@@ -137,7 +89,7 @@ class _Scanner:
     def mistake(self, span: Span, message: str, help: str, edits: Sequence[Fix] = ()) -> None:
         self.mistakes.append((span, message, help, edits))
         if len(self.mistakes) > _MAX_MISTAKES:
-            raise _GiveUp("too-many", span, "too many mistakes to go on", "mend those above first")
+            raise GiveUp("too-many", span, "too many mistakes to go on", "mend those above first")
 
     def surprise(
         self,
@@ -151,7 +103,7 @@ class _Scanner:
         self.surprises += 1
         if self.surprises == _MAX_SURPRISES:
             help = "mend those above first, and check that this is a text-format config"
-            raise _GiveUp("too-many", self.span, "too many syntax errors to go on", help)
+            raise GiveUp("too-many", self.span, "too many syntax errors to go on", help)
 
     def skip_line(self) -> None:
         """Move on to the next line or brace, so that one slip is one mistake."""
@@ -161,13 +113,13 @@ class _Scanner:
             self.count_value()
             self.advance()
 
-    def attempt_file(self) -> Braces | _GiveUp:
+    def attempt_file(self) -> Braces | GiveUp:
         entries: list[Entry] = []
         try:
             self.advance()
             while self.kind != "end":
                 self.entry(entries, depth=0)
-        except _GiveUp as stop:
+        except GiveUp as stop:
             return stop
         return Braces(entries, self.source.span())
 
@@ -178,7 +130,7 @@ class _Scanner:
             return
         if self.kind != "word" or not (self.token[0].isalpha() or self.token[0] == "_"):
             self.surprise("a name")
-            if self.token in _CLOSERS:
+            if self.token in CLOSERS:
                 self.braces("{", self.span, depth + 1)
             else:
                 self.skip_line()
@@ -216,13 +168,13 @@ class _Scanner:
         if not self.take("]", ")"):
             self.surprise(f"`,` or `]` in the list for {quote(name)}", "write `[1, 2]`")
             values.append(Scalar("broken", "", self.span))
-            if "\n" not in self.source.text[self.previous_end : self.start]:
+            if not self.starts_line:
                 self.skip_line()
         return Entry(name, span, values, listed=True)
 
     def item(self, name: str, span: Span, depth: int, listed: bool) -> Scalar | Braces:
         self.count_value()
-        if self.token in _CLOSERS:
+        if self.token in CLOSERS:
             if depth == 0 and self.wanted is not None and name not in self.wanted:
                 return self.skipped_braces(name, span)
             return self.braces(name, span, depth + 1)
@@ -250,7 +202,7 @@ class _Scanner:
     def count_value(self) -> None:
         self.values += 1
         if self.values > MAX_VALUES:
-            raise _GiveUp("too-large", self.span, *TOO_MANY_VALUES)
+            raise GiveUp("too-large", self.span, *TOO_MANY_VALUES)
 
     def is_next_name(self) -> bool:
         following = self.source.text[self.end : self.end + 20].lstrip(" ")
@@ -291,8 +243,8 @@ class _Scanner:
 
     def braces(self, name: str, span: Span, depth: int) -> Braces:
         if depth > MAX_DEPTH:
-            raise _GiveUp("too-large", self.span, *TOO_DEEP)
-        closer, entries = _CLOSERS[self.token], list[Entry]()
+            raise GiveUp("too-large", self.span, *TOO_DEEP)
+        closer, entries = CLOSERS[self.token], list[Entry]()
         indent = self.indent(span.start) if self.by_indent else 0
         self.advance()
         while self.kind != "end" and not (self.by_indent and self.has_left(indent, closer)):
@@ -303,19 +255,8 @@ class _Scanner:
         return Braces(entries, span)
 
     def skipped_braces(self, name: str, span: Span) -> Braces:
-        depth, closer = 0, _CLOSERS[self.token]
-        for match in _NEXT_BRACE.finditer(self.source.text, self.start):
-            depth += 1 if match[1] in _CLOSERS else -1 if match[1] else 0
-            if depth == 0:
-                break
-            self.skipped += 1
-            if self.skipped > 2 * MAX_BLOCKS:
-                raise _GiveUp("too-large", self.source.span(match.start(1)), *TOO_MANY_BLOCKS)
-            if depth > MAX_DEPTH:
-                raise _GiveUp("too-large", self.source.span(match.start(1)), *TOO_DEEP)
-        else:
-            self.never_closed(name, span, closer)
-        self.end = match.end()
+        if not self.skip_block():
+            self.never_closed(name, span, CLOSERS[self.token])
         self.advance()
         return Braces([], span)
 
@@ -329,6 +270,4 @@ class _Scanner:
 
     def has_left(self, indent: int, closer: str) -> bool:
         """Whether this token starts a line that is too far left to be in a block at `indent`."""
-        if "\n" not in self.source.text[self.previous_end : self.start]:
-            return False
-        return self.indent(self.start) < indent + (self.token != closer)
+        return self.starts_line and self.indent(self.start) < indent + (self.token != closer)
