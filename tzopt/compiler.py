@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from tzopt.collector import collector_paused
 from tzopt.diagnostics import Report, listing, mistake
 from tzopt.model.shards import is_first_rank
 from tzopt.optimizer import Optimizer
@@ -77,7 +76,7 @@ def build(
     if num_steps is not None and (num_steps := operator.index(num_steps)) < 1:
         help = "give the number of calls to `step()`"
         raise mistake("out-of-range", f"`num_steps` is {num_steps}", help)
-    with collector_paused(), checking(config, num_steps=num_steps) as (recipe, report):
+    with checking(config, num_steps=num_steps) as (recipe, report):
         inventory = Inventory(model)
         groups = []
         if params is not None:
@@ -111,7 +110,7 @@ def build_for_host(config: TrainConfig, model: nn.Module, updates: int, epochs: 
                 report.add("run-length", as_written.at(field), message, "remove it")
     run: dict[str, Any] = {"num_steps": updates, "num_epochs": epochs or None}
     run |= {"gradient_accumulation_steps": 1, "partial_window": "CARRY"}
-    with collector_paused(), checking(config, None, **run) as (recipe, report):
+    with checking(config, None, **run) as (recipe, report):
         return build_recipe(recipe, Inventory(model), report)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tzopt.collector import collector_paused
 from tzopt.diagnostics import ConfigError, Diagnostic, Report, Source
 from tzopt.protos.train_pb2 import TrainConfig
 from tzopt.resolve import loaded
@@ -69,7 +68,7 @@ def read(
     open_base: OpenBase | None = files.open_source,
 ) -> Reading:
     config, recipe, report = TrainConfig(), Recipe(), Report(_MOST_DIAGNOSTICS)
-    with collector_paused(), suppress(ConfigError):  # the report says why it was abandoned
+    with suppress(ConfigError):  # the report says why it was abandoned
         tree, is_pipeline = _tree_of(origin, open_base, report)
         if overrides:
             from tzopt.syntax.override import apply_overrides
