@@ -1,10 +1,13 @@
 """A setting that comes from Python is checked like one from a file, and a model's mistakes too."""
 
+import weakref
+
 import pytest
 import torch
 from dense import assert_same, by_hand, make_batches, make_model, train
 
 import tzopt
+from tzopt.resolve import loaded
 
 BATCHES = make_batches(3)
 SGD = "sgd_optimizer { lr: 0.1 momentum: 0 }"
@@ -43,11 +46,29 @@ def test_a_group_is_checked_like_a_rule(inside, options, words):
 
 def test_each_config_gets_its_own_warning():
     with pytest.warns(tzopt.ConfigWarning, match="default-lr"):
-        loaded = tzopt.loads("dense_optimizer { rmsprop_optimizer {} }")
+        original = tzopt.loads("dense_optimizer { rmsprop_optimizer {} }")
     twin = tzopt.TrainConfig()
-    twin.CopyFrom(loaded)
+    twin.CopyFrom(original)
     with pytest.warns(tzopt.ConfigWarning, match="default-lr"):
         tzopt.build(twin, make_model())
+
+
+def test_a_held_config_or_block_keeps_its_file_however_many_are_loaded(tmp_path):
+    (path := tmp_path / "a.config").write_text(f"dense_optimizer {{ {SGD} enable_state_sharding: true }}")
+    config, lone_block = tzopt.load(path), tzopt.load(path).dense_optimizer
+    sweep = [tzopt.load(path, [f"num_steps={trial + 1}"]) for trial in range(300)]
+    for block in config.dense_optimizer, lone_block, sweep[0].dense_optimizer:
+        with pytest.raises(tzopt.ConfigError) as caught:
+            tzopt.create_dense_optimizer(block)
+        assert [found.path for found in caught.value.diagnostics] == [str(path)]
+
+
+def test_the_text_of_a_dropped_config_is_let_go():
+    text = f"dense_optimizer {{ {SGD} }}"
+    section, _ = loaded.recall(tzopt.loads(text))
+    source = weakref.ref(section.span.source)
+    del section
+    assert any(tzopt.loads(text) and source() is None for _ in range(5000))
 
 
 def test_an_edit_after_loading_is_checked():

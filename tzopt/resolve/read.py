@@ -19,7 +19,7 @@ from tzopt.syntax.extends import OpenBase, flatten
 from tzopt.syntax.tree import Braces
 
 Path = str | os.PathLike[str]
-Origin = Path | Source | Mapping[str, Any]
+Input = Path | Source | Mapping[str, Any]
 Overrides = Iterable[str] | Mapping[str, Any]
 
 _MOST_DIAGNOSTICS = 100
@@ -52,8 +52,8 @@ def loads(text: str | Mapping[str, Any], overrides: Overrides = ()) -> TrainConf
     >>> loads({"dense_optimizer": {"adam_optimizer": {"lr": 0.1}}}, {"num_steps": 50}).num_steps
     50
     """
-    origin = text if isinstance(text, Mapping) else Source("<string>", text)
-    return _accept(read(origin, overrides, open_base=None))
+    given = text if isinstance(text, Mapping) else Source("<string>", text)
+    return _accept(read(given, overrides, open_base=None))
 
 
 def check(path: Path, overrides: Overrides = ()) -> list[Diagnostic]:
@@ -62,14 +62,14 @@ def check(path: Path, overrides: Overrides = ()) -> list[Diagnostic]:
 
 
 def read(
-    origin: Origin,
+    given: Input,
     overrides: Overrides = (),
     extra_checks: Iterable[Callable[[Recipe, Report], None]] = (),
     open_base: OpenBase | None = files.open_source,
 ) -> Reading:
     config, recipe, report = TrainConfig(), Recipe(), Report(_MOST_DIAGNOSTICS)
     with suppress(ConfigError):  # the report says why it was abandoned
-        tree, is_pipeline = _tree_of(origin, open_base, report)
+        tree, is_pipeline = _tree_of(given, open_base, report)
         if overrides:
             from tzopt.syntax.override import apply_overrides
 
@@ -81,13 +81,13 @@ def read(
     return Reading(config, recipe, report)
 
 
-def _tree_of(origin: Origin, open_base: OpenBase | None, report: Report) -> tuple[Braces, bool]:
-    if isinstance(origin, Mapping):
+def _tree_of(given: Input, open_base: OpenBase | None, report: Report) -> tuple[Braces, bool]:
+    if isinstance(given, Mapping):
         from tzopt.syntax.scan_mapping import scan_mapping
 
-        whole = scan_mapping(origin, report)
+        whole = scan_mapping(given, report)
     else:
-        source = origin if isinstance(origin, Source) else files.open_source(origin, report)
+        source = given if isinstance(given, Source) else files.open_source(given, report)
         if open_base:
             return flatten(source, open_base, report)
         whole = files.scan(source, report)
