@@ -119,7 +119,7 @@ def test_the_part_functions_wire_parts_as_torcheasyrec_does():
     )
     params = {name: torch.nn.Parameter(torch.zeros(())) for name in ("a.w", "b.w", "bb.w")}
     classes, kwargs, patterns = optimizer_builder.create_part_optimizer(dense)
-    with pytest.warns(tzopt.ConfigWarning, match="`nowhere` gets no parameter"):
+    with pytest.warns(tzopt.ConfigWarning, match=r"\[no-match\].*`nowhere` gets no parameter"):
         rest, parts = optimizer_builder.group_param_by_regex_pattern(params, patterns)
     optimizers, indices = optimizer_builder.build_part_optimizers(classes, kwargs, parts)
     schedulers = optimizer_builder.create_part_optim_schedulers(optimizers, dense, indices)
@@ -156,3 +156,6 @@ def test_inside_torcheasyrec_an_initial_accumulator_goes_where_its_patch_looks(m
     text = "sparse_optimizer { adagrad_optimizer { lr: 0.1 initial_accumulator_value: 0.25 } }"
     _, arguments = tzopt.create_sparse_optimizer(tzopt.loads(text).sparse_optimizer)
     assert os.environ[variable] == "0.25" and "initial_accumulator_value" not in arguments
+    later = tzopt.loads("sparse_optimizer { adam_optimizer { lr: 0.1 } }")
+    tzopt.create_sparse_optimizer(later.sparse_optimizer)
+    assert variable not in os.environ

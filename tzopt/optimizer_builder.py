@@ -20,7 +20,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tzopt.catalog.schedule import OPEN, Schedule
-from tzopt.diagnostics import Report, Section, mistake, warn
+from tzopt.diagnostics import Report, Section, mistake
 from tzopt.diagnostics.places import MODEL
 from tzopt.lr_scheduler import BaseLR, ConstantLR
 from tzopt.plugins.optimizers import OptimizerClass, dense_class
@@ -45,6 +45,8 @@ from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
 
 _BLOCKS = {"SparseOptimizer": "sparse_optimizer", "DenseOptimizer": "dense_optimizer"}
 _RULES = {"TableOptimizer": "sparse_optimizer", "PartOptimizer": "dense_optimizer"}
+# TorchEasyRec's patch of FBGEMM reads `initial_accumulator_value` from here, and nowhere else.
+_ACCUMULATOR_VARIABLE = "FBGEMM_MOMENTUM1_STATE_INIT_VALUE"
 
 
 def create_sparse_optimizer(optimizer_config: Message) -> tuple[OptimizerClass, dict[str, Any]]:
@@ -54,8 +56,10 @@ def create_sparse_optimizer(optimizer_config: Message) -> tuple[OptimizerClass, 
         check_sparse(block, rules, report, is_in_torcheasyrec)
     (rule,) = rules
     written, settings = rule.written.optimizer, rule.settings
-    if start := settings.get(ACCUMULATOR):  # that module's patch of FBGEMM reads it from there
-        os.environ["FBGEMM_MOMENTUM1_STATE_INIT_VALUE"] = str(start)
+    if start := settings.get(ACCUMULATOR):
+        os.environ[_ACCUMULATOR_VARIABLE] = str(start)
+    elif is_in_torcheasyrec:  # or these tables would start from an earlier config's value
+        os.environ.pop(_ACCUMULATOR_VARIABLE, None)
     # TorchEasyRec has neither of these, and their defaults are FBGEMM's.
     for name in filter(written.lacks, ("eps", "eta")):
         settings.pop(name, None)
@@ -110,7 +114,7 @@ def group_param_by_regex_pattern(
     params: Mapping[str, nn.Parameter], regex_patterns: Sequence[str]
 ) -> tuple[dict[str, nn.Parameter], list[dict[str, nn.Parameter]]]:
     """The parameters that no pattern matches in full, and those that each is the first to match."""
-    remaining, parts = dict(params), []
+    remaining, parts, report = dict(params), [], Report()
     for pattern in regex_patterns:
         taken = matches(pattern, remaining)
         parts.append({name: remaining.pop(name) for name in taken})
@@ -118,8 +122,8 @@ def group_param_by_regex_pattern(
             names = NameIndex(params)
             hidden = names.matching(pattern) and "earlier patterns take all that it matches"
             advice = hidden or names.near(pattern, is_pattern=True)
-            message = f"the pattern `{pattern}` gets no parameter: {advice}"
-            warn(message)
+            report.add("no-match", MODEL, f"the pattern `{pattern}` gets no parameter", advice)
+    report.conclude()
     return remaining, parts
 
 
