@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Regenerates tzopt/protos/ from protos/. With --check, fails if it is stale instead.
+# Regenerates tzopt/protos/ from protos/, and the copies of each oneof there.
+# With --check, fails if they are stale instead.
 #
 # grpcio-tools 1.62.3 writes code that imports on protobuf 4.25 and on the newest; later versions
 # do not. It needs Python 3.12 or older (set PYTHON to choose one) and a venv of its own.
@@ -11,6 +12,8 @@ if ! "$venv/bin/python" -c 'import grpc_tools' 2>/dev/null; then
   "${PYTHON:-python3}" -m venv "$venv"
   "$venv/bin/pip" install --quiet --only-binary :all: grpcio-tools==1.62.3 'setuptools<81'
 fi
+
+"$venv/bin/python" scripts/copy_oneofs.py "$@"
 
 out=$(mktemp -d)
 trap 'rm -rf "$out"' EXIT

@@ -1,12 +1,14 @@
 """Schedules as torch `LRScheduler`s, with TorchEasyRec's names and arguments.
 
 `build` has no need of these. They serve `create_scheduler`, and `BaseLR` is the base of plugins.
+Each schedule has a class with its message's name, such as `LinearDecayLR`. Only TorchEasyRec's
+are written out, for the order of their arguments.
 """
 
 from __future__ import annotations
 
 from inspect import Parameter, Signature
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch.optim import Optimizer
 
@@ -14,7 +16,15 @@ from tzopt.plugins.schedules import BaseLR as BaseLR
 from tzopt.plugins.schedules import CurveLR
 from tzopt.protos.schedule_pb2 import Phase
 from tzopt.resolve.messages import checked_schedule
+from tzopt.resolve.reference import comment
 from tzopt.syntax import schema
+
+# By the name of the message. A plugin has its own class, and a plateau needs `build`'s reports.
+_FIELDS: dict[str, schema.Field] = {
+    field.message_type.name: field
+    for field in Phase.DESCRIPTOR.oneofs_by_name["learning_rate"].fields
+    if field.message_type and field.message_type.name not in ("CustomLR", "PlateauLR")
+}
 
 
 class _SchemaLR(CurveLR):
@@ -32,8 +42,7 @@ class _SchemaLR(CurveLR):
         super().__init_subclass__(**kwargs)
         if hasattr(cls, "_field"):  # a user's subclass of a built-in one
             return
-        fields: Any = Phase.DESCRIPTOR.oneofs_by_name["learning_rate"].fields
-        cls._field = next(field for field in fields if field.message_type.name == cls.__name__)
+        cls._field = _FIELDS[cls.__name__]
         names = [field.name for field in cls._field.message_type.fields]
         cls._arguments = Signature(
             [Parameter(n, Parameter.POSITIONAL_OR_KEYWORD, default=None) for n in cls._positional]
@@ -95,25 +104,12 @@ class CosineAnnealingWarmRestartsLR(_SchemaLR):
     _positional = ("T_0", "T_mult", "min_learning_rate", *_WARMUP, "by_epoch")
 
 
-class LinearDecayLR(_SchemaLR):
-    """Falls along a straight line in `decay_size`."""
+def _scheduler_class(name: str) -> type:
+    return type(name, (_SchemaLR,), {"__doc__": comment(_FIELDS[name].full_name)})
 
 
-class PolynomialDecayLR(_SchemaLR):
-    """Falls along a polynomial in `decay_size`."""
+globals().update({name: _scheduler_class(name) for name in _FIELDS if name not in globals()})
 
+if TYPE_CHECKING:
 
-class InverseSqrtLR(_SchemaLR):
-    """Falls with the square root of the step, after a warmup."""
-
-
-class PiecewiseConstantLR(_SchemaLR):
-    """Changes the rate at each of `boundaries`."""
-
-
-class SegmentedLR(_SchemaLR):
-    """Goes through `segments`, each of its own length and shape."""
-
-
-class JoinedLR(_SchemaLR):
-    """Runs `phases` in turn."""
+    def __getattr__(name: str) -> type[_SchemaLR]: ...
