@@ -39,8 +39,9 @@ def test_this_installation_is_well(capsys):
     assert metadata.version("torch") in out and "All is well" in out
 
 
-def test_absent_torchrec_is_no_failure(site, capsys):
-    install(site, "torch", "2.13.0", "torch")
+@pytest.mark.parametrize("version", ["2.13.0", "2.7.0a0+git1234abc"])
+def test_absent_torchrec_is_no_failure(version, site, capsys):
+    install(site, "torch", version, "torch")
     status, out = doctor(capsys)
     assert status == 0 and "broken" not in out
     assert "torchrec        absent" in out

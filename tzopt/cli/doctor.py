@@ -14,6 +14,9 @@ import sys
 from importlib import metadata
 from typing import NamedTuple
 
+from packaging.requirements import Requirement
+from packaging.version import Version
+
 import tzopt
 from tzopt.diagnostics import printable
 from tzopt.tables.classes import install_advice, matching_series
@@ -71,20 +74,17 @@ def _installed() -> Versions:
     return {name: package.version for name, package in found.items() if package}
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
-
-
 def _too_old(versions: Versions) -> list[Problem]:
     """Held against tzopt's own requirements, less those of its extras."""
     ours = next(iter(metadata.distributions(name="tzopt")), None)
     problems = []
-    for requirement in (ours and ours.requires) or ():
-        if (match := re.fullmatch(r"([\w-]+)[^;]*?>=([\d.]+)[^;]*", requirement)) is None:
+    for requirement in map(Requirement, (ours and ours.requires) or ()):
+        name, wanted = requirement.name, requirement.specifier
+        if requirement.marker or name not in _PACKAGES:
             continue
-        name, least = match.groups()
-        if name in _PACKAGES and _release(versions.get(name, "")) < _release(least):
-            what = f"{name} is {versions.get(name, 'absent')}, and tzopt needs {least} or later"
+        # A build from source, such as 2.7.0a0, counts as its release.
+        if name not in versions or Version(versions[name]).base_version not in wanted:
+            what = f"{name} is {versions.get(name, 'absent')}, and tzopt needs {wanted}"
             problems.append(Problem(what, f"Run `pip install --upgrade '{requirement}'`"))
     return problems
 
@@ -98,9 +98,9 @@ def _misfits(versions: Versions) -> list[Problem]:
         found.append(f"{' and '.join(fbgemms)} are installed at once, and overwrite each other")
     series = matching_series(versions["torch"])
     for name in (*fbgemms, "torchrec"):
-        release = _release(versions.get(name, ""))
+        release = Version(versions[name]).release[:2] if name in versions else ()
         # A nightly is numbered by its date, so only loading it can tell.
-        if release and release[0] < 2000 and release != _release(series):
+        if release and release[0] < 2000 and release != Version(series).release:
             torch = f"torch {versions['torch']}"
             found.append(f"{name} {versions[name]} does not go with {torch}, which needs {series}")
     return [Problem(what, install_advice()) for what in found]

@@ -8,6 +8,8 @@ import sys
 from importlib import metadata
 from typing import Any
 
+from packaging.version import Version
+
 from tzopt.catalog.optimizer import Settings
 from tzopt.catalog.sparse import SparseSpec
 
@@ -36,18 +38,16 @@ def matching_series(torch_version: str) -> str:
     >>> matching_series("2.13.0+cpu")
     '1.8'
     """
-    return f"1.{int(torch_version.split('.')[1]) - _FBGEMM_MINOR_BEHIND_TORCH}"
+    return f"1.{Version(torch_version).minor - _FBGEMM_MINOR_BEHIND_TORCH}"
 
 
 def install_advice() -> str:
     if sys.platform != "linux":
         return "They have wheels only for Linux; `tzopt.build` trains plain sparse tables anywhere."
-    series, first = matching_series(metadata.version("torch")), ""
-    if int(series.removeprefix("1.")) < int(matching_series(_OLDEST_TORCH).removeprefix("1.")):
-        series, first = (
-            matching_series(_OLDEST_TORCH),
-            f"`pip install 'torch=={_OLDEST_TORCH}.*'`, ",
-        )
+    torch_version, first = metadata.version("torch"), ""
+    if Version(torch_version).release < Version(_OLDEST_TORCH).release:
+        torch_version, first = _OLDEST_TORCH, f"`pip install 'torch=={_OLDEST_TORCH}.*'`, "
+    series = matching_series(torch_version)
     return (
         f"Run {first}`pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu`, and then\n"
         f"  with an NVIDIA GPU: pip install 'fbgemm-gpu=={series}.*' 'torchrec=={series}.*'\n"
