@@ -1,6 +1,7 @@
 """The schema, the catalog and the formulas say the same."""
 
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -55,6 +56,7 @@ def test_each_schedule_has_a_scheduler_named_after_its_message(kind):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
     scheduler = tzopt.create_scheduler(optimizer, config.dense_optimizer, 1000)
     assert type(scheduler) is getattr(tzopt.lr_scheduler, message.name)
+    assert type(pickle.loads(pickle.dumps(scheduler))) is type(scheduler)
 
 
 @pytest.mark.parametrize("name", SPARSE)
@@ -64,6 +66,17 @@ def test_a_row_formula_names_every_option_and_swallows_none(name):
     parameters = inspect.signature(getattr(rows, name)).parameters.values()
     keywords = {p.name for p in parameters if p.kind is not p.POSITIONAL_OR_KEYWORD}
     assert keywords == options | ({"step"} if SPARSE[name].counts_steps else set())
+
+
+@pytest.mark.parametrize("kind", [kind for kind, spec in DENSE.items() if spec.formula])
+def test_a_dense_class_takes_the_schemas_options_and_swallows_none(kind):
+    config = tzopt.loads(f"dense_optimizer {{ {kind}_optimizer {{ lr: 0.001 }} }}")
+    cls, arguments = tzopt.create_dense_optimizer(config.dense_optimizer)
+    assert cls([torch.zeros(2, 2)], **arguments).defaults.items() >= arguments.items()
+    with pytest.raises(TypeError, match="has no argument 'decay'"):
+        cls([torch.zeros(2, 2)], **arguments, decay=0.1)
+    with pytest.raises(TypeError, match="needs the argument"):
+        cls([torch.zeros(2, 2)], lr=0.001)
 
 
 def test_check_knows_every_optimizer_of_torch():

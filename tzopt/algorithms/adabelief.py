@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_elementwise
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
 
 
 class AdaBelief(FormulaOptimizer):
@@ -37,29 +36,12 @@ class AdaBelief(FormulaOptimizer):
     tensor([0.8000])
     """
 
-    def __init__(
-        self,
-        params: ParamsT,
-        *,
-        lr: float,
-        betas: tuple[float, float],
-        eps: float,
-        eps_root: float,
-        weight_decay: float,
-    ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "eps_root": eps_root,
-            "weight_decay": weight_decay,
-        }
-        super().__init__(params, defaults)
+    option_names = ("lr", "betas", "eps", "eps_root", "weight_decay")
 
-    def _moments(self, param: Tensor, group: Group) -> State:
+    def _moments(self, param: Tensor, group: ParamGroup) -> State:
         return {"exp_avg": zeros_like(param), "exp_avg_var": zeros_like(param)}
 
-    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         (beta1, beta2), lr = group["betas"], float(group["lr"])
         # Both bias corrections are folded into scalars, which saves two passes over the data.
         root_correction = math.sqrt(1 - beta2**step)

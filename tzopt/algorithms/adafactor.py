@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_to_stacks
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
 from tzopt.algorithms.stack import Stack, row_norms, zeros_without
 
 
@@ -53,38 +53,15 @@ class Adafactor(FormulaOptimizer):
     (tensor([[0.9900, 1.0100]]), 0.01)
     """
 
-    def __init__(
-        self,
-        params: ParamsT,
-        *,
-        lr: float | None = None,
-        scale_parameter: bool,
-        relative_step: bool,
-        warmup_init: bool,
-        beta1: float | None = None,
-        clip_threshold: float,
-        decay_rate: float,
-        eps1: float,
-        eps2: float,
-        weight_decay: float,
-        lr_scale: float = 1.0,
-    ) -> None:
-        defaults = {
-            "lr": lr,
-            "scale_parameter": scale_parameter,
-            "relative_step": relative_step,
-            "warmup_init": warmup_init,
-            "beta1": beta1,
-            "clip_threshold": clip_threshold,
-            "decay_rate": decay_rate,
-            "eps1": eps1,
-            "eps2": eps2,
-            "weight_decay": weight_decay,
-            "lr_scale": lr_scale,
-        }
-        super().__init__(params, defaults)
+    option_names = (
+        *("lr", "scale_parameter", "relative_step", "warmup_init", "beta1", "clip_threshold"),
+        *("decay_rate", "eps1", "eps2", "weight_decay", "lr_scale"),
+    )
 
-    def add_param_group(self, param_group: Group) -> None:
+    def __init__(self, params: ParamsT, **options: Any) -> None:
+        super().__init__(params, **{"lr": None, "beta1": None, "lr_scale": 1.0} | options)
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
         """Add a group, which needs either an `lr` or `relative_step`."""
         settings = self.defaults | param_group
         if not settings["relative_step"]:
@@ -100,13 +77,13 @@ class Adafactor(FormulaOptimizer):
         for group in self.param_groups:
             self._report_next_rate(group)
 
-    def _report_next_rate(self, group: Group) -> None:
+    def _report_next_rate(self, group: ParamGroup) -> None:
         if group["relative_step"]:
             # Counts differ where gradients were missing; the furthest speaks for the group.
             steps = (int(self.state.get(param, {}).get("step", 0)) for param in group["params"])
             group["lr"] = _rate(group, max(steps, default=0) + 1)
 
-    def _moments(self, param: Tensor, group: Group) -> State:
+    def _moments(self, param: Tensor, group: ParamGroup) -> State:
         moments = {} if group["beta1"] is None else {"exp_avg": zeros_like(param)}
         if param.ndim >= 2:
             moments["exp_avg_sq_row"] = zeros_without(-1, param)
@@ -115,7 +92,7 @@ class Adafactor(FormulaOptimizer):
             moments["exp_avg_sq"] = zeros_like(param)
         return moments
 
-    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         lr = _rate(group, step)
         scalars = _Scalars(
             beta1=group["beta1"],
@@ -130,7 +107,7 @@ class Adafactor(FormulaOptimizer):
         apply_to_stacks(_adafactor, members, scalars, self.is_compiled)
 
 
-def _rate(group: Group, step: int) -> float:
+def _rate(group: ParamGroup, step: int) -> float:
     """Return the rate of update number `step`, before `scale_parameter`."""
     if not group["relative_step"]:
         return float(group["lr"])

@@ -5,37 +5,46 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.executor import Operands, State
 from tzopt.model.batches import wide_dtype
 from tzopt.model.shards import is_dtensor
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 
 
 class FormulaOptimizer(torch.optim.Optimizer):
     """A subclass names its state in `_moments`, and in `_update` gives the executor its formula."""
 
+    option_names: ClassVar[tuple[str, ...]]
+    """Its keyword arguments. All are needed, since their defaults and limits are the schema's."""
     is_compiled = False
     """Not an option of the groups, so that a checkpoint is the same either way."""
+
+    def __init__(self, params: ParamsT, **options: Any) -> None:
+        if wrong := sorted(options.keys() ^ set(self.option_names)):
+            problem = "has no argument" if wrong[0] in options else "needs the argument"
+            raise TypeError(f"{type(self).__name__} {problem} {wrong[0]!r}")
+        super().__init__(params, {name: options[name] for name in self.option_names})
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"is_compiled": self.is_compiled}
 
-    def initial_state(self, param: Tensor, group: Group) -> State:
+    def initial_state(self, param: Tensor, group: ParamGroup) -> State:
         """Return the state of `param` before its first update, without storing it."""
         step = torch.zeros((), dtype=torch.int64, device="cpu")
         return {"step": step, **self._moments(param, group)}
 
-    def _moments(self, param: Tensor, group: Group) -> State:
+    def _moments(self, param: Tensor, group: ParamGroup) -> State:
         """Return the running averages that `param` needs, at their start."""
         raise NotImplementedError
 
-    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         """Apply update number `step`, counted from 1, to these parameters of a group."""
         raise NotImplementedError
 

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.executor import Operands, State, apply_elementwise
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
 
 _TINY = 1e-37  # about the least normal number of fp32
 
@@ -27,32 +26,20 @@ class FTRL(FormulaOptimizer):
     McMahan et al., "Ad Click Prediction: a View from the Trenches", 2013.
     """
 
-    def __init__(
-        self,
-        params: ParamsT,
-        *,
-        lr: float,
-        learning_rate_power: float,
-        initial_accumulator_value: float,
-        ftrl_beta: float,
-        l1_reg: float,
-        l2_reg: float,
-    ) -> None:
-        defaults = {
-            "lr": lr,
-            "learning_rate_power": learning_rate_power,
-            "initial_accumulator_value": initial_accumulator_value,
-            "ftrl_beta": ftrl_beta,
-            "l1_reg": l1_reg,
-            "l2_reg": l2_reg,
-        }
-        super().__init__(params, defaults)
+    option_names = (
+        "lr",
+        "learning_rate_power",
+        "initial_accumulator_value",
+        "ftrl_beta",
+        "l1_reg",
+        "l2_reg",
+    )
 
-    def _moments(self, param: Tensor, group: Group) -> State:
+    def _moments(self, param: Tensor, group: ParamGroup) -> State:
         start = group["initial_accumulator_value"]
         return {"sum": zeros_like(param).fill_(start), "linear": zeros_like(param)}
 
-    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         if lr := float(group["lr"]):
             names = ("learning_rate_power", "ftrl_beta", "l1_reg", "l2_reg")
             scalars = Scalars.of(lr, *(group[name] for name in names))

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_to_stacks
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
 from tzopt.algorithms.stack import Stack, row_norms
 
 
@@ -28,23 +27,12 @@ class LAMB(FormulaOptimizer):
     You et al., "Large Batch Optimization for Deep Learning", 2019, arXiv:1904.00962.
     """
 
-    def __init__(
-        self,
-        params: ParamsT,
-        *,
-        lr: float,
-        betas: tuple[float, float],
-        eps: float,
-        weight_decay: float,
-        always_adapt: bool,
-    ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults | {"always_adapt": always_adapt})
+    option_names = ("lr", "betas", "eps", "weight_decay", "always_adapt")
 
-    def _moments(self, param: Tensor, group: Group) -> State:
+    def _moments(self, param: Tensor, group: ParamGroup) -> State:
         return {"exp_avg": zeros_like(param), "exp_avg_sq": zeros_like(param)}
 
-    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         (beta1, beta2), root_correction = group["betas"], math.sqrt(1 - group["betas"][1] ** step)
         # u is computed as a multiple of itself, which saves the passes for the bias corrections.
         multiple = (1 - beta1**step) / root_correction
@@ -102,23 +90,12 @@ class LARS(FormulaOptimizer):
     You et al., "Large Batch Training of Convolutional Networks", 2017, arXiv:1708.03888.
     """
 
-    def __init__(
-        self,
-        params: ParamsT,
-        *,
-        lr: float,
-        momentum: float,
-        eta: float,
-        weight_decay: float,
-        always_adapt: bool,
-    ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "eta": eta, "weight_decay": weight_decay}
-        super().__init__(params, defaults | {"always_adapt": always_adapt})
+    option_names = ("lr", "momentum", "eta", "weight_decay", "always_adapt")
 
-    def _moments(self, param: Tensor, group: Group) -> State:
+    def _moments(self, param: Tensor, group: ParamGroup) -> State:
         return {"velocity": zeros_like(param)}
 
-    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         adapts = group["weight_decay"] or group["always_adapt"]
         scalars = _LarsScalars(
             momentum=group["momentum"],

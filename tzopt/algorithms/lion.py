@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_elementwise
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
 
 
 class Lion(FormulaOptimizer):
@@ -22,15 +21,12 @@ class Lion(FormulaOptimizer):
     Chen et al., "Symbolic Discovery of Optimization Algorithms", 2023, arXiv:2302.06675.
     """
 
-    def __init__(
-        self, params: ParamsT, *, lr: float, betas: tuple[float, float], weight_decay: float
-    ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
+    option_names = ("lr", "betas", "weight_decay")
 
-    def _moments(self, param: Tensor, group: Group) -> State:
+    def _moments(self, param: Tensor, group: ParamGroup) -> State:
         return {"exp_avg": zeros_like(param)}
 
-    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         (beta1, beta2), lr = group["betas"], float(group["lr"])
         scalars = _Scalars(beta1, beta2, lr, lr * group["weight_decay"])
         apply_elementwise(_lion, members, scalars, self.is_compiled)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_to_stacks
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
 from tzopt.algorithms.stack import Stack
 
 _COEFFICIENTS, _LEAST_NORM = (3.4445, -4.7750, 2.0315), 1e-7
@@ -33,21 +32,9 @@ class Muon(FormulaOptimizer):
     Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
     """
 
-    def __init__(
-        self,
-        params: ParamsT,
-        *,
-        lr: float,
-        momentum: float,
-        nesterov: bool,
-        ns_steps: int,
-        adjust_lr: str,
-        weight_decay: float,
-    ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps}
-        super().__init__(params, defaults | {"adjust_lr": adjust_lr, "weight_decay": weight_decay})
+    option_names = ("lr", "momentum", "nesterov", "ns_steps", "adjust_lr", "weight_decay")
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         super().add_param_group(param_group)
         for param in self.param_groups[-1]["params"]:
             if param.ndim != 2:
@@ -56,10 +43,10 @@ class Muon(FormulaOptimizer):
                     "give that another optimizer"
                 )
 
-    def _moments(self, param: Tensor, group: Group) -> State:
+    def _moments(self, param: Tensor, group: ParamGroup) -> State:
         return {"momentum_buffer": zeros_like(param)}
 
-    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         lr = float(group["lr"])
         scalars = _Scalars(
             momentum=group["momentum"],

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_elementwise
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, Group, zeros_like
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
 
 
 class TensorFlowAdam(FormulaOptimizer):
@@ -21,25 +20,13 @@ class TensorFlowAdam(FormulaOptimizer):
     """
 
     _decouples_decay = False
+    option_names = ("lr", "betas", "eps", "weight_decay", "amsgrad")
 
-    def __init__(
-        self,
-        params: ParamsT,
-        *,
-        lr: float,
-        betas: tuple[float, float],
-        eps: float,
-        weight_decay: float,
-        amsgrad: bool,
-    ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps}
-        super().__init__(params, defaults | {"weight_decay": weight_decay, "amsgrad": amsgrad})
-
-    def _moments(self, param: Tensor, group: Group) -> State:
+    def _moments(self, param: Tensor, group: ParamGroup) -> State:
         keys = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
         return {key: zeros_like(param) for key in keys}
 
-    def _update(self, members: Sequence[Operands], step: int, group: Group) -> None:
+    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         (beta1, beta2), lr, decay = group["betas"], float(group["lr"]), group["weight_decay"]
         scalars = _Scalars(
             beta1=beta1,
