@@ -54,7 +54,9 @@ def test_each_config_gets_its_own_warning():
 
 
 def test_a_held_config_or_block_keeps_its_file_however_many_are_loaded(tmp_path):
-    (path := tmp_path / "a.config").write_text(f"dense_optimizer {{ {SGD} enable_state_sharding: true }}")
+    (path := tmp_path / "a.config").write_text(
+        f"dense_optimizer {{ {SGD} enable_state_sharding: true }}"
+    )
     config, lone_block = tzopt.load(path), tzopt.load(path).dense_optimizer
     sweep = [tzopt.load(path, [f"num_steps={trial + 1}"]) for trial in range(300)]
     for block in config.dense_optimizer, lone_block, sweep[0].dense_optimizer:

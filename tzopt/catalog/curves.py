@@ -22,7 +22,7 @@ SHORTEN = "shorten it, and check that it is in the right unit"
 SCHEDULES: dict[str, ScheduleSpec] = {}
 
 
-class Misfit(NamedTuple):
+class BadLength(NamedTuple):
     """A field that does not go with the length of the run."""
 
     field: str
@@ -87,17 +87,17 @@ class ScheduleSpec:
     def check(self, written: Section, report: Report) -> None:
         """Hold its fields against each other."""
 
-    def misfits(self, written: Section, start: float, length: int) -> Iterator[Misfit]:
+    def bad_lengths(self, written: Section, start: float, length: int) -> Iterator[BadLength]:
         """Hold it against a run of this length, whose warmup and hold end at `start`."""
         if not (self.span and written.has(self.span)):
             return
         end = start + written[self.span]
         fit = f"{max(1, round(length - start))} fits exactly, since the warmup and hold come first"
         if end > length + 1:
-            yield Misfit(self.span, f"ends the decay at {end:g}, too late", fit)
+            yield BadLength(self.span, f"ends the decay at {end:g}, too late", fit)
         elif end < length - 1 and self.ends_at_floor and not written["min_learning_rate"]:
             problem = f"brings the rate to 0 at {end:g}, and nothing trains after that"
-            yield Misfit(self.span, problem, f"{fit}; or set `min_learning_rate`")
+            yield BadLength(self.span, problem, f"{fit}; or set `min_learning_rate`")
 
 
 def line(t: float, start: float, end: float, size: float) -> float:
@@ -136,10 +136,10 @@ class ExponentialDecay(ScheduleSpec, kind="exponential_decay"):
         except OverflowError:
             return math.inf
 
-    def misfits(self, written: Section, start: float, length: int) -> Iterator[Misfit]:
+    def bad_lengths(self, written: Section, start: float, length: int) -> Iterator[BadLength]:
         size = written["decay_size"]
         if start + size >= length if written["staircase"] else size > 10 * length:
-            yield Misfit("decay_size", f"is {size}, so the rate does not get to decay", SHORTEN)
+            yield BadLength("decay_size", f"is {size}, so the rate does not get to decay", SHORTEN)
 
 
 class CosineAnnealing(ScheduleSpec, kind="cosine_annealing"):
@@ -223,7 +223,7 @@ class ManualStep(ScheduleSpec, kind="manual_step"):
             help = "make it the warmup's length"
             report.add("conflict", written.at("schedule_sizes"), message, help)
 
-    def misfits(self, written: Section, start: float, length: int) -> Iterator[Misfit]:
+    def bad_lengths(self, written: Section, start: float, length: int) -> Iterator[BadLength]:
         for index, size in enumerate(written["schedule_sizes"]):
             if size + 1 >= length and not (index == 0 and written["warmup"] and size <= length):
                 yield _never_passed("schedule_sizes", size, index)
@@ -263,7 +263,7 @@ class PiecewiseConstant(ScheduleSpec, kind="piecewise_constant"):
             report.add("conflict", written.at("factors"), message, "keep one of them")
         _check_lists(written, "boundaries", report, learning_rates=1, factors=0)
 
-    def misfits(self, written: Section, start: float, length: int) -> Iterator[Misfit]:
+    def bad_lengths(self, written: Section, start: float, length: int) -> Iterator[BadLength]:
         for index, boundary in enumerate(written["boundaries"]):
             if boundary >= length:
                 yield _never_passed("boundaries", boundary, index)
@@ -291,8 +291,8 @@ class Plugin(ScheduleSpec, kind="custom"):
         registry.check_plugin(written, "schedule", report)
 
 
-def _never_passed(field: str, step: int, index: int) -> Misfit:
-    return Misfit(field, f"has {step}, which is never passed", "lower or remove it", index)
+def _never_passed(field: str, step: int, index: int) -> BadLength:
+    return BadLength(field, f"has {step}, which is never passed", "lower or remove it", index)
 
 
 def _check_lists(written: Section, steps: str, report: Report, **longer_by: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from tzopt.catalog.curves import OPEN, SHORTEN, Misfit, ScheduleSpec
+from tzopt.catalog.curves import OPEN, SHORTEN, BadLength, ScheduleSpec
 from tzopt.diagnostics import Report, Section, Span
 
 _SHAPES: dict[str, Callable[[float, float, float], float]] = {
@@ -126,19 +126,19 @@ class Segmented(ScheduleSpec, kind="segmented"):
                 report.add("conflict", span, message, "keep both ends on one side of 0")
             previous = value
 
-    def misfits(self, written: Section, start: float, length: int) -> Iterator[Misfit]:
+    def bad_lengths(self, written: Section, start: float, length: int) -> Iterator[BadLength]:
         sections, end = written.children.get("segments", []), 0.0
         sizes = [_size(section, length) for section in sections]
         for index, size in enumerate(sizes):
             end += size or 0
             if end > length + 1 and any(section["size"] for section in sections):
-                yield Misfit("segments", f"last until {end:g}, too long", SHORTEN, index)
+                yield BadLength("segments", f"last until {end:g}, too long", SHORTEN, index)
         if None in sizes and end >= length:
-            yield Misfit("segments", "leave nothing for this one", SHORTEN, sizes.index(None))
+            yield BadLength("segments", "leave nothing for this one", SHORTEN, sizes.index(None))
         is_rate, last = written.name != "vary", list(written_points(written))[-1][0]
         if is_rate and None not in sizes and end < length - 1 and last.number == 0:
             problem = f"bring the rate to 0 at {end:g}, and nothing trains after that"
-            yield Misfit("segments", problem, "leave out one `size`, and it takes the rest", -1)
+            yield BadLength("segments", problem, "leave out one `size`, and it takes the rest", -1)
 
 
 def written_points(written: Section) -> Iterator[tuple[Point, Span, str]]:

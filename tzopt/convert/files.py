@@ -16,7 +16,7 @@ from tzopt.resolve.inherit import resolve
 from tzopt.resolve.show import to_text
 from tzopt.syntax import files
 from tzopt.syntax.bind import bind
-from tzopt.syntax.tree import Braces, Entry, Scalar
+from tzopt.syntax.tree import Braces, Scalar, TreeEntry
 
 TOOLS = {"trainer": trainer.convert, "easyrec": easyrec.convert}
 
@@ -55,7 +55,7 @@ def _braces(fields: Fields, span: Span) -> Braces:
     entries = []
     for name, value in fields.items():
         items = value if isinstance(value, list) else [value]
-        entries += [Entry(name, span, [_value(item, span)]) for item in items]
+        entries += [TreeEntry(name, span, [_value(item, span)]) for item in items]
     return Braces(entries, span)
 
 

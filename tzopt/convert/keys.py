@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from tzopt.diagnostics import Report, Span, listing, quote
 from tzopt.syntax.names import snake_case
-from tzopt.syntax.tree import Braces, Entry, Scalar
+from tzopt.syntax.tree import Braces, Scalar, TreeEntry
 
 Fields = dict[str, Any]
 """A block of our config. Its values are plain or `Given`, and blocks and lists of those."""
@@ -27,7 +27,7 @@ class Keys:
 
     def __init__(self, braces: Braces, report: Report) -> None:
         self.span, self._report = braces.span, report
-        self._entries: dict[str, list[Entry]] = {}
+        self._entries: dict[str, list[TreeEntry]] = {}
         self._read: set[str] = set()
         for entry in braces.entries:
             name = snake_case(entry.name) if entry.json else entry.name
@@ -88,7 +88,9 @@ class Keys:
         if not isinstance(value, Scalar):
             return self.block(name)
         pairs = (pair.partition("=") for pair in value.text.replace(" ", "").split(",") if pair)
-        entries = [Entry(key, value.span, [value._replace(text=text)]) for key, _, text in pairs]
+        entries = [
+            TreeEntry(key, value.span, [value._replace(text=text)]) for key, _, text in pairs
+        ]
         return Keys(Braces(entries, value.span), self._report)
 
     def one_of(self, names: Collection[str], noun: str) -> str:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import yaml
 
 from tzopt.diagnostics import Report, Source, Span, quote
-from tzopt.syntax.tree import MAX_DEPTH, MAX_VALUES, TOO_MANY_VALUES, Braces, Entry, Scalar
+from tzopt.syntax.tree import MAX_DEPTH, MAX_VALUES, TOO_MANY_VALUES, Braces, Scalar, TreeEntry
 
 MAX_LENGTH = 2**18  # PyYAML reads a few hundred kB a second
 
@@ -62,12 +62,12 @@ class _Walker:
             return Braces(self._entries(node, depth + 1), span)
         if isinstance(node, yaml.SequenceNode):
             items = [self.value(item, depth + 1) for item in node.value]
-            return Braces([Entry("", span, items, listed=True)], span)
+            return Braces([TreeEntry("", span, items, listed=True)], span)
         return _scalar(node, span)
 
-    def _entries(self, node: yaml.MappingNode, depth: int) -> list[Entry]:
-        own: list[Entry] = []
-        merged: dict[str, Entry] = {}
+    def _entries(self, node: yaml.MappingNode, depth: int) -> list[TreeEntry]:
+        own: list[TreeEntry] = []
+        merged: dict[str, TreeEntry] = {}
         for key, value in node.value:
             items = self._items(value, depth)
             if key.tag == f"{_TAG}merge":
@@ -75,7 +75,7 @@ class _Walker:
                     merged = {entry.name: entry for entry in base.entries} | merged
             elif isinstance(key, yaml.ScalarNode):
                 is_list = isinstance(value, yaml.SequenceNode)
-                own.append(Entry(key.value, self._span(key), items, is_list))
+                own.append(TreeEntry(key.value, self._span(key), items, is_list))
         names = {entry.name for entry in own}
         return [entry for name, entry in merged.items() if name not in names] + own
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tzopt.catalog.curves import SHORTEN, Misfit
+from tzopt.catalog.curves import SHORTEN, BadLength
 from tzopt.catalog.schedule import OPEN, Schedule
 from tzopt.catalog.segments import written_points
 from tzopt.diagnostics import Report, Section
@@ -30,9 +30,14 @@ def check_schedule(schedule: Schedule, lr: float | None, report: Report, noun: s
             report.add("above-lr", written.at(field), message, "lower it, or raise `lr`")
     if 0 < schedule.length < OPEN and not written.damaged:
         whole = f"the {noun} has {schedule.length} {'epochs' if schedule.by_epoch else 'updates'}"
-        if misfit := next(_misfits(schedule, int(schedule.length) + schedule.first_step), None):
-            message = f"`{misfit.field}` {misfit.problem}: {whole}"
-            report.add("run-length", written.at(misfit.field, misfit.item), message, misfit.help)
+        if bad_length := next(_misfits(schedule, int(schedule.length) + schedule.first_step), None):
+            message = f"`{bad_length.field}` {bad_length.problem}: {whole}"
+            report.add(
+                "run-length",
+                written.at(bad_length.field, bad_length.item),
+                message,
+                bad_length.help,
+            )
     _check_phases(schedule, lr, report)
 
 
@@ -81,15 +86,15 @@ def _check_warmup(schedule: Schedule, report: Report) -> None:
         report.add("no-effect", written.at("warmup_learning_rate"), message, help)
 
 
-def _misfits(schedule: Schedule, length: int) -> Iterator[Misfit]:
+def _misfits(schedule: Schedule, length: int) -> Iterator[BadLength]:
     written, start = schedule.written, schedule.warmup_size + schedule.hold_size
     # With nothing after it, a warmup may take the whole run.
     longest_warmup = length if schedule.spec.is_constant else length - 1
     if (warmup := written["warmup_size"] or 0) > longest_warmup:
-        yield Misfit("warmup_size", f"is {warmup}, so the warmup never ends", SHORTEN)
+        yield BadLength("warmup_size", f"is {warmup}, so the warmup never ends", SHORTEN)
     if schedule.hold_size and start >= length:
-        yield Misfit("hold_size", f"lasts until {start:g}, so the decay never begins", SHORTEN)
-    yield from schedule.spec.misfits(written, start, length)
+        yield BadLength("hold_size", f"lasts until {start:g}, so the decay never begins", SHORTEN)
+    yield from schedule.spec.bad_lengths(written, start, length)
 
 
 def _check_phases(schedule: Schedule, lr: float | None, report: Report) -> None:

@@ -6,7 +6,7 @@ from google.protobuf.message import Message
 
 from tzopt.diagnostics import Report, Section, quote, respell
 from tzopt.syntax import names, schema
-from tzopt.syntax.tree import Braces, Entry, Scalar
+from tzopt.syntax.tree import Braces, Scalar, TreeEntry
 from tzopt.syntax.values import BadValue, convert, kind_of
 
 
@@ -14,7 +14,7 @@ def bind(name: str, braces: Braces, message: Message, report: Report) -> Section
     """Fill `message` with all that is right in `braces`, and report the rest."""
     descriptor: schema.Descriptor = message.DESCRIPTOR
     section = Section(name, braces.span, schema.defaults(descriptor))
-    first_given: dict[str, Entry] = {}
+    first_given: dict[str, TreeEntry] = {}
     for entry in braces.entries:
         field = schema.field_named(descriptor, entry.name, json=entry.json)
         if field is None:
@@ -44,7 +44,7 @@ def bind(name: str, braces: Braces, message: Message, report: Report) -> Section
 
 
 def _bind_entry(
-    section: Section, message: Message, field: schema.Field, entry: Entry, report: Report
+    section: Section, message: Message, field: schema.Field, entry: TreeEntry, report: Report
 ) -> None:
     if entry.listed and not schema.is_repeated(field):
         problem = f"`{field.name}` takes one value, not a list"
@@ -82,7 +82,7 @@ def _bind_value(
         setattr(message, field.name, convert(field, value, report))
 
 
-def _report_duplicate(first: Entry, second: Entry, report: Report) -> None:
+def _report_duplicate(first: TreeEntry, second: TreeEntry, report: Report) -> None:
     earlier = first.span.seen_from(second.span)
     if first.name == second.name:
         message, help = f"`{second.name}` is given twice", f"keep this one or that on {earlier}"
@@ -93,7 +93,11 @@ def _report_duplicate(first: Entry, second: Entry, report: Report) -> None:
 
 
 def _report_unknown(
-    section: Section, descriptor: schema.Descriptor, entry: Entry, braces: Braces, report: Report
+    section: Section,
+    descriptor: schema.Descriptor,
+    entry: TreeEntry,
+    braces: Braces,
+    report: Report,
 ) -> None:
     name = names.snake_case(entry.name) if entry.json and entry.name[:1].islower() else entry.name
     # No trainer ever sees an override, so one that is not ours could only be lost.

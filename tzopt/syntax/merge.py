@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from tzopt.syntax import schema
-from tzopt.syntax.tree import Braces, Entry, Scalar
+from tzopt.syntax.tree import Braces, Scalar, TreeEntry
 
 _RULE = ("regex_pattern", "module", "table", "module_type", "min_ndim", "max_ndim")
 # The lists that are merged item by item, with the fields that tell their items apart.
@@ -22,7 +22,7 @@ _EXCLUDES = {
 }
 _EXCLUDES_IF_ON = {"nesterov": ("dampening",), "dampening": ("nesterov",), "relative_step": ("lr",)}
 
-_Entries = dict[str, list[Entry]]
+_Entries = dict[str, list[TreeEntry]]
 
 
 def merged(base: Braces, own: Braces, descriptor: schema.Descriptor) -> Braces:
@@ -51,7 +51,7 @@ def _by_name(braces: Braces, descriptor: schema.Descriptor) -> _Entries:
     return found
 
 
-def _excluded_by(field: schema.Field, entry: Entry) -> tuple[str, ...]:
+def _excluded_by(field: schema.Field, entry: TreeEntry) -> tuple[str, ...]:
     if field.containing_oneof:
         return tuple(rival.name for rival in field.containing_oneof.fields)
     if field.name in _EXCLUDES_IF_ON and any(map(_is_on, entry.values)):
@@ -63,21 +63,27 @@ def _is_on(value: Scalar | Braces) -> bool:
     return isinstance(value, Scalar) and value.text.lower().strip("0.") not in ("", "f", "false")
 
 
-def _merged_block(theirs: list[Entry], ours: list[Entry], field: schema.Field) -> list[Entry]:
+def _merged_block(
+    theirs: list[TreeEntry], ours: list[TreeEntry], field: schema.Field
+) -> list[TreeEntry]:
     match theirs[0], ours[0]:
-        case Entry(values=[Braces() as base], listed=False), Entry(values=[Braces() as own]):
+        case TreeEntry(values=[Braces() as base], listed=False), TreeEntry(
+            values=[Braces() as own]
+        ):
             both = ours[0]._replace(values=[merged(base, own, field.message_type)])
             return [both, *theirs[1:], *ours[1:]]
     return ours
 
 
-def _merged_items(theirs: list[Entry], ours: list[Entry], field: schema.Field) -> list[Entry]:
+def _merged_items(
+    theirs: list[TreeEntry], ours: list[TreeEntry], field: schema.Field
+) -> list[TreeEntry]:
     """Ours come first, since the first rule that matches wins. An empty list drops the base's."""
     if not all(entry.values for entry in ours):
         return ours
     replaced = {_identity(item, field) for entry in ours for item in entry.values}
     kept = [
-        Entry(field.name, entry.span, [item])
+        TreeEntry(field.name, entry.span, [item])
         for entry in theirs
         for item in entry.values
         if _identity(item, field) not in replaced

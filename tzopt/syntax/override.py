@@ -11,7 +11,7 @@ from tzopt.literals import parse_params, write_params
 from tzopt.syntax import schema
 from tzopt.syntax.scan_mapping import entry_of, plain
 from tzopt.syntax.scan_text import scan_value
-from tzopt.syntax.tree import MAX_DEPTH, Braces, Entry, Scalar
+from tzopt.syntax.tree import MAX_DEPTH, Braces, Scalar, TreeEntry
 
 _STEP = r"(\w+)(?:\[(\d{1,9})\])?"
 _FORM = "write `path.to.field=value`, such as `dense_optimizer.part_optimizers[0].lr=1e-4`"
@@ -55,7 +55,9 @@ def _apply(root: Braces, source: Source, leaf: _FromMapping | None, report: Repo
         name, span = step[1], source.span(*step.span(1))
         field = schema.field_named(descriptor, name)
         if field is None:
-            braces.entries.append(Entry(name, span, []))  # for binding to report, with its advice
+            braces.entries.append(
+                TreeEntry(name, span, [])
+            )  # for binding to report, with its advice
             return
         is_last, is_list = step is steps[-1], schema.is_repeated(field)
         values = _values(braces, descriptor, field)
@@ -63,7 +65,7 @@ def _apply(root: Braces, source: Source, leaf: _FromMapping | None, report: Repo
         if name == "params" and steps[-2:-1] == [step] and not (step[2] or steps[-1][2]):
             whole = source.span(step.start(), len(source.text))
             params = _with_param(values, steps[-1][1], text, leaf, whole, report)
-            _replace(braces, descriptor, field, Entry(name, span, params))
+            _replace(braces, descriptor, field, TreeEntry(name, span, params))
             return
         if problem := _problem(field, step[2], len(values), is_last):
             report.add("bad-override", source.span(*step.span()), *problem)
@@ -88,7 +90,7 @@ def _apply(root: Braces, source: Source, leaf: _FromMapping | None, report: Repo
             values[index : index + 1] = [Braces([], span)]
         elif len(values) > 1 and not is_list:
             return  # the file gives it twice, which binding reports
-        _replace(braces, descriptor, field, Entry(name, span, values, listed))
+        _replace(braces, descriptor, field, TreeEntry(name, span, values, listed))
         if not is_last:
             inner = values[index]
             assert isinstance(inner, Braces)
@@ -110,13 +112,13 @@ def _problem(
     return None
 
 
-def _given(source: Source, start: int, field: schema.Field, report: Report) -> Entry:
+def _given(source: Source, start: int, field: schema.Field, report: Report) -> TreeEntry:
     text = source.text[start:].strip()
     quoted = ('"', "'", "[") if schema.is_repeated(field) else ('"', "'")
     if field.type == field.TYPE_STRING and not text.startswith(quoted):
         # A shell has usually eaten the quotes.
         span = source.span(start, len(source.text))
-        return Entry(field.name, span, [Scalar("string", text, span)])
+        return TreeEntry(field.name, span, [Scalar("string", text, span)])
     return scan_value(source, start, field.name, report)
 
 
@@ -171,7 +173,7 @@ def _values(
 
 
 def _replace(
-    braces: Braces, descriptor: schema.Descriptor, field: schema.Field, new: Entry
+    braces: Braces, descriptor: schema.Descriptor, field: schema.Field, new: TreeEntry
 ) -> None:
     rivals = list(field.containing_oneof.fields) if field.containing_oneof else [field]
     braces.entries[:] = [

@@ -16,8 +16,8 @@ from tzopt.syntax.tree import (
     TOO_MANY_BLOCKS,
     TOO_MANY_VALUES,
     Braces,
-    Entry,
     Scalar,
+    TreeEntry,
 )
 
 _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
@@ -85,14 +85,14 @@ class _Walker:
             if first.text == "null":  # protobuf's way to leave a field out
                 continue
             if wanted is not None and name not in wanted:
-                entries.append(Entry(name, key, [self.skip(first)], json=True))
+                entries.append(TreeEntry(name, key, [self.skip(first)], json=True))
             elif first.text == "[":
                 values = []
                 while (item := self.next_token()).text != "]":
                     values.append(self.value(item, key))
-                entries.append(Entry(name, key, values, listed=True, json=True))
+                entries.append(TreeEntry(name, key, values, listed=True, json=True))
             else:
-                entries.append(Entry(name, key, [self.value(first, key)], json=True))
+                entries.append(TreeEntry(name, key, [self.value(first, key)], json=True))
         return Braces(entries, span)
 
     def value(self, first: Span, key: Span) -> Scalar | Braces:

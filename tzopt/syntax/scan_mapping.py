@@ -9,7 +9,7 @@ from typing import Any
 
 from tzopt.diagnostics import Report, Source, Span
 from tzopt.literals import write_params
-from tzopt.syntax.tree import MAX_DEPTH, MAX_VALUES, TOO_MANY_VALUES, Braces, Entry, Scalar
+from tzopt.syntax.tree import MAX_DEPTH, MAX_VALUES, TOO_MANY_VALUES, Braces, Scalar, TreeEntry
 
 
 def scan_mapping(mapping: Mapping[Any, Any], report: Report) -> Braces:
@@ -21,15 +21,15 @@ def plain(value: Any, path: str, report: Report) -> Any:
     return _Copier(report).copy(value, path, depth=0)
 
 
-def entry_of(name: str, value: Any, path: str, is_override: bool) -> Entry:
+def entry_of(name: str, value: Any, path: str, is_override: bool) -> TreeEntry:
     """`value` is `plain`."""
     if name == "params" and isinstance(value, dict):
         value = write_params(value)
     span = _place(path, name, is_override)
     if isinstance(value, list | tuple):
         items = [_value(item, f"{path}[{index}]", span) for index, item in enumerate(value)]
-        return Entry(name, span, items, listed=True, json=True)
-    return Entry(name, span, [_value(value, path, span)], json=True)
+        return TreeEntry(name, span, items, listed=True, json=True)
+    return TreeEntry(name, span, [_value(value, path, span)], json=True)
 
 
 def _braces(mapping: dict[str, Any], path: str, span: Span) -> Braces:

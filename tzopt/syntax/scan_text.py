@@ -18,8 +18,8 @@ from tzopt.syntax.tree import (
     TOO_DEEP,
     TOO_MANY_VALUES,
     Braces,
-    Entry,
     Scalar,
+    TreeEntry,
 )
 
 _GLUED = re.compile(r"(?!//)[*/\\|^$?%][^\s{}]*")
@@ -43,7 +43,7 @@ def scan_text(source: Source, report: Report, wanted: Container[str] | None) -> 
     return outcome
 
 
-def scan_value(source: Source, start: int, name: str, report: Report) -> Entry:
+def scan_value(source: Source, start: int, name: str, report: Report) -> TreeEntry:
     """The one value that makes up the rest of `source`."""
     scanner = _Scanner(source, None, start)
     try:
@@ -114,7 +114,7 @@ class _Scanner(Tokens):
             self.advance()
 
     def attempt_file(self) -> Braces | GiveUp:
-        entries: list[Entry] = []
+        entries: list[TreeEntry] = []
         try:
             self.advance()
             while self.kind != "end":
@@ -123,7 +123,7 @@ class _Scanner(Tokens):
             return stop
         return Braces(entries, self.source.span())
 
-    def entry(self, entries: list[Entry], depth: int) -> None:
+    def entry(self, entries: list[TreeEntry], depth: int) -> None:
         if self.token in ("}", ">"):
             self.surprise("a name", "this closes nothing: remove it, or an earlier one")
             self.advance()
@@ -148,9 +148,9 @@ class _Scanner(Tokens):
         entries.append(self.value(name, span, depth))
         self.take(",", ";")
 
-    def value(self, name: str, span: Span, depth: int) -> Entry:
+    def value(self, name: str, span: Span, depth: int) -> TreeEntry:
         if self.token not in ("[", "("):
-            return Entry(name, span, [self.item(name, span, depth, listed=False)])
+            return TreeEntry(name, span, [self.item(name, span, depth, listed=False)])
         if self.token == "(":
             message = f"the list for {quote(name)} is in round brackets"
             help = "use square ones: `[1, 2]`"
@@ -170,7 +170,7 @@ class _Scanner(Tokens):
             values.append(Scalar("broken", "", self.span))
             if not self.starts_line:
                 self.skip_line()
-        return Entry(name, span, values, listed=True)
+        return TreeEntry(name, span, values, listed=True)
 
     def item(self, name: str, span: Span, depth: int, listed: bool) -> Scalar | Braces:
         self.count_value()
@@ -244,7 +244,7 @@ class _Scanner(Tokens):
     def braces(self, name: str, span: Span, depth: int) -> Braces:
         if depth > MAX_DEPTH:
             raise GiveUp("too-large", self.span, *TOO_DEEP)
-        closer, entries = CLOSERS[self.token], list[Entry]()
+        closer, entries = CLOSERS[self.token], list[TreeEntry]()
         indent = self.indent(span.start) if self.by_indent else 0
         self.advance()
         while self.kind != "end" and not (self.by_indent and self.has_left(indent, closer)):

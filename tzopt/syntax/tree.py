@@ -28,11 +28,11 @@ class Scalar(NamedTuple):
 class Braces(NamedTuple):
     """The entries inside one pair of braces, or of a whole file."""
 
-    entries: list[Entry]
+    entries: list[TreeEntry]
     span: Span
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     """`name: value`, `name { }`, or (`listed`) `name: [values]`. The span is the name's."""
 
     name: str
