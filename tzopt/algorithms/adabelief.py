@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_elementwise
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup
 
 
 class AdaBelief(FormulaOptimizer):
@@ -37,9 +37,7 @@ class AdaBelief(FormulaOptimizer):
     """
 
     option_names = ("lr", "betas", "eps", "eps_root", "weight_decay")
-
-    def _moments(self, param: Tensor, group: ParamGroup) -> State:
-        return {"exp_avg": zeros_like(param), "exp_avg_var": zeros_like(param)}
+    moment_names = ("exp_avg", "exp_avg_var")
 
     def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         (beta1, beta2), lr = group["betas"], float(group["lr"])

@@ -15,6 +15,7 @@ from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_to_stacks
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
 from tzopt.algorithms.stack import Stack, row_norms, zeros_without
+from tzopt.catalog.dense import RelativeStep
 
 
 class Adafactor(FormulaOptimizer):
@@ -111,8 +112,7 @@ def _rate(group: ParamGroup, step: int) -> float:
     """Return the rate of update number `step`, before `scale_parameter`."""
     if not group["relative_step"]:
         return float(group["lr"])
-    ceiling = 1e-6 * step if group["warmup_init"] else 1e-2
-    return float(group["lr_scale"]) * min(ceiling, 1 / math.sqrt(step))
+    return RelativeStep().rate(step - 1, 0, group["warmup_init"]) * float(group["lr_scale"])
 
 
 class _Scalars(NamedTuple):

@@ -19,10 +19,12 @@ ParamGroup = dict[str, Any]
 
 
 class FormulaOptimizer(torch.optim.Optimizer):
-    """A subclass names its state in `_moments`, and in `_update` gives the executor its formula."""
+    """A subclass names its options and state, and in `_update` gives the executor its formula."""
 
     option_names: ClassVar[tuple[str, ...]]
     """Its keyword arguments. All are needed, since their defaults and limits are the schema's."""
+    moment_names: ClassVar[tuple[str, ...]]
+    """State that has the weight's shape and starts at 0. For any other, override `_moments`."""
     is_compiled = False
     """Not an option of the groups, so that a checkpoint is the same either way."""
 
@@ -42,7 +44,7 @@ class FormulaOptimizer(torch.optim.Optimizer):
 
     def _moments(self, param: Tensor, group: ParamGroup) -> State:
         """Return the running averages that `param` needs, at their start."""
-        raise NotImplementedError
+        return {name: zeros_like(param) for name in self.moment_names}
 
     def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         """Apply update number `step`, counted from 1, to these parameters of a group."""

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_to_stacks
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
-from tzopt.algorithms.stack import Stack, row_norms
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup
+from tzopt.algorithms.stack import Stack, row_norms, trust_ratio
 
 
 class LAMB(FormulaOptimizer):
@@ -28,9 +28,7 @@ class LAMB(FormulaOptimizer):
     """
 
     option_names = ("lr", "betas", "eps", "weight_decay", "always_adapt")
-
-    def _moments(self, param: Tensor, group: ParamGroup) -> State:
-        return {"exp_avg": zeros_like(param), "exp_avg_sq": zeros_like(param)}
+    moment_names = ("exp_avg", "exp_avg_sq")
 
     def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         (beta1, beta2), root_correction = group["betas"], math.sqrt(1 - group["betas"][1] ** step)
@@ -73,7 +71,7 @@ def _lamb(stack: Stack, w: Tensor, g: Tensor, state: State, k: _LambScalars) -> 
             of_updates.append(row_norms(update))
     if is_on(k.adapts):
         size, length = (stack.norms(stack.joined(rows)) for rows in (of_weights, of_updates))
-        w.addcmul_(u, _ratio(size * k.adapts, length, otherwise=1 / k.multiple), value=-k.rate)
+        w.addcmul_(u, trust_ratio(size * k.adapts, length, otherwise=1 / k.multiple), value=-k.rate)
     else:
         w.add_(u, alpha=-k.rate / k.multiple)
 
@@ -91,9 +89,7 @@ class LARS(FormulaOptimizer):
     """
 
     option_names = ("lr", "momentum", "eta", "weight_decay", "always_adapt")
-
-    def _moments(self, param: Tensor, group: ParamGroup) -> State:
-        return {"velocity": zeros_like(param)}
+    moment_names = ("velocity",)
 
     def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         adapts = group["weight_decay"] or group["always_adapt"]
@@ -118,12 +114,8 @@ def _lars(stack: Stack, w: Tensor, g: Tensor, state: State, k: _LarsScalars) -> 
     if is_on(k.decay):
         g = g.add(w, alpha=k.decay)
     if is_on(k.eta):
-        trust = _ratio(stack.norms(w) * k.eta, stack.norms(g), otherwise=1.0)
+        trust = trust_ratio(stack.norms(w) * k.eta, stack.norms(g))
         velocity.addcmul_(g, trust, value=k.rate)
     else:
         velocity.add_(g, alpha=k.rate)
     w.sub_(velocity)
-
-
-def _ratio(numerator: Tensor, denominator: Tensor, otherwise: float) -> Tensor:
-    return torch.where((numerator > 0) & (denominator > 0), numerator / denominator, otherwise)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_elementwise
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup
 
 
 class Lion(FormulaOptimizer):
@@ -22,9 +22,7 @@ class Lion(FormulaOptimizer):
     """
 
     option_names = ("lr", "betas", "weight_decay")
-
-    def _moments(self, param: Tensor, group: ParamGroup) -> State:
-        return {"exp_avg": zeros_like(param)}
+    moment_names = ("exp_avg",)
 
     def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         (beta1, beta2), lr = group["betas"], float(group["lr"])

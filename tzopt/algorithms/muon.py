@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tzopt.algorithms.compiled import is_on
 from tzopt.algorithms.executor import Operands, State, apply_to_stacks
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup
 from tzopt.algorithms.stack import Stack
 
 _COEFFICIENTS, _LEAST_NORM = (3.4445, -4.7750, 2.0315), 1e-7
@@ -33,6 +33,7 @@ class Muon(FormulaOptimizer):
     """
 
     option_names = ("lr", "momentum", "nesterov", "ns_steps", "adjust_lr", "weight_decay")
+    moment_names = ("momentum_buffer",)
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         super().add_param_group(param_group)
@@ -42,9 +43,6 @@ class Muon(FormulaOptimizer):
                     f"Muon takes only matrices, and not a parameter of shape {tuple(param.shape)}: "
                     "give that another optimizer"
                 )
-
-    def _moments(self, param: Tensor, group: ParamGroup) -> State:
-        return {"momentum_buffer": zeros_like(param)}
 
     def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         lr = float(group["lr"])

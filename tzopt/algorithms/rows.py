@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tzopt.algorithms import ftrl as dense_ftrl
+from tzopt.algorithms.stack import row_norms, trust_ratio
 
 Step = int | Tensor
 
@@ -92,7 +93,7 @@ def lamb(
 ) -> None:
     direction = mean / _advance_moments(g, mean, square, step, beta1, beta2, eps)
     direction.add_(w, alpha=weight_decay)
-    w.addcmul_(direction, _trust(_norm(w), _norm(direction)), value=-lr)
+    w.addcmul_(direction, trust_ratio(row_norms(w), row_norms(direction)), value=-lr)
 
 
 partial_rowwise_adam = adam
@@ -109,8 +110,8 @@ def lars_sgd(
     eta: float,
     weight_decay: float,
 ) -> None:
-    size = _norm(w)
-    trust = _trust(eta * size, _norm(g) + weight_decay * size)
+    size = row_norms(w)
+    trust = trust_ratio(eta * size, row_norms(g) + weight_decay * size)
     velocity.mul_(momentum).addcmul_(g.add_(w, alpha=weight_decay), trust, value=lr)
     w.sub_(velocity)
 
@@ -188,15 +189,5 @@ def _at_least_tiny(eps: float, like: Tensor) -> float:
     return max(eps, torch.finfo(like.dtype).tiny)
 
 
-def _norm(rows: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-    return norm
-
-
 def _mean_square(rows: Tensor) -> Tensor:
-    return _norm(rows).square_().div_(rows.shape[1])
-
-
-def _trust(numerator: Tensor, denominator: Tensor) -> Tensor:
-    """The trust ratio, or 1 where a zero would stall the row for good or make it NaN."""
-    return torch.where((numerator > 0) & (denominator > 0), numerator / denominator, 1.0)
+    return row_norms(rows).square_().div_(rows.shape[1])

@@ -115,6 +115,11 @@ def row_norms(operand: Tensor) -> Tensor:
     return norms
 
 
+def trust_ratio(numerator: Tensor, denominator: Tensor, otherwise: float = 1.0) -> Tensor:
+    """The ratio, or `otherwise` where a zero would stall the weights for good or make them NaN."""
+    return torch.where((numerator > 0) & (denominator > 0), numerator / denominator, otherwise)
+
+
 def zeros_without(axis: int, parameter: Tensor) -> Tensor:
     """State that is shaped and sharded as the parameter, but lacks one of its axes."""
     dropped = axis % parameter.ndim

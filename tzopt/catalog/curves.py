@@ -53,10 +53,8 @@ class ScheduleSpec:
 
     def describe(self, fields: Mapping[str, Any]) -> str:
         """Checkpoints record this, to tell what has changed."""
-        shown = {
-            key: "?" if v == OPEN else spell(v) for key, v in fields.items() if v not in ((), "")
-        }
-        return ", ".join(f"{key} {value}" for key, value in shown.items())
+        shown = (f"{key} {spell_open(v)}" for key, v in fields.items() if v not in ((), ""))
+        return ", ".join(shown)
 
     def unreached(self, lr: float, fields: Mapping[str, Any]) -> Iterable[float]:
         """Rates that no sample reaches, since a length before them is open."""
@@ -98,6 +96,11 @@ class ScheduleSpec:
         elif end < length - 1 and self.ends_at_floor and not written["min_learning_rate"]:
             problem = f"brings the rate to 0 at {end:g}, and nothing trains after that"
             yield BadLength(self.span, problem, f"{fit}; or set `min_learning_rate`")
+
+
+def spell_open(value: object) -> str:
+    """As `spell`, for what may be a length that is not known."""
+    return "?" if value == OPEN else spell(value)
 
 
 def line(t: float, start: float, end: float, size: float) -> float:

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tzopt.catalog import plateau, segments  # noqa: F401 - they register their specs
-from tzopt.catalog.curves import OPEN, SCHEDULES, Curve, ScheduleSpec, line
-from tzopt.diagnostics import Section, spell
+from tzopt.catalog.curves import OPEN, SCHEDULES, Curve, ScheduleSpec, line, spell_open
+from tzopt.diagnostics import Section
 
 
 class Phase(NamedTuple):
@@ -146,7 +146,7 @@ class Schedule:
         words = []
         if self.warmup_size:
             start = self.warmup_learning_rate
-            words.append(f"warm up from {start:g} for {_spell(self.warmup_size)} {unit}")
+            words.append(f"warm up from {start:g} for {spell_open(self.warmup_size)} {unit}")
         if self.hold_size:
             words.append(f"hold for {self.hold_size} {unit}")
         name = self.kind.replace("_", " ")
@@ -154,10 +154,6 @@ class Schedule:
         by_epoch = ", by epoch" if self.by_epoch and shown and not words else ""
         words.append(f"{name} ({shown}){by_epoch}" if shown else name)
         return ", then ".join(words)
-
-
-def _spell(value: object) -> str:
-    return "?" if value == OPEN else spell(value)
 
 
 def _shifted(curve: Curve, first_step: int, t: int) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from tzopt.catalog.curves import OPEN, SHORTEN, BadLength, ScheduleSpec
+from tzopt.catalog.curves import OPEN, SHORTEN, BadLength, ScheduleSpec, spell_open
 from tzopt.diagnostics import Report, Section, Span
 
 _SHAPES: dict[str, Callable[[float, float, float], float]] = {
@@ -45,7 +45,7 @@ class Segment(NamedTuple):
     shape: str
 
     def __str__(self) -> str:
-        size = "?" if self.size == OPEN else f"{self.size:.10g}"
+        size = spell_open(self.size)
         return f"{self.shape.lower()} to {self.end} in {size}" if self.end else f"hold for {size}"
 
 

@@ -21,7 +21,7 @@ def hover_text(place: Place, kind: types.MarkupKind) -> types.MarkupContent | No
     paragraphs = _about_field(place.field)
     enum, value = place.field.enum_type, place.span.text.strip('"')
     if place.role == "value" and enum and value.isascii() and value in enum.values_by_name:
-        paragraphs.insert(0, f"`{value}`: {value_comment(place.field, value)}")
+        paragraphs.insert(0, f"`{value}`: {_value_comment(place.field, value)}")
     return _markup(paragraphs, kind)
 
 
@@ -30,10 +30,10 @@ def field_text(field: schema.Field, kind: types.MarkupKind) -> types.MarkupConte
 
 
 def value_text(field: schema.Field, value: str, kind: types.MarkupKind) -> types.MarkupContent:
-    return _markup([value_comment(field, value)], kind)
+    return _markup([_value_comment(field, value)], kind)
 
 
-def value_comment(field: schema.Field, value: str) -> str:
+def _value_comment(field: schema.Field, value: str) -> str:
     return comment(f"{field.enum_type.full_name}.{value}")
 
 

@@ -30,14 +30,9 @@ def check_schedule(schedule: Schedule, lr: float | None, report: Report, noun: s
             report.add("above-lr", written.at(field), message, "lower it, or raise `lr`")
     if 0 < schedule.length < OPEN and not written.damaged:
         whole = f"the {noun} has {schedule.length} {'epochs' if schedule.by_epoch else 'updates'}"
-        if bad_length := next(_misfits(schedule, int(schedule.length) + schedule.first_step), None):
-            message = f"`{bad_length.field}` {bad_length.problem}: {whole}"
-            report.add(
-                "run-length",
-                written.at(bad_length.field, bad_length.item),
-                message,
-                bad_length.help,
-            )
+        if bad := next(_bad_lengths(schedule, int(schedule.length) + schedule.first_step), None):
+            message = f"`{bad.field}` {bad.problem}: {whole}"
+            report.add("run-length", written.at(bad.field, bad.item), message, bad.help)
     _check_phases(schedule, lr, report)
 
 
@@ -86,7 +81,7 @@ def _check_warmup(schedule: Schedule, report: Report) -> None:
         report.add("no-effect", written.at("warmup_learning_rate"), message, help)
 
 
-def _misfits(schedule: Schedule, length: int) -> Iterator[BadLength]:
+def _bad_lengths(schedule: Schedule, length: int) -> Iterator[BadLength]:
     written, start = schedule.written, schedule.warmup_size + schedule.hold_size
     # With nothing after it, a warmup may take the whole run.
     longest_warmup = length if schedule.spec.is_constant else length - 1

@@ -33,7 +33,7 @@ def flatten(source: Source, open_base: OpenBase, report: Report) -> tuple[Braces
             report.abandon("too-large", source.span(), *TOO_MANY_VALUES)
         if link is None:
             break
-        path = base_path(source.path, link.text)
+        path = _base_path(source.path, link.text)
         _check_link(chain, path, link.span, report)
         report.note_chain(chain := [*chain, path])
         source = open_base(path, report)
@@ -46,7 +46,7 @@ def flatten(source: Source, open_base: OpenBase, report: Report) -> tuple[Braces
     return flat, is_pipeline
 
 
-def base_path(path: str, written: str) -> str:
+def _base_path(path: str, written: str) -> str:
     """Where the base is that the file at `path` names. A link counts as the file it leads to."""
     folder = os.path.dirname(os.path.realpath(path) if os.path.islink(path) else path)
     if "\0" in written:  # which no file's name has, and `os.path` refuses
