@@ -118,7 +118,7 @@ CASES = {
         12, {"dense_optimizer": SGD | {"linear_decay_learning_rate": {"by_epoch": True}}}),
     "gradient_accumulation_steps": (2,),
     "partial_window": ("FLUSH", {"gradient_accumulation_steps": 4}),
-    "on_nonfinite": ("SKIP", {"grad_clipping": {"clipping_type": "value"}}),
+    "on_nonfinite": ("APPLY", {"grad_clipping": {"clipping_type": "value"}, "allow": ["nonfinite"]}),
     "max_skipped_updates": (0, {"on_nonfinite": "SKIP"}),
     "track_grad_norms": (True,),
     "min_scale": (65536,),

@@ -253,7 +253,9 @@ def recipe_of(name):
     """With a length, if the file needs one and has none."""
     recipe = read(FOLDER / f"{name}.config").recipe
     if recipe.is_fitted_to_steps and not recipe.steps:
-        return read(FOLDER / f"{name}.config", [f"num_steps={RUN * recipe.window}"]).recipe
+        return read(
+            FOLDER / f"{name}.config", [f"num_steps={RUN * recipe.accumulation_steps}"]
+        ).recipe
     return recipe
 
 

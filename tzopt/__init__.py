@@ -12,9 +12,9 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from tzopt.catalog.registry import register_optimizer as register_optimizer
-    from tzopt.checkpoint.files import load_checkpoint as load_checkpoint
-    from tzopt.checkpoint.files import save_checkpoint as save_checkpoint
-    from tzopt.checkpoint.importers import import_checkpoint as import_checkpoint
+    from tzopt.checkpoint.api import import_checkpoint as import_checkpoint
+    from tzopt.checkpoint.api import load_checkpoint as load_checkpoint
+    from tzopt.checkpoint.api import save_checkpoint as save_checkpoint
     from tzopt.compiler import attach as attach
     from tzopt.compiler import build as build
     from tzopt.diagnostics import ConfigError as ConfigError
@@ -35,13 +35,12 @@ if TYPE_CHECKING:
     from tzopt.resolve.read import load as load
     from tzopt.resolve.read import loads as loads
     from tzopt.resolve.show import show as show
-    from tzopt.stateful import CheckpointError as CheckpointError
-    from tzopt.tables.hooks import detach as detach
+    from tzopt.snapshot import CheckpointError as CheckpointError
+    from tzopt.tables.detach import detach as detach
 
 _EXPORTS = {
     "catalog.registry": ("register_optimizer",),
-    "checkpoint.files": ("load_checkpoint", "save_checkpoint"),
-    "checkpoint.importers": ("import_checkpoint",),
+    "checkpoint.api": ("import_checkpoint", "load_checkpoint", "save_checkpoint"),
     "compiler": ("attach", "build"),
     "diagnostics": ("ConfigError", "ConfigWarning", "Diagnostic"),
     "lr_scheduler": ("BaseLR",),
@@ -51,8 +50,8 @@ _EXPORTS = {
     "protos.train_pb2": ("TrainConfig",),
     "resolve.read": ("check", "load", "loads"),
     "resolve.show": ("show",),
-    "stateful": ("CheckpointError",),
-    "tables.hooks": ("detach",),
+    "snapshot": ("CheckpointError",),
+    "tables.detach": ("detach",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -12,23 +12,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from tzopt.diagnostics import Report, listing, mistake
-from tzopt.model.shards import is_first_rank
+from tzopt.catalog.choices import ClippingType
+from tzopt.diagnostics import Report, config_error
+from tzopt.distributed.ranks import is_first_rank
+from tzopt.inventory import Inventory
 from tzopt.optimizer import Optimizer
-from tzopt.plan.facts import ModelFacts, ParameterFacts
 from tzopt.plan.plan import Plan
 from tzopt.plan.planner import make_plan
 from tzopt.plan.tables import plan_tables
+from tzopt.planning import GivenGroup, check_is_materialised, given_groups, model_facts
 from tzopt.protos.train_pb2 import TrainConfig
-from tzopt.resolve.caller_groups import CallerGroup, with_caller_groups
 from tzopt.resolve.check_schedules import check_length_is_known
 from tzopt.resolve.messages import checking
 from tzopt.resolve.read import load
-from tzopt.resolve.recipe import Recipe
-from tzopt.resolve.rule import Rule
-from tzopt.runtime.dense import measure_plugin_state
-from tzopt.runtime.inventory import Inventory, facts_of
-from tzopt.runtime.parts import Parts
+from tzopt.resolve.recipe import Clipping, Recipe
+from tzopt.step.run import Run
+from tzopt.step.runner import StepRunner
 from tzopt.tables.attach import (
     attach_tables,
     check_attachable,
@@ -75,15 +74,11 @@ def build(
     """
     if num_steps is not None and (num_steps := operator.index(num_steps)) < 1:
         help = "give the number of calls to `step()`"
-        raise mistake("out-of-range", f"`num_steps` is {num_steps}", help)
+        raise config_error("out-of-range", f"`num_steps` is {num_steps}", help)
     with checking(config, num_steps=num_steps) as (recipe, report):
         inventory = Inventory(model)
-        groups = []
-        if params is not None:
-            groups = [CallerGroup(*group) for group in inventory.name_groups(params)]
-            recipe = with_caller_groups(recipe, groups, report)
-        optimizer = build_recipe(recipe, inventory, report)
-        _keep_tensor_rates(optimizer, groups)
+        groups = [] if params is None else given_groups(params, inventory)
+        optimizer = build_recipe(recipe, inventory, groups, report)
     if is_first_rank():
         logger.info("%s", optimizer.plan)
     return optimizer
@@ -96,8 +91,13 @@ def recipe_of(config: TrainConfig | str | os.PathLike[str]) -> tuple[TrainConfig
         return config, recipe
 
 
-def build_for_host(config: TrainConfig, model: nn.Module, updates: int, epochs: int) -> Optimizer:
-    """For one that accumulates by itself, and knows the length of the run. 0 epochs is unknown."""
+def build_for_host(
+    config: TrainConfig, model: nn.Module, updates: int, epochs: int, max_norm: float | None
+) -> Optimizer:
+    """For one that accumulates by itself, and knows the length of the run. 0 epochs is unknown.
+
+    `max_norm` is its own limit for all gradients, which counts if the config has no clipping.
+    """
     with checking(config) as (as_written, report):
         lengths = {
             "num_steps": (as_written.updates, updates),
@@ -111,56 +111,29 @@ def build_for_host(config: TrainConfig, model: nn.Module, updates: int, epochs: 
     run: dict[str, Any] = {"num_steps": updates, "num_epochs": epochs or None}
     run |= {"gradient_accumulation_steps": 1, "partial_window": "CARRY"}
     with checking(config, None, **run) as (recipe, report):
-        return build_recipe(recipe, Inventory(model), report)
+        if max_norm and not recipe.written.has("grad_clipping"):
+            has_tables = bool(recipe.rules_of("sparse"))
+            recipe = replace(recipe, clipping=Clipping(ClippingType.NORM, max_norm, 2, has_tables))
+        return build_recipe(recipe, Inventory(model), [], report)
 
 
-def build_recipe(recipe: Recipe, inventory: Inventory, report: Report) -> Optimizer:
-    on_meta = [names[0] for parameter, names in inventory.trainable.items() if parameter.is_meta]
-    if on_meta := on_meta + [t.name for t in inventory.tables if t.facts.device == "meta"]:
-        help = "call `tzopt.build` after the model is sharded or materialised"
-        raise mistake("wrong-order", f"{listing(on_meta)} are still on the meta device", help)
+def build_recipe(
+    recipe: Recipe, inventory: Inventory, groups: list[GivenGroup], report: Report
+) -> Optimizer:
+    check_is_materialised(inventory)
     for schedule in recipe.schedules:
         remedy = "set it" if schedule.by_epoch else "set it in the file or in the call"
         check_length_is_known(schedule, remedy, report)
     check_attached(inventory.tables, report)
-    return Optimizer(Parts(make_plan(recipe, _facts(inventory), report), inventory, report))
+    return Optimizer(StepRunner(Run(recipe, inventory, groups, report), report))
 
 
 def preview(recipe: Recipe, model: nn.Module, device: str) -> Plan:
     """The Plan that `build` would make, were the model on `device` and its collections sharded."""
     inventory, report = Inventory(model), Report()
-    facts = _facts(inventory)
+    facts = model_facts(inventory)
     parameters = [replace(p, device=device, lacks_kernels=()) for p in facts.parameters]
     tables = [once_sharded(table, device) for table in inventory.tables]
     plan = make_plan(recipe, replace(facts, parameters=parameters, tables=tables), report)
     report.conclude()
     return plan
-
-
-def _keep_tensor_rates(optimizer: Optimizer, given: list[CallerGroup]) -> None:
-    """A caller's rate that is a tensor stays one: compiled code reads it without recompiling."""
-    rates = {name: group.options.get("lr") for group in given for name in group.parameters}
-    for planned, group in zip(optimizer.plan.groups, optimizer.param_groups, strict=True):
-        if isinstance(rate := rates.get(planned.parameters[0]), torch.Tensor):
-            group["lr"] = torch.full_like(rate, float(group["lr"]))
-
-
-def _facts(inventory: Inventory) -> ModelFacts:
-    sizes: dict[tuple[object, ...], int | None] = {}
-
-    def measure(base: Rule, rule: Rule, parameter: ParameterFacts) -> int | None:
-        if (key := (rule.name, parameter.shape, parameter.dtype)) not in sizes:
-            sizes[key] = measure_plugin_state(base, rule, parameter)
-        return sizes[key]
-
-    return ModelFacts(
-        [inventory.facts(parameter) for parameter in inventory.trainable],
-        [table.facts for table in inventory.tables],
-        [name for names in inventory.untrainable.values() for name in names],
-        measure,
-        [facts_of(slot.get(), (name,)) for name, slot in inventory.floating_buffers().items()],
-        inventory.renormalised,
-        inventory.self_updating,
-        inventory.traits,
-        [t.facts.parameter for t in inventory.tables if t.manager is not None and t.is_in_kernel],
-    )

@@ -20,7 +20,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tzopt.catalog.schedule import OPEN, Schedule
-from tzopt.diagnostics import Report, Section, mistake
+from tzopt.diagnostics import Report, Section, config_error
 from tzopt.diagnostics.places import MODEL
 from tzopt.lr_scheduler import BaseLR, ConstantLR
 from tzopt.plugins.optimizers import OptimizerClass, dense_class
@@ -106,7 +106,8 @@ def create_part_optimizer(
         check_parts(block, rules, report)
     parts = [rule for rule in rules if rule.origin is Origin.RULE]
     pairs = list(map(_dense_pair, parts))
-    patterns = [rule.pattern or "|".join(map(module_pattern, rule.names)) for rule in parts]
+    selectors = [rule.selector for rule in parts]
+    patterns = [s.pattern or "|".join(map(module_pattern, s.names)) for s in selectors]
     return [cls for cls, _ in pairs], [arguments for _, arguments in pairs], patterns
 
 
@@ -169,7 +170,9 @@ def _checking(
         wanted = f"config.{expected or 'dense_optimizer'}"
         raise TypeError(f"expected an optimizer block, such as `{wanted}`, not a {kind}")
     if num_steps is not None and num_steps < 0:
-        raise mistake("out-of-range", f"`num_steps` is {num_steps}", "give the number of updates")
+        raise config_error(
+            "out-of-range", f"`num_steps` is {num_steps}", "give the number of updates"
+        )
     block = _as_block(message) if kind in _RULES else message
     with checking(block, field, num_steps=num_steps or None) as (recipe, report):
         yield recipe.written.children[field][0], recipe.rules, report
@@ -179,7 +182,7 @@ def _as_block(rule: Message) -> Message:
     """Just a rule's optimizer and schedule, which is all that it has in common with a block."""
     if not rule.WhichOneof("optimizer"):
         help = "pass its block, or use `tzopt.build`"
-        raise mistake("missing", "this rule inherits its optimizer", help)
+        raise config_error("missing", "this rule inherits its optimizer", help)
     stripped, report = type(rule)(), Report()
     for field, value in rule.ListFields():
         if field.containing_oneof:

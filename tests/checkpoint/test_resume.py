@@ -366,6 +366,12 @@ def wider():
     return model
 
 
+def shorter():
+    model = dense.make_model()
+    del model.decoder
+    return model
+
+
 def longer():
     return dense.make_model().append(nn.PReLU())
 
@@ -387,7 +393,7 @@ class TestMismatches:
                 "`norm.bias`.*adam, now dense adamw",
             ),
             ('module: "norm" adam_optimizer { lr: 1 amsgrad: true }', None, "max_exp_avg_sq"),
-            ('module: "norm" frozen: true', None, "`norm.weight`: in the checkpoint, but not"),
+            (None, shorter, "`decoder.weight`: in the checkpoint, but not"),
             (None, wider, r"`decoder.weight`: saved with shape \[1, 5\], now \[2, 5\]"),
             (None, longer, "`3.weight`.*not in the checkpoint"),
         ],
@@ -405,8 +411,8 @@ class TestMismatches:
         assert not any(t.any() for entry in optimizer.state.values() for t in entry.values())
 
     def test_bare_dcp_raises_afterwards_over_names_that_it_dropped(self, saved, tmp_path):
-        _, optimizer = pair(ADAM + 'part_optimizers { module: "norm" frozen: true }')
-        with pytest.raises(tzopt.CheckpointError, match=r"norm\.weight"):
+        _, optimizer = pair(model=shorter())
+        with pytest.raises(tzopt.CheckpointError, match=r"decoder\.weight"):
             dcp.load({"optimizer": optimizer}, checkpoint_id=tmp_path)
 
     def test_only_what_differs_starts_afresh_when_asked(self, saved, tmp_path):
@@ -424,8 +430,8 @@ class TestMismatches:
         with pytest.raises(tzopt.CheckpointError, match=r"norm\.bias\.exp_avg"):
             optimizer.load_state_dict(saved)
         group = saved["param_groups"][0]
-        group["manifest"] = json.dumps(json.loads(group["manifest"]) | {"format": 3})
-        with pytest.raises(tzopt.CheckpointError, match="format 3"):
+        group["manifest"] = json.dumps(json.loads(group["manifest"]) | {"format": 4})
+        with pytest.raises(tzopt.CheckpointError, match="format 4"):
             optimizer.load_state_dict(saved)
         assert not optimizer.state[optimizer.param_groups[0]["params"][0]]["exp_avg"].any()
 

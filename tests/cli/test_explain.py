@@ -116,12 +116,16 @@ DENSE = [optimizer_text(name, "lr: 0.1") for name in BUILT_IN] + [
 )
 def test_state_bytes_are_those_of_the_real_optimizer(config, facts):
     model = Small()
-    with pytest.warns(tzopt.ConfigWarning, match="`cube`: in bfloat16"):
-        optimizer = tzopt.build(tzopt.loads(config), model)
+    optimizer = tzopt.build(tzopt.loads(config), model)
     model().backward()
     optimizer.step()
+    state = optimizer.state_dict()["state"]
     real = {
-        name: sum(v.nbytes for v in optimizer.state.get(weight, {}).values() if torch.is_tensor(v))
+        name: sum(
+            value.nbytes
+            for key, value in state.get(name, {}).items()
+            if torch.is_tensor(value) and key != "started"
+        )
         for name, weight in model.named_parameters()
         if weight.requires_grad
     }

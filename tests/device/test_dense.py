@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import tzopt
-from tzopt.runtime import kernels
+from tzopt.dense import kernels
 
 ADAMW = "adamw_optimizer { lr: 0.01 weight_decay: 0.1 }"
 NORM = 'grad_clipping { clipping_type: "norm" max_gradient: 0.5 }'

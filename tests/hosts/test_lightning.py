@@ -91,7 +91,7 @@ def test_validation_feeds_a_plateau_its_metric(tmp_path):
     module = Stalling(ADAM + 'plateau_learning_rate { metric: "auc" patience: 0 factor: 0.5 }')
     make_trainer(tmp_path, 3, num_sanity_val_steps=1).fit(module, loader(), loader())
     assert_same(weights_of(module), by_hand(adam, BATCHES * 3, [0.1] * 6 + [0.05] * 3))
-    with pytest.warns(tzopt.ConfigWarning, match="no `val_loss`: set its `metric` to one of `auc`"):
+    with pytest.warns(tzopt.ConfigWarning, match="(?s)no `val_loss`.*`metric` to one of `auc`"):
         module = Stalling(ADAM + "plateau_learning_rate {}")
         make_trainer(tmp_path, 1).fit(module, loader(), loader())
 

@@ -201,12 +201,10 @@ def test_it_logs_what_a_plain_trainer_does_and_our_metrics(tmp_path):
         assert (actual["updates"], actual["lr/dense"]) == (actual["step"], actual["learning_rate"])
 
 
-def test_trainers_default_clipping_is_off_and_one_that_was_asked_for_is_not(tmp_path, caplog):
-    unclipped = trained(ours(tmp_path, config(rest="")))
-    assert [r.message[:13] for r in caplog.records if r.name == "tzopt"] == ["nothing clips"]
-    assert_same(unclipped, trained(plain(tmp_path, max_grad_norm=0)))
-    clipped = trained(ours(tmp_path, config(rest=""), max_grad_norm=0.1))
-    assert_same(clipped, trained(plain(tmp_path, max_grad_norm=0.1)))
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 0.1}, {"max_grad_norm": 0}])
+def test_without_grad_clipping_max_grad_norm_means_what_it_does_to_trainer(tmp_path, options):
+    actual = trained(ours(tmp_path, config(rest=""), **options))
+    assert_same(actual, trained(plain(tmp_path, **{"max_grad_norm": 1.0} | options)))
 
 
 @pytest.mark.parametrize(
@@ -285,7 +283,7 @@ def test_arguments_that_are_set_later_are_held_against_the_config_too(tmp_path):
     with pytest.warns(tzopt.ConfigWarning, match="does not use `learning_rate`"):
         trainer.train()
     trainer.args.learning_rate, trainer.args.max_grad_norm = 0.01, 0.5
-    with pytest.raises(tzopt.ConfigError, match=r"the host clips at 0\.5"):
+    with pytest.warns(tzopt.ConfigWarning, match="does not use `max_grad_norm`"):
         trainer.train()
     trainer.args.gradient_accumulation_steps = 3
     with pytest.raises(tzopt.ConfigError, match="no longer the config's 2"):
@@ -299,10 +297,11 @@ def test_a_config_that_says_not_to_accumulate_overrules_trainer(tmp_path):
     assert_same(trained(trainer), trained(plain(tmp_path)))
 
 
-def test_trainers_norm_over_frozen_weights_is_reported(tmp_path):
+def test_trainers_norm_leaves_out_what_a_rule_freezes(tmp_path):
     frozen = config('part_optimizers { module: "lm_head" frozen: true }', rest="")
-    with pytest.warns(tzopt.ConfigWarning, match="counts frozen weights"):
-        ours(tmp_path, frozen, max_grad_norm=0.5).train()
+    theirs = plain(tmp_path, max_grad_norm=0.5)
+    theirs.model.lm_head.requires_grad_(False)
+    assert_same(trained(ours(tmp_path, frozen, max_grad_norm=0.5)), trained(theirs))
 
 
 def test_a_subclass_with_its_own_optimizer_is_refused(tmp_path):

@@ -164,7 +164,13 @@ class TestSharing:
         fit(model := make_model(), old := build(self.PRODIGY % "" + own, model), BATCHES * 2)
         saved = copy.deepcopy(old.state_dict())
         block, rule = saved["param_groups"]
-        block["manifest"] = json.dumps(json.loads(block["manifest"]) | {"format": 1})
+        manifest = json.loads(block["manifest"])
+        texts = [{k: repr(v) for k, v in g["settings"].items()} for g in manifest["groups"]]
+        format_1 = {key: manifest[key] for key in ("updates", "epoch", "parameters")}
+        format_1 |= {"format": 1, "loss_scale": None, "ema_unstarted": None}
+        format_1["run_settings"] = {"gradient_accumulation_steps": "1"}
+        format_1["group_settings"] = [text | {"schedule": "none"} for text in texts]
+        block["manifest"] = json.dumps(format_1)
         new = build(self.PRODIGY % "" + 'part_optimizers { module: "decoder" lr_scale: 1 }', model)
         new.load_state_dict(saved)
         assert new.param_groups[1]["d"] == block["d"] != rule["d"]

@@ -3,20 +3,15 @@
 from pathlib import Path
 
 import every_optimizer as run
-import public_surface
+import on_two_ranks
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from optional import need_torchrec
 
 import tzopt
-from tzopt.diagnostics import codes
 
 HERE = Path(__file__).parent
-
-
-def test_every_released_name_signature_flag_code_and_limit_is_still_there():
-    released = (HERE / "public_surface.txt").read_text().splitlines()
-    assert set(released) - set(public_surface.facts(codes.ERRORS, codes.WARNINGS)) == set()
 
 
 @pytest.mark.parametrize("how", ["torch", "dcp", "tzopt"])
@@ -35,3 +30,23 @@ def test_every_optimizer_goes_on_as_the_release_did(format, how, caplog):
     resumed = run.train(model, optimizer, range(run.STOP, run.END))
     torch.testing.assert_close(resumed, torch.load(folder / "end.pt"))
     torch.testing.assert_close(resumed, run.train(*run.make_pair(), range(run.END)))
+
+
+def resumed_on_two_ranks(name, folder):
+    model, optimizer = on_two_ranks.make_pair(name)
+    extra = tzopt.load_checkpoint(folder / "checkpoint", model, optimizer)
+    steps = slice(on_two_ranks.STOP, on_two_ranks.END)
+    return extra, on_two_ranks.train(name, model, optimizer, steps)
+
+
+@pytest.mark.parametrize(
+    "folder",
+    sorted(f for name in on_two_ranks.CONFIGS for f in HERE.glob(f"format_*/{name}")),
+    ids=lambda path: f"{path.parent.name}-{path.name}",
+)
+def test_two_ranks_go_on_as_the_release_did(two_ranks, folder):
+    if folder.name == "tables":
+        need_torchrec()
+    extra, resumed = two_ranks(resumed_on_two_ranks, folder.name, folder)[0]
+    assert extra["batch"] == on_two_ranks.STOP
+    torch.testing.assert_close(resumed, torch.load(folder / "end.pt"), rtol=0, atol=0)

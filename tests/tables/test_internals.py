@@ -9,11 +9,10 @@ import tzopt
 from tzopt.catalog.sparse import SPARSE as SPARSE_SPECS
 from tzopt.catalog.sparse import is_row_state
 from tzopt.diagnostics import Report, Source
-from tzopt.model import wrappers
+from tzopt.inventory import Inventory
 from tzopt.plan.facts import ModelFacts, TableFacts
 from tzopt.plan.planner import make_plan
 from tzopt.resolve.read import read
-from tzopt.runtime.inventory import Inventory
 from tzopt.tables import fused, internals
 
 torchrec = need_torchrec()
@@ -24,6 +23,7 @@ META = torch.device("meta")
     ("lookup", "path"),
     [
         ("sum", "_embedding_bag_configs"),
+        ("sum", "_is_weighted"),
         ("sequence", "_embedding_configs"),
         *[
             (lookup, path)
@@ -51,10 +51,6 @@ def test_the_tags_are_those_of_apply_optimizer_in_backward():
     internals.tag(ours, torch.optim.SGD, {"lr": 1}, "key")
     _apply_optimizer_in_backward(torch.optim.SGD, [theirs], {"lr": 1}, register_hook=False)
     assert vars(ours).keys() == vars(theirs).keys(), "update `tag` in tzopt/tables/internals.py"
-
-
-def test_the_active_ddp_can_still_be_found():
-    assert wrappers.ranks_of_active_ddp() is None, "update tzopt/model/wrappers.py"
 
 
 def test_batch_keys_still_keep_kernels_apart(one_rank):
@@ -118,18 +114,24 @@ def test_what_has_no_cuda_kernel_gets_an_idle_one(name):
     assert (module.optimizer.name, module.get_learning_rate()) == ("EXACT_SGD", 0)
 
 
-def test_a_resumed_step_count_reaches_the_kernel_even_after_a_lookup(one_rank):
+def test_a_kernels_step_count_is_that_of_the_updates_whatever_the_lookups(one_rank):
     """On a CPU only row-wise Adagrad counts steps, by the code that Adam shares on a GPU."""
     from recommender import make_batches
 
     config = tzopt.loads(config_text(SPARSE["rowwise_adagrad"]))
-    model = make_model(config, "table_wise")
+    model, (batch,) = make_model(config, "table_wise"), make_batches(1)
     (kernel,) = Inventory(model).kernels
-    updater = fused.FusedKernel(tzopt.build(config, model).plan.rules[0], kernel, lambda: 0.1)
-    model(make_batches(1)[0])
+    updater = fused.FusedKernel(tzopt.build(config, model).plan.rules[0], kernel, lambda: 0.1, True)
+    updater.spec = SPARSE_SPECS["adam"]
     updater.set_steps(dict.fromkeys(kernel.tables, 41))
-    model(make_batches(1)[0])
-    assert {*updater.steps().values(), int(kernel.module.iter_cpu)} == {42}
+    for step in (42, 43):
+        with torch.no_grad():
+            for _ in range(5):
+                model(batch)
+        model(batch)
+        assert int(kernel.module.iter_cpu) == step
+        updater.update({}, None)
+    assert {*updater.steps().values()} == {43}
 
 
 def test_a_cached_table_is_refused_by_name_where_it_would_be_updated_at_step():

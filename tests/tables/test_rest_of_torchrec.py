@@ -259,6 +259,6 @@ def test_a_detached_sharded_model_can_be_built_for_again(one_rank):
     optimizer = tzopt.build(config, model := make_model(config, "table_wise"))
     train(model, optimizer, BATCHES[:2])
     tzopt.detach(model)
-    assert not any(kernel.module._forward_hooks for kernel in optimizer._parts.inventory.kernels)
+    assert not any(kernel.module._forward_hooks for kernel in optimizer._run.inventory.kernels)
     train(model, tzopt.build(config, model), BATCHES[2:])
     assert_same(weights_of(model), expected(SGD, BATCHES))

@@ -350,12 +350,16 @@ class TestHalfPrecisionKernels:
         train(model, optimizer := tzopt.build(config, model), BATCHES)
         return set(updates_of(optimizer).values()), weights_of(model)
 
-    def test_left_out_keeps_the_kernel_and_says_that_it_rounds_to_the_nearest(self):
-        with pytest.warns(tzopt.ConfigWarning, match="add `stochastic_rounding: true`"):
-            assert self.ends(self.SGD, "table_wise")[0] == {"IN_BACKWARD"}
-        assert self.ends(f"{self.SGD} stochastic_rounding: false", "table_wise")[0] == {
-            "IN_BACKWARD"
-        }
+    @pytest.mark.parametrize(
+        ("setting", "update"),
+        [
+            ("", "AT_STEP"),
+            ("stochastic_rounding: false", "IN_BACKWARD"),
+            ("update: IN_BACKWARD", "IN_BACKWARD"),
+        ],
+    )
+    def test_a_kernel_that_rounds_to_the_nearest_is_used_only_on_request(self, setting, update):
+        assert self.ends(f"{self.SGD} {setting}", "table_wise")[0] == {update}
 
     def test_true_takes_at_step_with_the_same_draws_on_any_sharding(self):
         text = f"{self.SGD} stochastic_rounding: true"
@@ -541,8 +545,9 @@ class TestMisuse:
         model.item.requires_grad_(False)
         optimizer = tzopt.build(self.config, model)
         model.item.requires_grad_(True)
-        with pytest.warns(tzopt.ConfigWarning, match="`item` had `requires_grad=False`"):
-            train(model, optimizer, BATCHES)
+        train(model, optimizer, BATCHES)
+        train(twin := Recommender(), tzopt.build(self.config, twin), BATCHES)
+        assert_same(weights_of(model), weights_of(twin))
 
     def test_a_second_build_drops_the_clipping_of_the_first(self):
         clipped = "sgd_optimizer { lr: 0.1 gradient_clipping: true max_gradient: 0.01 }"

@@ -18,7 +18,7 @@ from tzopt.algorithms.compiled import compiling
 from tzopt.algorithms.stack import Stack, UncutStack
 from tzopt.algorithms.tensor_list import TensorList
 from tzopt.model.batches import batch_size, batches, blocks, copy_all, wide_dtype, widened
-from tzopt.model.shards import is_dtensor, local
+from tzopt.model.tensors import is_dtensor, local
 
 State = dict[str, Tensor]
 Scalars = TypeVar("Scalars")

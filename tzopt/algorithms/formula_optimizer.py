@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from tzopt.algorithms.executor import Operands, State
 from tzopt.model.batches import wide_dtype
-from tzopt.model.shards import is_dtensor
+from tzopt.model.tensors import is_dtensor
 
 ParamGroup = dict[str, Any]
 

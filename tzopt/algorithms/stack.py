@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tzopt.model.batches import rows_in_a_block, wide_dtype
-from tzopt.model.shards import is_dtensor, local
+from tzopt.model.tensors import is_dtensor, local
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor, Placement

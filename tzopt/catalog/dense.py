@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tzopt.catalog import registry
+from tzopt.catalog.choices import HalfPrecision
 from tzopt.catalog.curves import ScheduleSpec
 from tzopt.catalog.optimizer import ANYWHERE, OptimizerSpec, Settings, Shape
 from tzopt.catalog.schedule import Schedule
@@ -60,9 +61,9 @@ class DenseSpec(OptimizerSpec):
         optional = (name for name, switch in self.optional_moments.items() if settings.get(switch))
         return dict.fromkeys([*self.moments, *optional], shape)
 
-    def state_dtype(self, weights: str, half_precision: str | None) -> str:
-        is_widened = half_precision == "MASTER_WEIGHTS" or self.state_is_fp32
-        if half_precision == "STOCHASTIC" and weights == "torch.float16":
+    def state_dtype(self, weights: str, half_precision: HalfPrecision) -> str:
+        is_widened = half_precision is HalfPrecision.MASTER_WEIGHTS or self.state_is_fp32
+        if half_precision is HalfPrecision.STOCHASTIC and weights == "torch.float16":
             is_widened = True  # squared gradients are out of its range
         return "torch.float32" if is_widened and weights in HALVES else weights
 

@@ -9,7 +9,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-from tzopt.diagnostics import Report, Section, listing, mistake, nearest, quote, respell
+from tzopt.diagnostics import Report, Section, config_error, listing, nearest, quote, respell
 from tzopt.literals import parse_params
 
 Kind = Literal["optimizer", "schedule"]
@@ -101,9 +101,11 @@ def load(kind: Kind, name: str) -> Any:
         cls = _find(kind, name)
     except Exception as error:  # a plugin's module may raise anything
         message = f"the {kind} {quote(name)} does not load: {error}"
-        raise mistake("bad-plugin", message, "mend or reinstall its package") from error
+        raise config_error("bad-plugin", message, "mend or reinstall its package") from error
     if cls is None:
-        raise mistake("bad-plugin", f"no {kind} has the `type` {quote(name)}", _advise(kind, name))
+        raise config_error(
+            "bad-plugin", f"no {kind} has the `type` {quote(name)}", _advise(kind, name)
+        )
     return cls
 
 
@@ -113,13 +115,13 @@ def load_from_library(library: str, name: str) -> Any:
         module = importlib.import_module(path)
     except Exception as error:  # a library may raise anything
         message = f"`{library}` does not load: {error}"
-        raise mistake("bad-plugin", message, f"run `pip install {package}`") from error
+        raise config_error("bad-plugin", message, f"run `pip install {package}`") from error
     base = importlib.import_module("torch.optim").Optimizer
     known = {n: c for n, c in vars(module).items() if isinstance(c, type) and issubclass(c, base)}
     if name not in known:
         near = nearest(name, known, most=3, cutoff=0.5)
         help = f"the nearest are {listing(near)}" if near else f"it has {listing(known, 20)}"
-        raise mistake("bad-plugin", f"`{library}` has no optimizer {quote(name)}", help)
+        raise config_error("bad-plugin", f"`{library}` has no optimizer {quote(name)}", help)
     return known[name]
 
 

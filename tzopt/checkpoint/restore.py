@@ -1,179 +1,151 @@
-"""Loading a saved state: all of it or none, and with the config's settings."""
+"""The one restore: a snapshot from any source is checked once, and then handed to the stages."""
 
 from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-import torch
+from torch import nn
+from torch.optim import Optimizer
 
-from tzopt.checkpoint.format import read_manifest, share_of
-from tzopt.checkpoint.lent import refuse_overwritten, spare_lent
-from tzopt.checkpoint.manifest import (
-    describe_groups,
-    describe_run,
-    list_reasons,
-    mismatches,
-    refuse_mismatches,
-)
-from tzopt.diagnostics import listing, warn
-from tzopt.model.shards import is_first_rank
-from tzopt.resolve.rule import Origin
-from tzopt.runtime.averages import refuse_load_among_averages
-from tzopt.runtime.groups import ParamGroup, options_of, set_option
-from tzopt.runtime.parts import Parts
-from tzopt.runtime.step import forget_run
-from tzopt.stateful import USE_DCP, CheckpointError, Snapshot
+from tzopt.checkpoint import fit, format
+from tzopt.checkpoint.aliasing import refuse_overwritten
+from tzopt.checkpoint.base import held_states_of, runner_of
+from tzopt.diagnostics import listing
+from tzopt.distributed.ranks import is_first_rank
+from tzopt.model.wrappers import plain_name
+from tzopt.planning import GivenGroup
+from tzopt.snapshot import CheckpointError, Snapshot, plain
+from tzopt.step.average import shows_averages
+from tzopt.step.run import Run
+from tzopt.step.runner import StepRunner
+from tzopt.step.saved_groups import changes, settings_of
+from tzopt.torch_internals import state_dict_hooks
 
 logger = logging.getLogger("tzopt")
 
+_USE_DCP = (
+    "sharded state is saved and loaded on every rank, with `tzopt.save_checkpoint` and "
+    "`tzopt.load_checkpoint` or with torch.distributed.checkpoint"
+)
 
-def restore(
-    parts: Parts, saved: Mapping[str, Any], reset_mismatched: bool, restart_schedules: bool
-) -> None:
-    refuse_load_among_averages(parts.inventory.model)
-    refuse_overwritten(saved)
-    manifest, share = read_manifest(saved), getattr(saved, "share", None)
-    if share and tuple(share) != share_of(parts):
-        raise CheckpointError(f"this is only rank {share[0]}'s share of {share[1]}: {USE_DCP}")
-    fresh = mismatches(parts, manifest)
-    if not reset_mismatched:
-        refuse_mismatches(fresh)
-    # torch's state-dict helpers put numbers in place of the names.
-    names = {
-        key: name
-        for group in saved["param_groups"]
-        for key, name in zip(group["params"], group["param_names"], strict=True)
-    }
-    entries = {names.get(key, key): entry for key, entry in saved.get("state", {}).items()}
-    if extra := entries.keys() - manifest["parameters"].keys() - fresh.keys():
+
+def refuse_load_among_averages(model: nn.Module) -> None:
+    if shows_averages(model):
+        raise CheckpointError("leaving `averaged_weights()` would undo this load: load outside it")
+
+
+def snapshot_of(
+    optimizer: Optimizer, state: Mapping[str, Any], grow_rows: bool, in_model: Collection[str] = ()
+) -> Snapshot:
+    """That of one of our state dicts, with its misfits. `in_model` were saved as weights."""
+    runner = runner_of(optimizer)
+    refuse_overwritten(state)
+    state = copy.copy(state)
+    for hook in state_dict_hooks(optimizer, "load_state_dict_pre"):
+        state = hook(optimizer, state) or state
+    runner.follow_model()
+    snapshot = format.from_state_dict(state, runner.run)
+    if (share := snapshot.share) and tuple(share) != format.share_of(runner.run):
+        raise CheckpointError(f"this is only rank {share[0]}'s share of {share[1]}: {_USE_DCP}")
+    _catch_up_with(snapshot, runner)
+    snapshot.values["untrained"] += [
+        n for n in runner.run.names.values() if plain_name(n) in in_model
+    ]
+    snapshot.misfits = fit.find_misfits(runner.run, snapshot.values)
+    snapshot.grown = fit.take_grown(snapshot.misfits) if grow_rows else ()
+    described = snapshot.values["parameters"]
+    if extra := snapshot.entries.keys() - described.keys() - set(runner.run.names.values()):
         raise CheckpointError(
             f"the checkpoint is damaged: {listing(extra)} are not in its manifest"
         )
-    buffer_averages = saved["param_groups"][0].get("buffer_averages", {})
-    snapshot = Snapshot(entries, manifest, fresh, buffer_averages)
-    parts.follow_model()
-    if misfits := [name for part in parts.stateful for name in part.check(snapshot)]:
+    snapshot.fresh = {name for name in runner.run.names.values() if name not in described}
+    return snapshot
+
+
+def _catch_up_with(snapshot: Snapshot, runner: StepRunner) -> None:
+    """The saved run may have thawed parameters and added groups, which this one will do later."""
+    run, values = runner.run, snapshot.values
+    by_name = {names[0]: parameter for parameter, names in run.inventory.names.items()}
+    saved = values["parameters"].keys() if snapshot.share else snapshot.entries.keys()
+    thawed = {n for n in fit.untrained_names(run) if n in saved and not by_name[n].requires_grad}
+    grouped = {parameter for group in run.given if group.is_added for parameter in group.parameters}
+    added = []
+    for names, options in values["added_groups"]:
+        if parameters := [by_name[n] for n in names if n in by_name and by_name[n] not in grouped]:
+            as_given = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
+            added.append(GivenGroup(parameters, as_given, is_added=True))
+            thawed.update(names)
+    if thawed or added:
+        runner.replan(added, thawed)
+
+
+def check(
+    optimizer: Optimizer, snapshot: Snapshot, reset_mismatched: bool, of_weights: fit.Misfits
+) -> None:
+    """Raise unless `restore` will succeed."""
+    runner = runner_of(optimizer)
+    refuse_load_among_averages(runner.run.inventory.model)
+    if not reset_mismatched:
+        fit.refuse_misfits(snapshot.misfits | of_weights)
+    snapshot.fresh.update(snapshot.misfits)
+    wanted = set(runner.run.names.values()) - snapshot.fresh
+    snapshot.entries = {name: entry for name, entry in snapshot.entries.items() if name in wanted}
+    if missing := runner.find_missing(snapshot):
         raise CheckpointError(
-            f"{listing(misfits)} are missing or cut short. If this is one rank's share: {USE_DCP}"
+            f"{listing(missing)} are missing or cut short. If this is one rank's share: {_USE_DCP}"
         )
 
-    spare_lent(parts, entries)
-    forget_run(parts)
-    with torch.no_grad():
-        for part in parts.stateful:
-            part.reset(fresh)
-            part.load(snapshot)
-    if restart_schedules:
-        parts.clock.restart()
-        parts.plateaus.restart()
-    changes = _run_changes(manifest, describe_run(parts.recipe))
-    changes += _restore_groups(
-        parts, saved["param_groups"], manifest["group_settings"], restart_schedules
-    )
-    if manifest["format"] == 1:
-        changes += _unite_groups(parts)
-    parts.follow_model(anyway=True)  # the groups may have been given another run's kernel
-    if is_first_rank():
-        for change in dict.fromkeys(changes):
-            logger.warning("resuming with the config's %s", change)
-        if fresh:
-            logger.warning("resuming without the saved state of:\n%s", list_reasons(fresh))
+
+def restore(
+    optimizer: Optimizer,
+    snapshot: Snapshot,
+    import_notes: Callable[[], Iterator[str]] | None = None,
+) -> None:
+    """An import has no saved settings to compare, and so brings its own notes for the log."""
+    runner = runner_of(optimizer)
+    run = runner.run
+    tables = {table.facts.parameter for table in run.inventory.tables}
+    held_states_of(optimizer).spare(snapshot.entries, tables)
+    runner.load(snapshot)
+    optimizer.param_groups = run.param_groups  # Lightning's finetuning puts copies there
+    notes = [*(import_notes() if import_notes else _edits(snapshot, run)), *snapshot.notes]
+    if snapshot.misfits:
+        notes.append(f"without the saved state of:\n{fit.list_misfits(snapshot.misfits)}")
+    for note in dict.fromkeys(notes) if is_first_rank() else ():
+        logger.warning("%s %s", "importing" if import_notes else "resuming", note)
+    for hook in () if import_notes else state_dict_hooks(optimizer, "load_state_dict_post"):
+        hook(optimizer)
 
 
-def _restore_groups(
-    parts: Parts, saved: Sequence[ParamGroup], recorded: list[dict[str, str]], restarts: bool
-) -> list[str]:
-    """Set the rates, and what a scheduler or a plugin wrote where the config is as it was."""
-    origin = {name: index for index, group in enumerate(saved) for name in group["param_names"]}
-    changes, continued = [], []
-    for planned, group, built, new in zip(
-        parts.plan.groups, parts.groups, parts.as_built, describe_groups(parts), strict=True
-    ):
-        # Changes go by the rule's name, so that its groups do not each repeat them.
-        prefix = f"`{planned.rule.name}` "
-        sources = list(dict.fromkeys(origin[name] for name in planned.parameters if name in origin))
-        for index in sources:
-            changes += _changes(prefix, recorded[index], new)
-        if not sources:
+def _edits(snapshot: Snapshot, run: Run) -> Iterator[str]:
+    """How the config differs from the saved run's."""
+    for change in changes(snapshot.values["settings"], plain(dict(run.recipe.settings))):
+        yield f"with the config's {change}"
+    if frozen := [n for n in fit.untrained_names(run) if n in snapshot.values["parameters"]]:
+        yield f"without the saved state of {listing(frozen)}, which are frozen now"
+    for group in run.groups:
+        # By the rule's name, so that its groups do not each repeat a change.
+        prefix, settings = f"with the config's `{group.planned.rule.name}`", settings_of(group)
+        names = run.names_in(group)
+        sources = {id(saved): saved for name in names if (saved := snapshot.group_of([name]))}
+        for saved in sources.values():
+            yield from (
+                f"{prefix} {change}" for change in changes(saved.values["settings"], settings)
+            )
+        if snapshot.restarts_schedules or not (saved := snapshot.group_of(names)):
             continue
-        old, source = recorded[sources[0]], saved[sources[0]]
-        if not restarts:
-            continued.append((prefix, group, source, old["lr"] != new["lr"]))
-        for key, value in options_of(source).items():
-            is_rate = key in ("lr", "initial_lr")
-            if is_rate and restarts:
-                if key == "lr" and group[key] == value:  # it is still yesterday's last
-                    set_option(group, key, copy.deepcopy(built[key]))
-                continue
-            causes = ("lr", "lr_scale", "schedule", "layer_factor") if is_rate else (key,)
-            was_written = is_rate or repr(value) != old.get(key)
-            if was_written and all(_is_same(old.get(cause), new.get(cause)) for cause in causes):
-                set_option(group, key, copy.deepcopy(value))
-            elif key in built:
-                set_option(group, key, copy.deepcopy(built[key]))
-    parts.follow_clock()
-    for prefix, group, source, lr_was_edited in continued:
-        if group["lr"] != source["lr"]:
-            changes.append(f"{prefix}next rate: {float(source['lr']):g} -> {float(group['lr']):g}")
-        if lr_was_edited:
-            _check_edit_holds(group, source)
-    return changes
-
-
-def _run_changes(manifest: Mapping[str, Any], new: dict[str, str]) -> list[str]:
-    old = manifest["run_settings"]
-    if manifest["format"] == 1:
-        old = {"partial_window": "CARRY", "on_nonfinite": "APPLY", "half_precision": "NATIVE"} | old
-        if (kind := old.pop("grad_clipping.clipping_type", "'none'").lower()) == "'none'":
-            old = {key: value for key, value in old.items() if not key.startswith("grad_clipping")}
-        else:
-            old["grad_clipping.clipping_type"] = kind
-        if "grad_scaler.init_scale" in old and "grad_scaler.min_scale" in new:
-            old["grad_scaler.min_scale"] = new["grad_scaler.min_scale"]
-    return _changes("", old, new)
-
-
-def _unite_groups(parts: Parts) -> list[str]:
-    """In format 1, each rule had a plugin to itself, which wrote its own values to its groups."""
-    built = {
-        id(group): options for group, options in zip(parts.groups, parts.as_built, strict=True)
-    }
-    changes = []
-    for instance in (instance for instance in parts.instances if instance.spec.is_plugin):
-        first, *others = instance.groups
-        written = {
-            key: value
-            for key, value in options_of(first).items()
-            if key not in ("lr", "initial_lr") and repr(value) != repr(built[id(first)].get(key))
-        }
-        for planned, group in zip(instance.planned.groups[1:], others, strict=True):
-            keys = [key for key in written if repr(group.get(key)) != repr(written[key])]
-            if keys and planned.rule.origin is Origin.RULE and not instance.sharding:
-                group.update({key: copy.deepcopy(written[key]) for key in keys})
-                changes.append(f"one instance: `{planned.name}` takes the block's {listing(keys)}")
-    return changes
-
-
-def _check_edit_holds(group: ParamGroup, saved: ParamGroup) -> None:
-    edit = f"the config has a new `lr` for `{group['name']}`"
-    if "initial_lr" in saved:
-        warn(f"{edit}, but your scheduler's saved `base_lrs` would bring the old rate back")
-    elif group["lr"] == saved["lr"] != 0:
-        warn(f"{edit}, but its schedule has a rate of its own here, {group['lr']:g}: edit that")
-
-
-def _changes(prefix: str, old: dict[str, str], new: dict[str, str]) -> list[str]:
-    return [
-        f"{prefix}{key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
-        + (", only for state that starts afresh" if key == "initial_accumulator_value" else "")
-        for key in {**old, **new}
-        if not _is_same(old.get(key), new.get(key)) and key != "fused"
-    ]
-
-
-def _is_same(old: str | None, new: str | None) -> bool:
-    """Of two recorded settings. A caller's 0 is the config's 0.0."""
-    return str(old).removesuffix(".0") == str(new).removesuffix(".0")
+        old_rate, rate = float(saved.options["lr"]), float(group.options["lr"])
+        if rate != old_rate:
+            yield f"{prefix} next rate: {old_rate:g} -> {rate:g}"
+        if saved.values["settings"]["lr"] == settings["lr"]:
+            continue
+        edit = f"the config has a new `lr` for `{group.planned.name}`"
+        if "initial_lr" in saved.options:
+            message = f"{edit}, but your scheduler's saved `base_lrs` would bring the old rate back"
+            run.recipe.warn("no-effect", message, "change those too")
+        elif rate == old_rate != 0:
+            message = f"{edit}, but its schedule has a rate of its own here, {rate:g}"
+            run.recipe.warn("no-effect", message, "edit that")

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from itertools import chain, repeat, takewhile
 from typing import Any
 
 from torch import Tensor, nn
 
-from tzopt.checkpoint.manifest import Reasons, has_grown, other_shape
-from tzopt.checkpoint.reader import Reads, Stored, Tree, make_room, read, with_small_values
+from tzopt.checkpoint.fit import Misfits, list_misfits, other_shape, take_grown
+from tzopt.checkpoint.storage.reader import Stored, StoredTensor, Tree, with_small_values
+from tzopt.distributed.ranks import is_first_rank
+from tzopt.model.copying import Copy, fill, make_room
 from tzopt.model.wrappers import embedding_names, plain_name, unwrappings
-from tzopt.stateful import CheckpointError
+from tzopt.snapshot import CheckpointError, Misfit
+
+logger = logging.getLogger("tzopt")
 
 
 class Weights:
-    def __init__(self, tree: Tree, model: nn.Module, grow_rows: bool = False) -> None:
+    def __init__(self, tree: Tree, model: nn.Module, grow_rows: bool) -> None:
         # A bare `dcp.save` keeps a wrapper's prefix.
         keys = {name for branch in _branches(tree) for name in branch}
         inside_out = reversed(unwrappings(model))
@@ -24,36 +29,37 @@ class Weights:
         self._embeddings = embedding_names(model)
         self.saved = _find(tree, self._live)
         """By the model's names."""
-        self.misfits: Reasons = {
-            name: reason
-            for name in {**self.saved, **self._live}
-            if (reason := self._misfit(name, grow_rows))
-        }
+        names = {**self.saved, **self._live}
+        self.misfits: Misfits = {name: misfit for name in names if (misfit := self._misfit(name))}
+        if grow_rows:
+            take_grown(self.misfits)
 
-    def _misfit(self, name: str, grow_rows: bool) -> str | None:
+    def _misfit(self, name: str) -> Misfit | None:
         if name not in self._live:
-            return "in the checkpoint, but not in the model"
+            return Misfit("in the checkpoint, but not in the model")
         live, saved = self._live[name], self.saved.get(name)
         if saved is None:
-            return None if isinstance(live, dict) and not live else "not in the checkpoint"
-        if not (isinstance(live, Tensor) and isinstance(saved, Stored)) or saved.shape is None:
+            return None if isinstance(live, dict) and not live else Misfit("not in the checkpoint")
+        if not (isinstance(live, Tensor) and isinstance(saved, StoredTensor)):
             return None  # a module's extra state, which may have any form
-        old, new, may_grow = saved.shape, live.size(), plain_name(name) in self._embeddings
-        if old == new or (grow_rows and may_grow and has_grown(old, new)):
-            return None
-        return other_shape(old, new, may_grow)
+        return other_shape(saved.shape, live.size(), plain_name(name) in self._embeddings)
 
     def load(self) -> None:
         """All but the misfits."""
         fitting = {name: value for name, value in self.saved.items() if name not in self.misfits}
-        reads: Reads = []
+        copies: list[Copy] = []
         for name, saved in with_small_values(fitting).items():
             live = self._live[name]
-            self._live[name] = _with_empty_dicts(make_room(saved, live, reads, may_grow=True), live)
-        read(reads)
+            if isinstance(saved, StoredTensor) and isinstance(live, Tensor):
+                copies.append((saved, live))
+            else:
+                self._live[name] = _with_empty_dicts(make_room(saved, None, copies), live)
+        fill(copies)
         for name in self.misfits:
             self._live.pop(name, None)
         self._model.load_state_dict(self._live, strict=False)
+        if self.misfits and is_first_rank():
+            logger.warning("resuming without the saved weights of:\n%s", list_misfits(self.misfits))
 
 
 def _with_empty_dicts(saved: Any, live: Any) -> Any:

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from tzopt.cli.options import add_imports, add_overrides, add_run_length, load_recipe, users_code
 from tzopt.diagnostics import ConfigError, Diagnostic, quote
-from tzopt.plan.plan import Assignment, Plan
+from tzopt.plan.assignment import Assignment
+from tzopt.plan.plan import Plan
 from tzopt.plan.planner import plan_without_model
 from tzopt.plan.render import render_plan, render_why
-from tzopt.plan.summary import Summary, summarize, summarize_parameter, summarize_rule
+from tzopt.plan.summary import Summary, summarize_parameter, summarize_rule
 from tzopt.plan.trace import RateTrace
 from tzopt.resolve.name_index import NameIndex
 from tzopt.resolve.recipe import Recipe
@@ -65,13 +66,13 @@ def run(options: argparse.Namespace) -> int:
     plan = _plan(load_recipe(options.path, options), model, options.device)
     for rule in plan.rules:
         with users_code(f"the schedule of `{rule.name}` fails"):
-            RateTrace.of(rule, plan.updates, plan.epochs).samples_until(2**32)
+            RateTrace.of(rule, plan.updates, plan.recipe.epochs).samples_until(2**32)
     screen = Screen.of_stdout()
     if model is not None and options.why is not None:
         summary = {"parameters": _why(options.why, model, plan)}
         text = "\n".join(render_why(summary["parameters"], screen))
     else:
-        summary = summarize(plan, has_model=model is not None)
+        summary = plan.summary(has_model=model is not None)
         text = render_plan(summary, f"{options.path} on {options.device}", screen)
     answer = {"file": options.path, "device": options.device, **summary}
     print(json.dumps(_as_json(answer), indent=2) if options.format == "json" else text)
@@ -111,7 +112,7 @@ def _why(name: str, model: nn.Module, plan: Plan) -> list[Summary]:
         names = NameIndex([*parameters, *(alias for a in plan.assignments for alias in a.aliases)])
         message = f"the model has no parameter or table {quote(name, 200)}"
         raise ConfigError(f"{message}: {names.near(name)}")
-    return [summarize_parameter(a) | {"rule": summarize_rule(a.rule, plan)} for a in found]
+    return [summarize_parameter(a) | {"rule": summarize_rule(a.rule, plan.recipe)} for a in found]
 
 
 def _as_json(value: Any) -> Any:

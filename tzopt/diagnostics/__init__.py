@@ -3,5 +3,5 @@
 from tzopt.diagnostics.diagnostic import ConfigError, ConfigWarning, Diagnostic, render, warn
 from tzopt.diagnostics.fix import Fix, respell
 from tzopt.diagnostics.places import Section, Source, Span
-from tzopt.diagnostics.report import Report, mistake
+from tzopt.diagnostics.report import Report, config_error
 from tzopt.diagnostics.wording import listing, nearest, printable, quote, spell

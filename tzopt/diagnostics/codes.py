@@ -6,9 +6,13 @@ ERRORS = (
     *("bad-override", "bad-plugin", "too-many"),
     *("untrained", "tied-weight", "bad-group", "wrong-order", "unsupported"),
 )
+LIFTABLE = ("accumulates-twice", "changes-result", "upstream-fault")
+"""Errors about a result that a user may want after all, and which `allow` therefore lifts."""
 WARNINGS = (
     *("unknown-setting", "default-lr", "unlikely-value", "no-effect", "run-length", "above-lr"),
     *("hidden-rule", "octal", "backspace", "wasted-state", "unseen-plugin", "changed-meaning"),
-    *("no-match", "upstream-fault", "rounds-away", "unaveraged", "left-to-trainer"),
-    "inexact",
+    *("no-match", "rounds-away", "left-to-trainer", "inexact"),
+    *("overruled", "undriven", "nonfinite", "interrupted", "lost-state"),
 )
+# Stored configs may allow `unaveraged`, which nothing reports.
+ALLOWABLE = (*WARNINGS, *LIFTABLE, "unaveraged")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from tzopt.diagnostics.codes import WARNINGS
+from tzopt.diagnostics.codes import LIFTABLE, WARNINGS
 from tzopt.diagnostics.diagnostic import ConfigError, Diagnostic, render, warn
 from tzopt.diagnostics.fix import Fix
 from tzopt.diagnostics.places import MODEL, Span
@@ -37,7 +37,8 @@ class Report:
         self._found = {key: d for key, d in self._found.items() if not self._is_allowed(d)}
 
     def _is_allowed(self, found: Diagnostic) -> bool:
-        return found.severity == "warning" and found.code in self._allowed
+        may_be_allowed = found.severity == "warning" or found.code in LIFTABLE
+        return may_be_allowed and found.code in self._allowed
 
     @contextmanager
     def as_severity(self, severity: str | None) -> Iterator[None]:
@@ -51,6 +52,8 @@ class Report:
     ) -> None:
         if span.source.is_override:
             self._listed_last.add(span.source.path)
+        if code in LIFTABLE:
+            help += f'. If you mean it, add `allow: "{code}"`'
         help += self._chains.get(span.source.path, "")
         if len(self._found) == self._most:
             self.abandon("too-many", span, "too many mistakes to go on", "mend those above first")
@@ -96,19 +99,19 @@ class Report:
                 warn(str(found), found)
 
 
-def mistake(code: str, message: str, help: str, span: Span = MODEL) -> ConfigError:
+def config_error(code: str, message: str, help: str, span: Span = MODEL) -> ConfigError:
     """The error to raise where no report is being collected."""
     return _error([_diagnostic(code, span, message, help)])
 
 
 @contextmanager
 def blaming(span: Span) -> Iterator[None]:
-    """Give a place to a `mistake` from code that knows of none."""
+    """Give a place to a `config_error` from code that knows of none."""
     try:
         yield
     except ConfigError as error:
         for found in error.diagnostics:
-            raise mistake(found.code, found.message, found.help, span) from error.__cause__
+            raise config_error(found.code, found.message, found.help, span) from error.__cause__
         raise
 
 

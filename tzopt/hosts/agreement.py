@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tzopt.checkpoint.format import share_of
-from tzopt.diagnostics import Report, listing, mistake, warn
+from tzopt.diagnostics import Report, config_error, listing
 from tzopt.diagnostics.places import MODEL
 from tzopt.optimizer import Optimizer
 from tzopt.resolve.recipe import Recipe
-from tzopt.runtime.parts import Parts
+from tzopt.step.run import Run
 
 
 class Setting(NamedTuple):
@@ -31,7 +31,9 @@ def ours_among(optimizers: Iterable[object]) -> list[Optimizer]:
     ]
     if not found:
         message = "this callback needs an optimizer from `tzopt.build`, and there is none"
-        raise mistake("missing", message, "give the host that optimizer, or remove the callback")
+        raise config_error(
+            "missing", message, "give the host that optimizer, or remove the callback"
+        )
     return found
 
 
@@ -45,10 +47,8 @@ def feed_plateaus(optimizer: Optimizer, metrics: Mapping[str, Any], *usual_names
     if found := [name for name in names if name in metrics]:
         optimizer.report(metrics[found[0]])
     else:
-        warn(
-            f"the plateau gets nothing from this evaluation, which has no `{names[0]}`: set its "
-            f"`metric` to one of {listing(metrics, 8)}"
-        )
+        message = f"the plateau gets nothing from this evaluation, which has no `{names[0]}`"
+        recipe.warn("undriven", message, f"set its `metric` to one of {listing(metrics, 8)}")
 
 
 def refuse_scaling(recipe: Recipe, report: Report) -> None:
@@ -59,28 +59,27 @@ def refuse_scaling(recipe: Recipe, report: Report) -> None:
 
 
 def check_host(
-    parts: Parts, accumulation: Setting, clipping: Setting, steps: float | None, saves_shares: bool
+    run: Run, accumulation: Setting, clipping: Setting, steps: float | None, saves_shares: bool
 ) -> None:
     """Refuse what would be done twice, and warn of a run that the schedules were not fitted to."""
-    recipe, report = parts.recipe, Report()
-    report.allow(recipe.allowed)
+    recipe, report = run.recipe, run.recipe.new_report()
     refuse_scaling(recipe, report)
-    if recipe.window > 1 and (accumulation.value or 1) > 1:
+    if recipe.accumulates and (accumulation.value or 1) > 1:
         message = f"both the config and the host's `{accumulation.name}` accumulate"
         report.add("conflict", recipe.at("gradient_accumulation_steps"), message, "keep one")
     if clipping.value and recipe.clipping:
         message = f"the host clips at {clipping.value} before the config's `grad_clipping` gets to"
         help = f"set `{clipping.name}=0`, or remove `grad_clipping`"
         report.add("conflict", recipe.at("grad_clipping"), message, help)
-    elif clipping.value and (recipe.window > 1 or parts.frozen):
+    elif clipping.value and (recipe.accumulates or run.frozen):
         how = "by a norm that counts frozen weights"
-        if recipe.window > 1:
+        if recipe.accumulates:
             how = "each micro-batch on its own"
         help = f"set `{clipping.name}=0`, and use the config's `grad_clipping`"
-        report.add("changed-meaning", MODEL, f"the host clips {how}", help)
-    if recipe.shards_state and share_of(parts) and not saves_shares:
+        report.add("changes-result", MODEL, f"the host clips {how}", help)
+    if recipe.shards_state and share_of(run) and not saves_shares:
         report.add(
-            "changed-meaning",
+            "changes-result",
             recipe.at("dense_optimizer", "enable_state_sharding"),
             "the host saves only rank 0's share of the sharded state, from which nothing resumes",
             "use `tzopt.Trainer` or `tzopt.save_checkpoint`, or remove `enable_state_sharding`",

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from tzopt.checkpoint.base import runner_of
 from tzopt.checkpoint.format import is_ours, with_every_share
-from tzopt.diagnostics import mistake, warn
+from tzopt.diagnostics import config_error
 from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, ours_among, unwrapped
 from tzopt.optimizer import Optimizer
-from tzopt.runtime.parts import Parts, parts_of
-from tzopt.runtime.step import flush_epoch, reach_epoch
+from tzopt.step.average import Average
+from tzopt.step.dense_update import DenseUpdate
+from tzopt.step.run import Run
 
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
     from pytorch_lightning import Callback
@@ -47,19 +49,18 @@ class LightningCallback(Callback):
         is_known = math.isfinite(steps) and steps > 0 and module.automatic_optimization
         self._import_plain_state(trainer)
         self._has_loaded_to_evaluate = False
-        for parts in map(parts_of, ours_among(trainer.optimizers)):
-            check_host(
-                parts, accumulation, clipping, steps if is_known else None, saves_shares=True
-            )
+        for runner in map(runner_of, ours_among(trainer.optimizers)):
+            run = runner.run
+            check_host(run, accumulation, clipping, steps if is_known else None, saves_shares=True)
             if (
                 clipping.value
                 and trainer.gradient_clip_algorithm == "value"
-                and parts.tables.trained
+                and len(run.names) > len(run.dense)
             ):
                 help = "use the config's `grad_clipping`, with `include_tables` if you like"
-                raise mistake("unsupported", "Lightning cannot clip a table's values", help)
-            _check_savers(trainer, parts)
-            reach_epoch(parts, trainer.current_epoch)
+                raise config_error("unsupported", "Lightning cannot clip a table's values", help)
+            _check_savers(trainer, run)
+            runner.reach_epoch(trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         for optimizer in _ours(trainer):
@@ -68,7 +69,7 @@ class LightningCallback(Callback):
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         for optimizer in _ours(trainer):
             if trainer.is_last_batch:  # not at the epoch's end, which comes after its validation
-                flush_epoch(parts_of(optimizer))
+                runner_of(optimizer).flush_epoch()
         step = trainer.global_step  # which stays the same while Lightning accumulates
         if step not in (0, self._logged_step) and step % max(trainer.log_every_n_steps, 1) == 0:
             self._logged_step = step
@@ -77,7 +78,7 @@ class LightningCallback(Callback):
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         # By the host's count, since a checkpoint may be from just before its epoch ended.
         for optimizer in _ours(trainer):
-            reach_epoch(parts_of(optimizer), trainer.current_epoch)
+            runner_of(optimizer).reach_epoch(trainer.current_epoch)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         if trainer.max_steps < 0:  # else the last epoch may have been cut short
@@ -117,15 +118,15 @@ class LightningCallback(Callback):
         for index, optimizer in enumerate(map(unwrapped, trainer.optimizers)):
             if not isinstance(optimizer, Optimizer):
                 continue
-            parts, states = parts_of(optimizer), checkpoint.get("optimizer_states")
-            if parts.has_modes and not self._has_loaded_to_evaluate:
+            run, states = runner_of(optimizer).run, checkpoint.get("optimizer_states")
+            if _has_modes(run) and not self._has_loaded_to_evaluate:
                 optimizer.eval()  # the checkpoint has the live weights, but copies of the groups
                 if states:
                     states[index] = optimizer.state_dict()
-            if states and parts.recipe.shards_state:
+            if states and run.recipe.shards_state:
                 states[index] = with_every_share(states[index])
-            if parts.averages and not self._has_loaded_to_evaluate:
-                averaged |= parts.averages.by_name_in(module)
+            if (average := run.stage(Average)) and not self._has_loaded_to_evaluate:
+                averaged |= average.by_name_in(module)
         if averaged:
             checkpoint[_AVERAGES] = checkpoint["state_dict"] | averaged
 
@@ -159,15 +160,22 @@ class LightningCallback(Callback):
                 logger.log_metrics(metrics, step=max(trainer.global_step - 1, 0))
 
 
-def _check_savers(trainer: Any, parts: Parts) -> None:
+def _check_savers(trainer: Any, run: Run) -> None:
     """Lightning shows a checkpoint of the weights alone to no callback."""
     if not any(getattr(saver, "save_weights_only", False) for saver in trainer.callbacks):
         return
-    if parts.recipe.averaging or parts.has_modes:
-        warn(
+    if run.recipe.averaging or _has_modes(run):
+        run.recipe.warn(
+            "lost-state",
             "a checkpoint with `save_weights_only` has the weights that train, not the averages "
-            "that are evaluated: set it to False"
+            "that are evaluated",
+            "set it to False",
         )
+
+
+def _has_modes(run: Run) -> bool:
+    dense = run.stage(DenseUpdate)
+    return bool(dense and dense.with_mode("eval"))
 
 
 def _ours(trainer: Any) -> list[Optimizer]:

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 import transformers
 
+from tzopt.checkpoint.base import runner_of
 from tzopt.compiler import build_for_host, recipe_of
-from tzopt.diagnostics import Report, mistake, warn
+from tzopt.diagnostics import config_error
 from tzopt.hosts import trainer_state
 from tzopt.hosts.agreement import Setting, check_host, refuse_scaling, unwrapped
 from tzopt.hosts.trainer_arguments import check_later_changes, take_over_arguments
 from tzopt.hosts.trainer_callback import EpochCallback, TrainerCallback
 from tzopt.optimizer import Optimizer
 from tzopt.resolve.recipe import Recipe
-from tzopt.runtime.parts import parts_of
 
 _AVERAGES = "ema"
 
@@ -63,9 +63,11 @@ class TrainerMixin:
         base: Any = self
         if self.optimizer or self.lr_scheduler or base.optimizer_cls_and_kwargs:
             message = "Trainer has both `optimizer_config` and an optimizer or scheduler of yours"
-            raise mistake("conflict", message, "keep one")
+            raise config_error("conflict", message, "keep one")
         if base.is_deepspeed_enabled:
-            raise mistake("unsupported", "DeepSpeed runs its own optimizer", "use FSDP2 or DDP")
+            raise config_error(
+                "unsupported", "DeepSpeed runs its own optimizer", "use FSDP2 or DDP"
+            )
         base.remove_callback(TrainerCallback)
         base.add_callback(EpochCallback)
 
@@ -82,16 +84,18 @@ class TrainerMixin:
         """Trainer calls this once the model is in its final form, and the length is known."""
         if not isinstance(unwrapped(self.optimizer), _StandIn | Optimizer | None):
             message = f"`{type(self).__name__}` makes an optimizer beside that of the config"
-            raise mistake("conflict", message, "remove its `create_optimizer`")
+            raise config_error("conflict", message, "remove its `create_optimizer`")
         check_later_changes(self.args, self._first_arguments, self._recipe)
         epochs = self.state.num_train_epochs
         is_known = 0 < epochs < sys.maxsize
-        ours = build_for_host(self._config, self.model, num_training_steps, epochs * is_known)
-        accumulation = Setting("gradient_accumulation_steps", None)  # `ours` leaves it to Trainer
-        clipping = Setting("max_grad_norm", self.args.max_grad_norm)
-        check_host(parts_of(ours), accumulation, clipping, steps=None, saves_shares=True)
+        length = num_training_steps, epochs * is_known
+        ours = build_for_host(self._config, self.model, *length, self.args.max_grad_norm)
+        # Only Trainer accumulates, and only `ours` clips.
+        accumulation = Setting("gradient_accumulation_steps", None)
+        clipping = Setting("max_grad_norm", None)
+        check_host(runner_of(ours).run, accumulation, clipping, steps=None, saves_shares=True)
         earlier, self.tzopt_optimizer = self.tzopt_optimizer, ours
-        if earlier and earlier.updates and parts_of(earlier).inventory.model is self.model:
+        if earlier and earlier.updates and runner_of(earlier).run.inventory.model is self.model:
             # As Trainer does on a second `train()`, or with a smaller batch.
             ours.load_state_dict(
                 earlier.state_dict(), reset_mismatched=True, restart_schedules=True
@@ -104,8 +108,12 @@ class TrainerMixin:
         self.lr_scheduler = ours.scheduler
         return self.lr_scheduler
 
+    def _clip_grad_norm(self, model: Any) -> None:
+        """Our optimizer clips, by a norm that leaves out what its rules freeze."""
+
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
-        if self._recipe.measures_norm:  # so a second pass over the gradients would be in vain
+        assert self.tzopt_optimizer
+        if self.tzopt_optimizer.plan.recipe.measures_norm:  # so a second pass would be in vain
             return grad_norm
         return self._base._get_grad_norm(model, grad_norm)
 
@@ -151,7 +159,8 @@ class TrainerMixin:
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         assert self.tzopt_optimizer
         if checkpoint and not trainer_state.load(self, self.tzopt_optimizer, checkpoint):
-            warn(f"{checkpoint} has no optimizer, so its state and the schedules start afresh")
+            message = f"{checkpoint} has no optimizer, so its state and the schedules start afresh"
+            self._recipe.warn("lost-state", message, "save without `save_only_model`")
 
     def _load_best_model(self) -> None:
         self._base._load_best_model()
@@ -159,14 +168,14 @@ class TrainerMixin:
         # It was the averages that were best.
         ours = self.tzopt_optimizer
         if ours and self._recipe.averaging and not trainer_state.load(self, ours, best):
-            warn(f"the averages are still the last update's: the best are in {best}/{_AVERAGES}")
+            message = "the averages are still the last update's"
+            self._recipe.warn("lost-state", message, f"the best are in {best}/{_AVERAGES}")
 
 
 def _check_recipe(recipe: Recipe) -> None:
-    report = Report()
-    report.allow(recipe.allowed)
+    report = recipe.new_report()
     refuse_scaling(recipe, report)
-    if recipe.window > 1 and recipe.written.values.get("partial_window") == "CARRY":
+    if recipe.accumulates and recipe.written.values.get("partial_window") == "CARRY":
         message = "Trainer updates from each epoch's last window, as FLUSH does"
         report.add("no-effect", recipe.at("partial_window"), message, "remove it")
     report.conclude()

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable
 from typing import Any
 
-from tzopt.diagnostics import listing, mistake, warn
+from tzopt.diagnostics import config_error, listing
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
-
-logger = logging.getLogger("tzopt")
 
 # Trainer's arguments, each with the setting of a rule that could have the same value.
 _FOR_ITS_OPTIMIZER = {
@@ -38,38 +35,37 @@ _THEIR_SCHEDULES = {
 
 
 def take_over_arguments(args: Any, recipe: Recipe) -> None:
-    """Hand Trainer the config's accumulation, and turn off the clipping that nobody asked for."""
+    """Hand Trainer the config's accumulation, and warn of what the config overrules."""
     overruled = unused_arguments(args, recipe.rules, has_our_schedule=True)
     if _decides_accumulation(recipe):
-        if args.gradient_accumulation_steps not in (1, recipe.window):
+        if args.gradient_accumulation_steps not in (1, recipe.accumulation_steps):
             overruled.append("gradient_accumulation_steps")
-        args.gradient_accumulation_steps = recipe.window
-    clipping, is_asked_for = recipe.clipping, changed(args, ["max_grad_norm"])
-    if clipping and is_asked_for and args.max_grad_norm not in (0, clipping.max_gradient):
-        overruled.append("max_grad_norm")
-    if not (clipping or is_asked_for) and args.should_log:
-        logger.warning(
-            "nothing clips the gradients: the config has no `grad_clipping`, and Trainer's default "
-            "of 1.0 is off. `max_grad_norm=0` says that you mean it"
-        )
-    if clipping or not is_asked_for:
-        args.max_grad_norm = 0.0
-    warn_of_unused(overruled)
+        args.gradient_accumulation_steps = recipe.accumulation_steps
+    warn_of_unused(overruled + _overruled_clipping(args, recipe), recipe)
 
 
 def check_later_changes(args: Any, first: Any, recipe: Recipe) -> None:
     """A hyperparameter search, or a script, may set arguments after the Trainer is made."""
-    if _decides_accumulation(recipe) and args.gradient_accumulation_steps != recipe.window:
-        message = (
-            f"Trainer's `gradient_accumulation_steps` is no longer the config's {recipe.window}"
-        )
-        raise mistake("conflict", message, "set it in one place")
+    if (
+        _decides_accumulation(recipe)
+        and args.gradient_accumulation_steps != recipe.accumulation_steps
+    ):
+        size = recipe.accumulation_steps
+        message = f"Trainer's `gradient_accumulation_steps` is no longer the config's {size}"
+        raise config_error("conflict", message, "set it in one place")
     unused = unused_arguments(args, recipe.rules, has_our_schedule=True)
-    warn_of_unused([name for name in unused if getattr(args, name) != getattr(first, name)])
+    unused += _overruled_clipping(args, recipe)
+    warn_of_unused([name for name in unused if getattr(args, name) != getattr(first, name)], recipe)
+
+
+def _overruled_clipping(args: Any, recipe: Recipe) -> list[str]:
+    agreeing = (0, recipe.clipping.max_gradient) if recipe.clipping else (0,)
+    is_overruled = recipe.written.has("grad_clipping") and args.max_grad_norm not in agreeing
+    return changed(args, ["max_grad_norm"]) if is_overruled else []
 
 
 def _decides_accumulation(recipe: Recipe) -> bool:
-    return recipe.window > 1 or recipe.written.values.get("gradient_accumulation_steps") == 1
+    return recipe.accumulates or recipe.written.values.get("gradient_accumulation_steps") == 1
 
 
 def unused_arguments(args: Any, rules: Iterable[Rule], has_our_schedule: bool) -> list[str]:
@@ -83,9 +79,10 @@ def unused_arguments(args: Any, rules: Iterable[Rule], has_our_schedule: bool) -
     ]
 
 
-def warn_of_unused(names: list[str]) -> None:
+def warn_of_unused(names: list[str], recipe: Recipe) -> None:
     if names:
-        warn(f"Trainer does not use {listing(names)} with this optimizer: set that in the config")
+        message = f"Trainer does not use {listing(names)} with this optimizer"
+        recipe.warn("no-effect", message, "set that in the config")
 
 
 def changed(args: Any, names: Iterable[str]) -> list[str]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import transformers
 
-from tzopt.diagnostics import listing, warn
+from tzopt.checkpoint.base import runner_of
+from tzopt.diagnostics import listing
 from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, ours_among
 from tzopt.hosts.trainer_arguments import (
     FOR_ITS_SCHEDULER,
@@ -15,9 +16,7 @@ from tzopt.hosts.trainer_arguments import (
     unused_arguments,
     warn_of_unused,
 )
-from tzopt.runtime.clock import PassiveScheduler
-from tzopt.runtime.parts import parts_of
-from tzopt.runtime.step import flush_epoch, reach_epoch
+from tzopt.step.passive_scheduler import PassiveScheduler
 
 
 class EpochCallback(transformers.TrainerCallback):
@@ -36,7 +35,7 @@ class EpochCallback(transformers.TrainerCallback):
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # By the host's count, since a checkpoint may be from just before its epoch ended.
         (ours,) = ours_among([parts["optimizer"]])
-        reach_epoch(parts_of(ours), int(state.epoch or 0))
+        runner_of(ours).reach_epoch(int(state.epoch or 0))
         self._has_trained_in_epoch = False
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -45,8 +44,8 @@ class EpochCallback(transformers.TrainerCallback):
         # Over a data set of unknown length, the host's count is still a fraction here.
         (ours,) = ours_among([parts["optimizer"]])
         round_to = math.floor if control.should_training_stop else math.ceil
-        flush_epoch(parts_of(ours))
-        reach_epoch(parts_of(ours), round_to(state.epoch or 0))
+        runner_of(ours).flush_epoch()
+        runner_of(ours).reach_epoch(round_to(state.epoch or 0))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         (ours,) = ours_among([parts["optimizer"]])
@@ -64,17 +63,20 @@ class TrainerCallback(EpochCallback):
         (ours,) = ours_among([parts["optimizer"]])
         accumulation = Setting("gradient_accumulation_steps", args.gradient_accumulation_steps)
         clipping = Setting("max_grad_norm", args.max_grad_norm)
-        check_host(parts_of(ours), accumulation, clipping, state.max_steps, saves_shares=False)
+        check_host(runner_of(ours).run, accumulation, clipping, state.max_steps, saves_shares=False)
 
         scheduler = parts["lr_scheduler"]
         scheduler = getattr(scheduler, "scheduler", scheduler)  # out of accelerate's wrapper
         rules = ours.plan.rules
-        warn_of_unused(unused_arguments(args, rules, isinstance(scheduler, PassiveScheduler)))
+        warn_of_unused(
+            unused_arguments(args, rules, isinstance(scheduler, PassiveScheduler)), ours.plan.recipe
+        )
         constant = [rule.name for rule in rules if not (rule.frozen or rule.schedule)]
         if constant and _is_linear_decay(scheduler) and not changed(args, FOR_ITS_SCHEDULER):
-            warn(
-                f"Trainer's default scheduler decays the rate of {listing(constant)} to 0: pass "
-                "`optimizers=(optimizer, optimizer.scheduler)`, and put any schedule in the config"
+            ours.plan.recipe.warn(
+                "changes-result",
+                f"Trainer's default scheduler decays the rate of {listing(constant)} to 0",
+                "pass `optimizers=(optimizer, optimizer.scheduler)`, and schedule in the config",
             )
 
 

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from tzopt.checkpoint.files import load_checkpoint, save_checkpoint
+from tzopt.checkpoint.api import import_checkpoint, load_checkpoint, save_checkpoint
+from tzopt.checkpoint.base import runner_of
 from tzopt.checkpoint.format import is_ours, share_of
-from tzopt.checkpoint.importers import import_checkpoint
 from tzopt.optimizer import Optimizer
-from tzopt.runtime.parts import parts_of
 
 _SHARDED = "tzopt_optimizer"
 
@@ -26,7 +25,7 @@ def save_if_sharded(trainer: Any, optimizer: Optimizer, folder: str) -> bool:
         accelerator, options = trainer.accelerator, get_fsdp_ckpt_kwargs()
         plugin = accelerator.state.fsdp_plugin
         save_fsdp_model(plugin, accelerator, trainer.model, folder, **options)
-    elif not share_of(parts_of(optimizer)):
+    elif not share_of(runner_of(optimizer).run):
         return False
     save_checkpoint(Path(folder, _SHARDED), nn.Module(), optimizer)
     return True

@@ -1,1 +1,1 @@
-"""What a model holds: its modules under any wrapper, and tensors that are split over ranks."""
+"""What a model is made of: modules under any wrapper, hooks, tensors and parameter groups."""

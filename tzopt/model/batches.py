@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tzopt.model.shards import local
+from tzopt.model.tensors import local
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
 

@@ -1,8 +1,7 @@
-"""Seeing through DDP, DMP, FSDP2 and `torch.compile`, with the private names that this takes."""
+"""Seeing through DDP, DMP, FSDP2 and `torch.compile`."""
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -10,18 +9,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
-_WRAPPERS = {
-    "DistributedModelParallel": "_dmp_wrapped_module",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-}
+from tzopt import torch_internals
+from tzopt.torch_internals import WRAPPED_ATTRIBUTES
+
 _EMBEDDINGS = (
     *("Embedding", "EmbeddingBag"),
     *("ShardedEmbeddingCollection", "ShardedEmbeddingBagCollection"),
 )
-NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
 
 
 class BufferSlot(NamedTuple):
@@ -52,14 +46,13 @@ class Visit(NamedTuple):
 
     def parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Those that it holds directly."""
-        return ((self.path + n, p) for n, p in self.module._parameters.items() if p is not None)
+        held = torch_internals.direct_parameters(self.module).items()
+        return ((self.path + name, parameter) for name, parameter in held if parameter is not None)
 
     def buffers(self) -> Iterator[tuple[BufferSlot, str]]:
         """Those that it holds directly, and that are in its state dict."""
-        module = self.module
-        for name, buffer in module._buffers.items():
-            if buffer is not None and name not in module._non_persistent_buffers_set:
-                yield BufferSlot(module, name), self.path + name
+        for name in torch_internals.persistent_buffer_names(self.module):
+            yield BufferSlot(self.module, name), self.path + name
 
 
 def walk(visit: Visit, is_leaf: Callable[[nn.Module], bool]) -> Iterator[Visit]:
@@ -72,7 +65,7 @@ def walk(visit: Visit, is_leaf: Callable[[nn.Module], bool]) -> Iterator[Visit]:
         ranks = module.process_group
     if not is_leaf(module):
         wrapped, parents = _wrapped_child(module), (*parents, module)
-        for name, child in module._modules.items():
+        for name, child in torch_internals.direct_children(module).items():
             if child is not None and child not in parents:
                 inner = path if name == wrapped else f"{path}{name}."
                 yield from walk(Visit(child, inner, ranks, parents), is_leaf)
@@ -86,29 +79,13 @@ def unwrappings(model: nn.Module) -> list[nn.Module]:
     return [model, *unwrappings(getattr(model, inner))]
 
 
-def innermost(model: nn.Module) -> nn.Module:
-    while (inner := _wrapped_child(model)) is not None:
-        model = getattr(model, inner)
-    return model
-
-
-def remove_hooks(module: nn.Module, kind: type) -> None:
-    """Those of this class, from the module and from the parameters that it holds directly."""
-    with_options = (module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs)
-    on_tensors = (p._backward_hooks for p in module._parameters.values() if p is not None)
-    for hooks in filter(None, (module._forward_pre_hooks, module._forward_hooks, *on_tensors)):
-        for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
-            for holder in (hooks, *with_options):
-                holder.pop(key, None)
-
-
 def plain_name(name: str) -> str:
     """For comparing names that were taken inside and outside wrappers.
 
     >>> plain_name("module.encoder._orig_mod.weight")
     'encoder.weight'
     """
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS.values())
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_ATTRIBUTES.values())
 
 
 def embedding_names(model: nn.Module) -> set[str]:
@@ -130,28 +107,7 @@ def is_a(module: object, *class_names: str) -> bool:
 def _wrapped_child(module: nn.Module) -> str | None:
     """The name under which a wrapper holds the user's module."""
     names = (cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("torch"))
-    return next((_WRAPPERS[name] for name in names if name in _WRAPPERS), None)
-
-
-def ranks_of_active_ddp() -> ProcessGroup | None:
-    """Inside a forward pass, those of the DDP around it, which a host may have added unseen."""
-    active = DistributedDataParallel._get_active_ddp_module()
-    return None if active is None else active.process_group
-
-
-def every_ddp() -> list[DistributedDataParallel]:
-    """A host may wrap the model after `build`, or hand `build` what is inside the wrapper.
-
-    Nothing leads from a module to its wrapper, so then we look through all objects.
-    """
-    gc.collect()  # a wrapper of an earlier run would be found on some ranks only
-    every = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
-    return [wrapper for wrapper in every if hasattr(wrapper, "reducer")]
-
-
-def averaged_by(wrapper: DistributedDataParallel) -> list[Tensor]:
-    named = wrapper.module.named_parameters()
-    return [parameter for name, parameter in named if name not in wrapper.parameters_to_ignore]
+    return next((WRAPPED_ATTRIBUTES[name] for name in names if name in WRAPPED_ATTRIBUTES), None)
 
 
 def reshard(fsdp_module: nn.Module) -> None:

@@ -7,13 +7,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from tzopt.catalog.choices import HalfPrecision
 from tzopt.diagnostics import Report, listing, quote
 from tzopt.diagnostics.report import blaming
+from tzopt.plan.assignment import Assignment
 from tzopt.plan.compiled import check_compiled_rules
 from tzopt.plan.facts import ModelFacts, ParameterFacts
 from tzopt.plan.layers import layer_factors
-from tzopt.plan.matching import match, match_groups
-from tzopt.plan.plan import Assignment
+from tzopt.plan.matching import Owner, match, match_groups
 from tzopt.resolve.name_index import NameIndex
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule, with_settings
@@ -28,17 +29,10 @@ def plan_dense(
         message, help = "`dense_optimizer` has no parameter to train", "remove it"
         report.add("no-match", recipe.at("dense_optimizer"), message, help)
         return rules, []
-    if groups := [rule for rule in rules if rule.origin is Origin.CALLER]:
-        rules, owners = groups, match_groups(groups, [p.names[0] for p in parameters], report)
-    else:
-        aliases, tables = [p.names for p in parameters], (t.parameter for t in model.tables)
-        owners = match(
-            recipe, "dense", aliases, report, model.untrainable, tables, traits=model.traits
-        )
-
+    rules, owners = _find_owners(recipe, model, report)
     owned = defaultdict(list)
     for parameter, owner in zip(parameters, owners, strict=True):
-        owned[owner.rule.name].append(parameter.as_optimized(recipe.widens))
+        owned[owner.rule.name].append(parameter.as_optimized(recipe.updates_in_fp32))
     final = {rule.name: _with_kernel(rule, owned[rule.name]) for rule in rules}
     exempt, assignments = _exempt_from_decay(recipe, model, report), []
     factors = layer_factors(recipe, list(model.traits), report)
@@ -52,7 +46,7 @@ def plan_dense(
             assignments.append(Assignment(*identity))
             continue
         size, master = _state_bytes(recipe, rule, parameter, model), 0
-        if parameter.is_half and recipe.half_precision == "MASTER_WEIGHTS":
+        if parameter.is_half and recipe.half_precision is HalfPrecision.MASTER_WEIGHTS:
             master = fp32_bytes(parameter)
         assignments.append(
             Assignment(
@@ -68,6 +62,25 @@ def plan_dense(
     return list(final.values()), assignments
 
 
+def _find_owners(
+    recipe: Recipe, model: ModelFacts, report: Report
+) -> tuple[list[Rule], list[Owner]]:
+    """A group from `add_param_group` takes its parameters away from the config's rules."""
+    rules, parameters = recipe.rules_of("dense"), model.parameters
+    if any(rule.origin is Origin.CALLER for rule in rules):
+        groups = [rule for rule in rules if rule.is_callers]
+        return groups, match_groups(groups, [p.names[0] for p in parameters], report)
+    added = {
+        name: Owner(rule, "it is in a group from `add_param_group`")
+        for rule in rules
+        for name in rule.selector.parameters
+    }
+    aliases = [p.names for p in parameters if p.names[0] not in added]
+    others, tables = [*model.untrainable, *added], (table.parameter for table in model.tables)
+    matched = iter(match(recipe, "dense", aliases, report, others, tables, traits=model.traits))
+    return rules, [added.get(p.names[0]) or next(matched) for p in parameters]
+
+
 def base_of(rule: Rule, recipe: Recipe) -> Rule:
     """The rule whose settings its class is constructed with: the block, if they share an instance.
 
@@ -80,7 +93,7 @@ def base_of(rule: Rule, recipe: Recipe) -> Rule:
     has_blocks_rates = (rule.lr, rule.lr_scale, rule.schedule) == (block.lr, 1, block.schedule)
     has_blocks_rates &= dict(rule.varying).get("lr_scale") == dict(block.varying).get("lr_scale")
     may_share = has_blocks_rates or rule.written.optimizer["share_instance"]
-    return block if rule.origin is Origin.CALLER or (rule.spec.is_plugin and may_share) else rule
+    return block if rule.is_callers or (rule.spec.is_plugin and may_share) else rule
 
 
 def fp32_bytes(tensor: ParameterFacts) -> int:
@@ -102,7 +115,7 @@ def _state_bytes(
 def _other_bytes(recipe: Recipe, parameter: ParameterFacts) -> Iterator[tuple[str, int]]:
     if recipe.averaging:
         yield "averages", fp32_bytes(parameter)
-    if recipe.window > 1:
+    if recipe.accumulates:
         yield "accumulation", fp32_bytes(parameter)
 
 

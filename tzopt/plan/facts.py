@@ -33,9 +33,9 @@ class ParameterFacts:
     def is_half(self) -> bool:
         return self.dtype in HALVES
 
-    def as_optimized(self, widens: bool) -> ParameterFacts:
+    def as_optimized(self, updates_in_fp32: bool) -> ParameterFacts:
         """Those of the tensor that its optimizer sees."""
-        if widens and self.is_half:
+        if updates_in_fp32 and self.is_half:
             return replace(self, dtype="torch.float32", itemsize=4)
         return self
 

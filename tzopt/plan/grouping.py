@@ -3,73 +3,55 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from collections.abc import Hashable
 
+from tzopt.plan.assignment import Assignment, Group, Instance
 from tzopt.plan.dense import base_of
-from tzopt.plan.plan import Assignment, Group, Instance, Plan
-from tzopt.resolve.recipe import Recipe
+from tzopt.plan.plan import Plan
 from tzopt.resolve.rule import Origin, Rule
 
 
-class _Kind(NamedTuple):
-    """What parameters of one rule must have in common to be one group."""
-
-    no_decay: bool
-    dtype: str | None
-    lr_factor: float
-
-
-def group(plan: Plan, dtypes: Mapping[str, str]) -> tuple[tuple[Group, ...], tuple[Instance, ...]]:
+def group(plan: Plan) -> tuple[tuple[Group, ...], tuple[Instance, ...]]:
     """Dense groups come first, and a block's before its rules': hosts log the first one's rate."""
-    recipe, owned, groups = plan.recipe, plan.by_rule(), []
-    shared: defaultdict[Hashable, list[Group]] = defaultdict(list)
-    rules = [rule for rule in plan.rules if not rule.frozen and owned[rule.name]]
-    for rule in sorted(rules, key=lambda r: (r.side != "dense", r.origin is not Origin.BLOCK)):
-        if rule.side == "sparse":
-            groups.append(Group(rule.name, rule, tuple(a.name for a in owned[rule.name])))
-            continue
-        # Format 1 has these groups, and the ranks' shares follow from them.
-        kinds = _by_kind(rule, owned[rule.name], dtypes if recipe.shards_state else {})
-        is_mixed = len({kind.dtype for kind in kinds}) > 1
-        for kind in sorted(kinds, key=lambda kind: (-kind.lr_factor, kind.no_decay)):
-            name = _name(rule, kind, is_mixed)
-            groups.append(Group(name, rule, (*kinds[kind],), kind.no_decay, kind.lr_factor))
-            shared[_instance_key(rule, recipe), kind.dtype].append(groups[-1])
-    instances = (Instance(base_of(own[0].rule, recipe), (*own,)) for own in shared.values())
+    owned = plan.by_rule()
+    rules = [rule for rule in plan.rules if not rule.frozen]
+    rules.sort(key=lambda rule: (rule.side != "dense", rule.origin is not Origin.BLOCK))
+    groups = [group for rule in rules for group in _groups_of(rule, owned[rule.name])]
+
+    sharing: defaultdict[Hashable, list[Group]] = defaultdict(list)
+    for group in groups:
+        if group.rule.side == "dense":
+            sharing[_instance_key(base_of(group.rule, plan.recipe))].append(group)
+    instances = (
+        Instance(base_of(members[0].rule, plan.recipe), tuple(members))
+        for members in sharing.values()
+    )
     return tuple(groups), tuple(instances)
 
 
-def _by_kind(
-    rule: Rule, owned: list[Assignment], dtypes: Mapping[str, str]
-) -> dict[_Kind, list[str]]:
-    decays, kinds = rule.may_decay, defaultdict(list)
+def _groups_of(rule: Rule, owned: list[Assignment]) -> list[Group]:
+    decays, members = rule.may_decay, defaultdict(list)
     for assignment in owned:
-        kind = _Kind(
-            assignment.no_decay and decays, dtypes.get(assignment.name), assignment.lr_factor
-        )
-        kinds[kind].append(assignment.name)
-    return kinds
+        members[assignment.lr_factor, assignment.no_decay and decays].append(assignment.name)
+    groups = [
+        Group(_name(rule, factor, no_decay), rule, tuple(names), no_decay, factor)
+        for (factor, no_decay), names in members.items()
+    ]
+    return sorted(groups, key=lambda group: (-group.lr_factor, group.no_decay))
 
 
-def _name(rule: Rule, kind: _Kind, is_mixed: bool) -> str:
+def _name(rule: Rule, lr_factor: float, no_decay: bool) -> str:
     name = rule.name
-    if kind.lr_factor != 1:
-        name += f" (x{kind.lr_factor:.6g})"
-    if kind.no_decay:
+    if lr_factor != 1:
+        name += f" (x{lr_factor:.6g})"
+    if no_decay:
         name += " (no decay)"
-    if is_mixed:
-        name += f" ({kind.dtype})"
     return str(rule.settings.get("name", name))
 
 
-def _instance_key(rule: Rule, recipe: Recipe) -> Hashable:
-    """Rules that are alike share one: a step is quicker so, and sharding balances better."""
-    base = base_of(rule, recipe)
-    keeps_to_its_base = rule.origin is Origin.CALLER if recipe.shards_state else rule.spec.is_plugin
-    if keeps_to_its_base:
+def _instance_key(base: Rule) -> Hashable:
+    """Built-in optimizers that are alike share an object, which makes a step quicker."""
+    if base.spec.is_plugin:
         return base.name
-    alike = (rule if recipe.shards_state else base).settings
-    if "weight_decay" in alike:
-        alike["weight_decay"] = None  # each group may have its own
-    return rule.optimizer, rule.optimizer_class, repr(alike)
+    settings = base.settings | {"weight_decay": None}  # each group may have its own
+    return base.optimizer, base.optimizer_class, repr(settings)

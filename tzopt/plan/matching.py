@@ -96,7 +96,9 @@ def _with_paths(
     matches: Mapping[str, list[Rule]], name: str, paths: tuple[str, ...], rules: list[Rule]
 ) -> Mapping[str, list[Rule]]:
     """For one table: what selects it by a path counts as selecting it by its name."""
-    if not (by_path := {rule.name for rule in rules if not set(paths).isdisjoint(rule.names)}):
+    if not (
+        by_path := {rule.name for rule in rules if not set(paths).isdisjoint(rule.selector.names)}
+    ):
         return matches
     selecting = by_path | {rule.name for rule in matches.get(name, ())}
     return {**matches, name: [rule for rule in rules if rule.name in selecting]}

@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from tzopt.catalog.choices import AverageStart, HalfPrecision, OnNonfinite, Ramp, UpdateMode
 from tzopt.diagnostics import listing
+from tzopt.plan.assignment import Assignment
 from tzopt.plan.dense import base_of
-from tzopt.plan.facts import TableFacts
-from tzopt.plan.plan import Assignment
+from tzopt.plan.facts import ParameterFacts, TableFacts
+from tzopt.plan.tables import kernel_rounds_to_nearest
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin
 
 PLATEAU_NOTE = "a plateau's course is not known beforehand: these rates are those before any cut"
+_NONFINITE = {
+    OnNonfinite.SKIP: "skips its update",
+    OnNonfinite.RAISE: "raises FloatingPointError",
+    OnNonfinite.APPLY: "is applied like any other",
+}
+_HALVES = {
+    HalfPrecision.MASTER_WEIGHTS: "through fp32 copies",
+    HalfPrecision.STOCHASTIC: "in fp32, and rounded at random",
+    HalfPrecision.NATIVE: "in their own dtype",
+}
 
 
 def step_notes(recipe: Recipe) -> Iterator[str]:
-    if recipe.window > 1:
-        yield f"each update applies the mean gradient of {recipe.window} calls to step()"
+    if (size := recipe.accumulation_steps) > 1:
+        yield f"each update applies the mean gradient of {size} calls to step()"
     if recipe.flushes:
-        yield "the end of an epoch or of the run updates from a window that is not full"
-    if recipe.on_nonfinite != "APPLY":
-        what = "skips its update" if recipe.on_nonfinite == "SKIP" else "raises FloatingPointError"
-        yield f"a gradient that is not finite {what}"
-    if recipe.half_precision == "MASTER_WEIGHTS":
-        yield "any bf16 or fp16 weights are updated through fp32 copies"
-    if recipe.half_precision == "STOCHASTIC":
-        yield "any bf16 or fp16 weights are updated in fp32, and rounded at random"
+        yield "the end of an epoch updates from a window that is not full"
+    elif left := (recipe.steps or 0) % size:
+        yield f"the last update is from the {left} calls that are left"
+    yield f"a gradient that is not finite {_NONFINITE[recipe.on_nonfinite]}"
+    if recipe.settings.get("dense_optimizer.half_precision"):
+        yield _precision_note(recipe)
     for rule in recipe.rules:
-        if rule.custom_type and rule.inherits_optimizer and not recipe.shards_state:
+        if rule.custom_type and rule.inherits_optimizer:
             if base_of(rule, recipe) is rule:
                 yield (
                     f"`{rule.name}` has other rates than its block, so it has a {rule.custom_type} "
@@ -42,7 +52,7 @@ def step_notes(recipe: Recipe) -> Iterator[str]:
         yield f"the loss is scaled, at first by {recipe.loss_scaling.init_scale:g}"
     if clipping := recipe.clipping:
         whose = "all gradients" if clipping.include_tables else "dense gradients"
-        by_norm = clipping.clipping_type == "norm"
+        by_norm = recipe.clips_by_norm
         how = f"a global {clipping.norm_type:g}-norm" if by_norm else "a value"
         if by_norm and clipping.per_tensor:
             whose, how = "each dense gradient's values", f"a {clipping.norm_type:g}-norm"
@@ -56,11 +66,12 @@ def step_notes(recipe: Recipe) -> Iterator[str]:
     if recipe.plateaus:
         yield PLATEAU_NOTE
     if recipe.averaging:
-        what = "dense weights and buffers" if recipe.averaging.buffers else "dense weights"
+        others = {True: " and buffers", None: " and running statistics", False: ""}
+        what = "dense weights" + others[recipe.averaging.buffers]
         yield f"an average of the {what} is kept too, with decay {recipe.averaging.decay:g}"
-        if recipe.averaging.start == "INITIAL_WEIGHTS":
+        if recipe.averaging.start is AverageStart.INITIAL_WEIGHTS:
             yield "the average starts from the initial weights"
-        if recipe.averaging.ramp != "NONE":
+        if recipe.averaging.ramp is not Ramp.NONE:
             yield f"the average's decay rises by the ramp {recipe.averaging.ramp}"
         if recipe.averaging.varying_decay:
             yield f"the average's decay is {recipe.averaging.varying_decay}"
@@ -74,17 +85,31 @@ def step_notes(recipe: Recipe) -> Iterator[str]:
         yield "`by_epoch` schedules and `frozen_epochs` move only when the loop calls end_epoch()"
 
 
+def precision_notes(
+    recipe: Recipe, parameters: Sequence[ParameterFacts], assignments: Sequence[Assignment]
+) -> Iterator[str]:
+    if any(p.is_half and not a.rule.frozen for p, a in zip(parameters, assignments, strict=False)):
+        yield _precision_note(recipe)
+
+
+def _precision_note(recipe: Recipe) -> str:
+    return f"any bf16 or fp16 weights are updated {_HALVES[recipe.half_precision]}"
+
+
 def table_notes(recipe: Recipe, table: TableFacts, assignment: Assignment) -> Iterator[str]:
     """The ways in which this table trains otherwise than it would somewhere else."""
     spec = assignment.rule.sparse_spec
-    if assignment.update == "IN_BACKWARD":
-        yield "IN_BACKWARD updates a table once for each time that a step looks it up"
+    if assignment.update is UpdateMode.IN_BACKWARD:
+        if assignment.rule.update:
+            yield "IN_BACKWARD updates a table once for each time that a step looks it up"
+        if recipe.checks_gradients:
+            yield "an IN_BACKWARD table gets zeros in place of a gradient that is not finite"
         if recipe.tracks_norms:
             yield "the gradients of IN_BACKWARD tables are in no norm of `metrics()`"
-        if spec.counts_steps:
-            yield "the fused kernel's step count includes evaluation passes"
+        if kernel_rounds_to_nearest(table):
+            yield "FBGEMM's CPU kernel rounds half-precision rows to the nearest value"
         if spec.has_trust_ratio:
-            yield "fused LAMB has no guard for a zero row or a zero update"
+            yield "fused LAMB cannot move a row that is all zeros"
     elif assignment.update and table.itemsize < 4:
         how = "to the nearest value" if recipe.rounds_tables_at_random is False else "at random"
         yield f"AT_STEP rounds half-precision rows {how}"

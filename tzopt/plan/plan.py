@@ -3,59 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
-from tzopt.catalog.optimizer import Shape
 from tzopt.diagnostics import Diagnostic
+from tzopt.plan.assignment import Assignment, Group, Instance
+from tzopt.plan.render import render_plan
+from tzopt.plan.summary import Summary, summarize_owner, totals
 from tzopt.resolve.recipe import Recipe
-from tzopt.resolve.rule import Rule, Update
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """One parameter or table, and what it gets."""
-
-    name: str
-    """The parameter's name, without the prefixes that wrappers add."""
-    aliases: tuple[str, ...]
-    """What rules select it by: a table's name, or each name of a tied weight."""
-    shape: Shape
-    rule: Rule
-    why: str
-    state_bytes: int | None = 0
-    """Its optimizer's, over all ranks, counting a replica once. None where that is unknown."""
-    no_decay: bool = False
-    update: Update | None = None
-    """For a table that trains."""
-    update_reason: str | None = None
-    other_bytes: tuple[tuple[str, int], ...] = ()
-    """What the other stages of a step keep for it, by kind."""
-    master_bytes: int = 0
-    """The part of `state_bytes` that is its fp32 copy."""
-    lr_factor: float = 1.0
-    """That of `layer_decay`."""
-
-
-class Group(NamedTuple):
-    """One of the optimizer's `param_groups`."""
-
-    name: str
-    rule: Rule
-    parameters: tuple[str, ...]
-    no_decay: bool = False
-    lr_factor: float = 1.0
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.rule.settings | ({"weight_decay": 0.0} if self.no_decay else {})
-
-
-class Instance(NamedTuple):
-    """One dense optimizer object."""
-
-    base: Rule
-    """Its class is constructed with the settings of this, and each group has its differences."""
-    groups: tuple[Group, ...]
+from tzopt.resolve.rule import Rule
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,9 +18,6 @@ class Plan:
 
     rules: tuple[Rule, ...]
     assignments: tuple[Assignment, ...] = ()
-    updates: int | None = None
-    """The length of the run, where it is known."""
-    epochs: int | None = None
     notes: tuple[str, ...] = ()
     """What else happens in a step, and where training depends on the placement."""
     recipe: Recipe = field(default_factory=Recipe)
@@ -74,6 +25,11 @@ class Plan:
     instances: tuple[Instance, ...] = ()
     diagnostics: tuple[Diagnostic, ...] = field(default=(), compare=False)
     averaged_buffer_bytes: int = 0
+
+    @property
+    def updates(self) -> int | None:
+        """The length of the run, where it is known."""
+        return self.recipe.updates
 
     @property
     def state_bytes(self) -> int:
@@ -98,11 +54,17 @@ class Plan:
             owned[assignment.rule.name].append(assignment)
         return owned
 
+    def summary(self, has_model: bool = True) -> Summary:
+        """As plain data: what `explain --format json` prints, and the text is made from."""
+        owned, recipe = self.by_rule(), self.recipe
+        rules = [summarize_owner(rule, owned[rule.name], recipe, has_model) for rule in self.rules]
+        summary: Summary = {"updates": recipe.updates, "epochs": recipe.epochs}
+        if has_model:
+            summary |= totals(self.assignments) | {"bytes_by_kind": self.bytes_by_kind}
+        return summary | {"rules": rules, "notes": list(self.notes)}
+
     def __repr__(self) -> str:
         return f"<Plan: {len(self.rules)} rules for {len(self.assignments):,} tensors>"
 
     def __str__(self) -> str:
-        from tzopt.plan.render import render_plan
-        from tzopt.plan.summary import summarize
-
-        return render_plan(summarize(self), "Plan")
+        return render_plan(self.summary(), "Plan")

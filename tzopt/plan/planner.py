@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tzopt.catalog.choices import ClippingType, UpdateMode
 from tzopt.diagnostics import Report, listing
 from tzopt.diagnostics.places import MODEL
 from tzopt.diagnostics.report import blaming
+from tzopt.plan.assignment import Assignment
 from tzopt.plan.dense import fp32_bytes, plan_dense
 from tzopt.plan.facts import ModelFacts, TableFacts
 from tzopt.plan.grouping import group
 from tzopt.plan.matching import Owner
-from tzopt.plan.notes import step_notes, table_notes
-from tzopt.plan.plan import Assignment, Plan
+from tzopt.plan.notes import precision_notes, step_notes, table_notes
+from tzopt.plan.plan import Plan
 from tzopt.plan.rounding import check_rounding
 from tzopt.plan.tables import UNTRAINABLE, assign, plan_tables
 from tzopt.resolve.name_index import NameIndex
@@ -29,23 +31,23 @@ def make_plan(recipe: Recipe, model: ModelFacts, report: Report) -> Plan:
     _check_frozen_modules(dense, tables, report)
     _check_frozen_stay(model, [*tables, *parameters], report)
     _check_local_norm(recipe, model, report)
-    _check_last_window(recipe, report)
-    _check_running_statistics(recipe, model, report)
     check_rounding(recipe, model, [*tables, *parameters], report)
     report.raise_errors()
 
     sparse, notes = recipe.rules_of("sparse"), list(step_notes(recipe))
     if any(table.rule is UNTRAINABLE for table in tables):
         sparse.append(UNTRAINABLE)
+    notes += precision_notes(recipe, model.parameters, parameters)
     facts = {table.parameter: table for table in model.tables}
     notes += (note for table in tables for note in table_notes(recipe, facts[table.name], table))
     if len(dense) > 1:
         for tied in [parameter for parameter in parameters if len(parameter.aliases) > 1][:8]:
             notes.append(f"{listing(tied.aliases)} are one tied weight, under `{tied.rule.name}`")
     plan = _plan(recipe, (*sparse, *dense), (*tables, *parameters), notes)
-    groups, instances = group(plan, {p.names[0]: p.dtype for p in model.parameters})
-    if recipe.averaging and recipe.averaging.buffers:
-        plan = replace(plan, averaged_buffer_bytes=sum(map(fp32_bytes, model.buffers)))
+    groups, instances = group(plan)
+    if averaging := recipe.averaging:
+        buffers = (buffer for buffer in model.buffers if averaging.takes_buffer(buffer.names[0]))
+        plan = replace(plan, averaged_buffer_bytes=sum(map(fp32_bytes, buffers)))
     return replace(plan, groups=groups, instances=instances, diagnostics=(*report.diagnostics,))
 
 
@@ -58,7 +60,7 @@ def plan_without_model(recipe: Recipe, device: str) -> Plan:
         table = TableFacts((name,), name, (0, 0), device=device, placement="sharded")
         tables.append(assign(recipe, table, Owner(rule, ""), Report()))
         notes += table_notes(recipe, table, tables[-1])
-    if any(table.update == "IN_BACKWARD" for table in tables):
+    if any(table.update is UpdateMode.IN_BACKWARD for table in tables):
         notes.append("a table that is not sharded, or is data-parallel, cannot be IN_BACKWARD")
     return _plan(recipe, recipe.rules, tuple(tables), notes)
 
@@ -78,7 +80,7 @@ def with_plugins_loaded(recipe: Recipe) -> Recipe:
 def _plan(
     recipe: Recipe, rules: tuple[Rule, ...], assignments: tuple[Assignment, ...], notes: list[str]
 ) -> Plan:
-    return Plan(rules, assignments, recipe.updates, recipe.epochs, (*dict.fromkeys(notes),), recipe)
+    return Plan(rules, assignments, (*dict.fromkeys(notes),), recipe)
 
 
 def _check_self_updating(recipe: Recipe, model: ModelFacts, report: Report) -> None:
@@ -118,24 +120,9 @@ def _check_frozen_stay(model: ModelFacts, assignments: list[Assignment], report:
             report.add("no-effect", rule.written.rule.at("frozen"), message, help)
 
 
-def _check_last_window(recipe: Recipe, report: Report) -> None:
-    if not recipe.flushes and (left := (recipe.steps or 0) % recipe.window):
-        message = f"the last {left} of the {recipe.steps} calls to `step()` would train nothing"
-        help = f"add `partial_window: FLUSH`, or make `num_steps` a multiple of {recipe.window}"
-        report.add("run-length", recipe.at("gradient_accumulation_steps"), message, help)
-
-
-def _check_running_statistics(recipe: Recipe, model: ModelFacts, report: Report) -> None:
-    names = [buffer.names[0] for buffer in model.buffers if "running_" in buffer.names[0]]
-    if names and recipe.averaging and recipe.averaging.buffers is None:
-        message = f"the averaged weights would go with the live {listing(names, 2)}"
-        help = "add `buffers: true` to `ema`; or `buffers: false`, if you recompute them"
-        report.add("unaveraged", recipe.at("dense_optimizer", "ema"), message, help)
-
-
 def _check_local_norm(recipe: Recipe, model: ModelFacts, report: Report) -> None:
     clipping = recipe.clipping
-    if not clipping or clipping.clipping_type != "norm":
+    if not clipping or clipping.clipping_type is not ClippingType.NORM:
         return
     if clipping.enable_global_grad_clip is False and any(
         p.is_distributed for p in model.parameters

@@ -1,4 +1,4 @@
-"""A Plan as plain data: what `explain --format json` prints, and the text is made from."""
+"""A Plan's rules and parameters as plain data."""
 
 from __future__ import annotations
 
@@ -6,29 +6,27 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tzopt.plan.plan import Assignment, Plan
+from tzopt.plan.assignment import Assignment
 from tzopt.plan.trace import RateTrace
+from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
 
 Summary = dict[str, Any]
 
 
-def summarize(plan: Plan, has_model: bool = True) -> Summary:
-    rules, owned = [], plan.by_rule()
-    for rule in plan.rules:
-        own, summary = owned[rule.name], summarize_rule(rule, plan)
-        ways = dict.fromkeys((a.update, a.update_reason) for a in own if a.update)
-        summary["table_updates"] = [{"update": update, "reason": reason} for update, reason in ways]
-        if has_model:
-            summary |= _totals(own) | {"parameters": list(map(summarize_parameter, own))}
-        rules.append(summary)
-    totals = {**_totals(plan.assignments), "bytes_by_kind": plan.bytes_by_kind} if has_model else {}
-    length = {"updates": plan.updates, "epochs": plan.epochs}
-    return {**length, **totals, "rules": rules, "notes": list(plan.notes)}
+def summarize_owner(
+    rule: Rule, owned: Sequence[Assignment], recipe: Recipe, has_model: bool
+) -> Summary:
+    summary = summarize_rule(rule, recipe)
+    ways = dict.fromkeys((a.update, a.update_reason) for a in owned if a.update)
+    summary["table_updates"] = [{"update": update, "reason": reason} for update, reason in ways]
+    if has_model:
+        summary |= totals(owned) | {"parameters": list(map(summarize_parameter, owned))}
+    return summary
 
 
-def summarize_rule(rule: Rule, plan: Plan) -> Summary:
-    trace = RateTrace.of(rule, plan.updates, plan.epochs)
+def summarize_rule(rule: Rule, recipe: Recipe) -> Summary:
+    trace = RateTrace.of(rule, recipe.updates, recipe.epochs)
     try:
         rates: tuple[float | None, ...] = trace.first, trace.peak, trace.last
     except Exception:  # a plugin's curve may end before a run of guessed length does
@@ -56,7 +54,7 @@ def summarize_parameter(assignment: Assignment) -> Summary:
     return {field: getattr(assignment, field) for field in (*fields, "why", "lr_factor")}
 
 
-def _totals(assignments: Sequence[Assignment]) -> Summary:
+def totals(assignments: Sequence[Assignment]) -> Summary:
     sizes = [assignment.state_bytes for assignment in assignments]
     return {
         "weights": sum(math.prod(assignment.shape) for assignment in assignments),

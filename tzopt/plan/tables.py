@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tzopt.catalog.choices import UpdateMode
 from tzopt.diagnostics import Report
+from tzopt.plan.assignment import Assignment
 from tzopt.plan.facts import TableFacts
 from tzopt.plan.matching import Owner, match
-from tzopt.plan.plan import Assignment
 from tzopt.resolve.recipe import Recipe
-from tzopt.resolve.rule import Origin, Rule, Update
+from tzopt.resolve.rule import Origin, Rule
 
 UNTRAINABLE = Rule("sparse/requires_grad=False", "sparse", Origin.MODEL)
 
@@ -49,9 +50,9 @@ def assign(recipe: Recipe, table: TableFacts, owner: Owner, report: Report) -> A
 
 def _choose_update(
     recipe: Recipe, rule: Rule, table: TableFacts, report: Report
-) -> tuple[Update, str]:
+) -> tuple[UpdateMode, str]:
     name, obstacle = table.names[0], _obstacle(recipe, rule, table)
-    if rule.update == "IN_BACKWARD":
+    if rule.update is UpdateMode.IN_BACKWARD:
         if obstacle:
             report.abandon(
                 "unsupported",
@@ -59,13 +60,12 @@ def _choose_update(
                 f"`update: IN_BACKWARD` cannot train table `{name}`: {obstacle}",
                 "remove `update`, and AUTO will choose AT_STEP for it",
             )
-        return "IN_BACKWARD", "the config asks for it"
-    if rule.update == "AT_STEP":
+        return UpdateMode.IN_BACKWARD, "the config asks for it"
+    if rule.update is UpdateMode.AT_STEP:
         obstacle = "the config asks for it"
-    elif not obstacle and recipe.window > 1:
-        obstacle = "the fused kernel cannot accumulate gradients"
+    obstacle = obstacle or _difference(recipe, rule, table)
     if not obstacle:
-        return "IN_BACKWARD", "the fused kernel honours every setting"
+        return UpdateMode.IN_BACKWARD, "the fused kernel honours every setting"
     if table.needs_kernel:
         report.abandon(
             "unsupported",
@@ -74,7 +74,7 @@ def _choose_update(
             f"since {table.needs_kernel}",
             _remedy(table),
         )
-    return "AT_STEP", obstacle
+    return UpdateMode.AT_STEP, obstacle
 
 
 def _remedy(table: TableFacts) -> str:
@@ -106,10 +106,23 @@ def _obstacle(recipe: Recipe, rule: Rule, table: TableFacts) -> str | None:
         return "the fused kernel cannot be frozen for a time"
     if recipe.loss_scaling:
         return "the fused kernel cannot unscale gradients"
-    if recipe.on_nonfinite != "APPLY":
+    if recipe.skips_tables_too:
         return "`on_nonfinite` needs every gradient before any update"
     if recipe.rounds_tables_at_random and kernel_rounds_to_nearest(table):
         return "FBGEMM's CPU kernel has no `stochastic_rounding`"
     if recipe.clips_tables:
         return "`include_tables` needs every gradient before any update"
+    return None
+
+
+def _difference(recipe: Recipe, rule: Rule, table: TableFacts) -> str | None:
+    """How the kernel's result would differ from AT_STEP's. `update: IN_BACKWARD` accepts that."""
+    if recipe.accumulates:
+        return "the fused kernel cannot accumulate gradients"
+    if recipe.rounds_tables_at_random is None and kernel_rounds_to_nearest(table):
+        return "FBGEMM's CPU kernel would round small updates away"
+    if rule.settings.get("eps") == 0:
+        return "with `eps: 0`, the fused kernel would divide by zero"
+    if rule.sparse_spec.has_trust_ratio and not rule.settings["weight_decay"]:
+        return "without `weight_decay`, the fused kernel would divide by a zero update"
     return None

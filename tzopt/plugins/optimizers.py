@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from tzopt.catalog import registry
-from tzopt.diagnostics import listing, mistake, nearest, quote
+from tzopt.diagnostics import config_error, listing, nearest, quote
 from tzopt.diagnostics.report import blaming
 from tzopt.resolve.rule import Rule
 
@@ -28,7 +28,7 @@ def dense_class(rule: Rule) -> OptimizerClass:
             cls = pkgutil.resolve_name(path) if path else registry.load("optimizer", name)
     if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
         message = f"{quote(name)} is not a subclass of `torch.optim.Optimizer`"
-        raise mistake("bad-plugin", message, "mend its entry point", written.at("type"))
+        raise config_error("bad-plugin", message, "mend its entry point", written.at("type"))
     _, *arguments = inspect.signature(cls).parameters.values()
     if all(argument.kind is not argument.VAR_KEYWORD for argument in arguments):
         known = [argument.name for argument in arguments]
@@ -36,7 +36,7 @@ def dense_class(rule: Rule) -> OptimizerClass:
             near = nearest(unknown, known)
             help = f"did you mean `{near[0]}`?" if near else f"it takes {listing(known, 20)}"
             span = written.at(unknown if written.has(unknown) else "params")
-            raise mistake(
+            raise config_error(
                 "bad-plugin", f"{quote(name)} has no argument {quote(unknown)}", help, span
             )
     return cls
@@ -52,4 +52,6 @@ def construct(
         if "parameter with" in str(error):
             help = "a rule can give those parameters another optimizer"
         message = f"`{cls.__name__}` refuses its settings: {error}"
-        raise mistake("bad-plugin", message, help, rule.written.optimizer.at("params")) from error
+        raise config_error(
+            "bad-plugin", message, help, rule.written.optimizer.at("params")
+        ) from error

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from tzopt.catalog import registry
 from tzopt.catalog.curves import Curve
 from tzopt.catalog.schedule import Schedule
-from tzopt.diagnostics import mistake, quote
+from tzopt.diagnostics import config_error, quote
 from tzopt.diagnostics.report import blaming
 from tzopt.literals import parse_params
 
@@ -77,12 +77,12 @@ def plugin_scheduler(name: str, params: str, optimizer: Optimizer, by_epoch: boo
     cls = BaseLR.create_class(name)
     if not (isinstance(cls, type) and issubclass(cls, BaseLR)):
         message = f"the schedule {quote(name)} is not a subclass of `tzopt.BaseLR`"
-        raise mistake("bad-plugin", message, "mend its entry point")
+        raise config_error("bad-plugin", message, "mend its entry point")
     try:
         return cls(optimizer, **parse_params(params), **({"by_epoch": True} if by_epoch else {}))
     except (TypeError, ValueError) as error:
         message = f"the schedule `{cls.__name__}` refuses its `params`: {error}"
-        raise mistake("bad-plugin", message, "check them against the class") from error
+        raise config_error("bad-plugin", message, "check them against the class") from error
 
 
 class PluginCurve:

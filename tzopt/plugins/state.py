@@ -3,41 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tzopt.catalog.optimizer import Shape
-from tzopt.model.shards import is_dtensor
+from tzopt.model.tensors import is_dtensor, is_packed, map_tensors
 from tzopt.plugins.trials import Make, closure_for, on_trial, requires_closure, scratch
-from tzopt.stateful import Entry
-
-
-def is_packed(value: object) -> bool:
-    """Whether it is a tensor subclass that holds other tensors, as quantized state is."""
-    is_subclass = isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
-    return is_subclass and not is_dtensor(value)  # type: ignore[arg-type]
-
-
-def unpack(packed: Any) -> dict[str, Tensor]:
-    return {name: getattr(packed, name) for name in packed.__tensor_flatten__()[0]}
-
-
-def repack(inner: dict[str, Tensor], like: Any) -> Any:
-    return like.__tensor_unflatten__(inner, like.__tensor_flatten__()[1], like.shape, like.stride())
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """A plugin may nest its tensors in containers, and in tensors."""
-    if isinstance(value, dict):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(function, item) for item in value)
-    if is_packed(value):
-        return repack(map_tensors(function, unpack(value)), value)
-    return function(value) if isinstance(value, Tensor) else value
+from tzopt.snapshot import Entry
 
 
 def plain_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

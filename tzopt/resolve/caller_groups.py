@@ -1,4 +1,4 @@
-"""The groups of `build(params=...)`, as rules that inherit and are checked like any other."""
+"""The groups that a program gives, as rules that inherit and are checked like any other."""
 
 from __future__ import annotations
 
@@ -22,23 +22,29 @@ from tzopt.syntax.values import BadValue, convert
 class CallerGroup(NamedTuple):
     parameters: tuple[str, ...]
     options: Mapping[str, Any]
+    is_added: bool = False
+    """Whether it is from `add_param_group`, which leaves the config's rules in force."""
 
 
 def with_caller_groups(recipe: Recipe, groups: Sequence[CallerGroup], report: Report) -> Recipe:
-    if not (dense := recipe.rules_of("dense")):
+    if not (groups and (dense := recipe.rules_of("dense"))):
         return recipe
-    if recipe.no_decay is not None or dense[0].origin is not Origin.BLOCK:
+    replaces_rules = not groups[0].is_added
+    if replaces_rules and (recipe.no_decay is not None or dense[0].origin is not Origin.BLOCK):
         field = "part_optimizers" if recipe.no_decay is None else "no_decay"
         message = f"`params` and the config's `{field}` both group the parameters: keep one of them"
         report.abandon(
             "conflict", recipe.at("dense_optimizer", field), message, f"remove `{field}`"
         )
-    rules = [_rule(index, group, dense[0], report) for index, group in enumerate(groups)]
+    if (block := recipe.block("dense")) is None:
+        message = "an added group inherits the optimizer of `dense_optimizer`, which names none"
+        report.abandon("bad-group", recipe.at("dense_optimizer"), message, "name one there")
+    rules = [_rule(index, group, block, report) for index, group in enumerate(groups)]
     with report.as_severity("warning"):  # torch takes any value in a group, and some mean to
         for rule in rules:
-            _check_limits(rule.written.rule, dense[0].written.optimizer.name, report)
+            _check_limits(rule.written.rule, block.written.optimizer.name, report)
         check_rules(rules, report)
-    for name, schedule in dense[0].varying:
+    for name, schedule in block.varying if replaces_rules else ():
         if not any(name in dict(rule.varying) for rule in rules):
             message = f"`{name}` cannot vary, since every group of `params` sets it"
             report.add("no-effect", schedule.written.span, message, "take it out of some of them")
@@ -52,7 +58,8 @@ def _rule(index: int, group: CallerGroup, block: Rule, report: Report) -> Rule:
             settings[name] = float(value)
     section = from_python(f"<params[{index}]>", settings)
     selector = Selector(parameters=group.parameters)
-    rule = Rule(f"dense/group{index}", "dense", Origin.CALLER, selector, written=Written(section))
+    origin = Origin.ADDED if group.is_added else Origin.CALLER
+    rule = Rule(f"dense/group{index}", "dense", origin, selector, written=Written(section))
     rule = inherit(rule, block.written.optimizer, block.written.schedule, dict(block.varying))
     if settings.get("lr") and not rule.uses_lr:
         message = f"the `lr` of group {index} of `params` would be ignored"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from tzopt.catalog.choices import AverageStart, Ramp
 from tzopt.diagnostics import Report
 from tzopt.resolve.recipe import Averaging
 
-_FIELDS_OF_RAMPS = {"ramp_size": ("POWER", "EXPONENTIAL"), "ramp_power": ("POWER",)}
+_FIELDS_OF_RAMPS = {"ramp_size": (Ramp.POWER, Ramp.EXPONENTIAL), "ramp_power": (Ramp.POWER,)}
 
 
 def check_averaging(averaging: Averaging, updates: int | None, report: Report) -> None:
@@ -14,13 +15,13 @@ def check_averaging(averaging: Averaging, updates: int | None, report: Report) -
         if written.has(field) and ramp not in ramps and "ramp" not in written.damaged:
             message, help = f"`{field}` does nothing under the ramp {ramp}", f"use {ramps[0]}"
             report.add("no-effect", written.at(field), message, f"{help}, or remove it")
-    if ramp == "EXPONENTIAL" and written.lacks("ramp_size"):
+    if ramp is Ramp.EXPONENTIAL and written.lacks("ramp_size"):
         message = "an EXPONENTIAL `ramp` needs `ramp_size`"
         report.add("missing", written.at("ramp"), message, "add it, such as 2000")
-    if averaging.start == "INITIAL_WEIGHTS" and ramp in ("POWER", "DEBIASED"):
+    if averaging.start is AverageStart.INITIAL_WEIGHTS and ramp in (Ramp.POWER, Ramp.DEBIASED):
         message = f"`start` does nothing, since under {ramp} the first update copies the weights"
         report.add("no-effect", written.at("start"), message, "remove it")
-    if ramp != "NONE" or averaging.varying_decay:
+    if ramp is not Ramp.NONE or averaging.varying_decay:
         return
     if decay == 1:
         message = "with `decay: 1` the average never moves from the first update's weights"

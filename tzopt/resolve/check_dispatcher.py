@@ -49,8 +49,8 @@ def check_for_dispatcher(recipe: Recipe, report: Report) -> None:
         elif part:
             message = f"`{part.written.name}` needs the run's length, which its block does not have"
             length = "config.num_steps" if recipe.steps else "..."
-            if recipe.steps and recipe.window > 1:  # that argument counts updates
-                length += f" // {recipe.window}"
+            if recipe.steps and recipe.accumulates:  # that argument counts updates
+                length += f" // {recipe.accumulation_steps}"
             help = f"the trainer must pass `num_steps={length}` to `create_scheduler`"
             report.add("left-to-trainer", part.written.span, message, help)
 

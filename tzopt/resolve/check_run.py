@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from tzopt.catalog.choices import ClippingType, HalfPrecision, OnNonfinite, UpdateMode
 from tzopt.catalog.schedule import OPEN
 from tzopt.diagnostics import Report, Section, Span, listing, nearest, quote, respell
-from tzopt.diagnostics.codes import ERRORS, WARNINGS
+from tzopt.diagnostics.codes import ALLOWABLE, ERRORS
 from tzopt.resolve.check_averaging import check_averaging
 from tzopt.resolve.check_compile import check_compile
 from tzopt.resolve.check_rules import check_block
@@ -30,10 +31,12 @@ def check_recipe(recipe: Recipe, report: Report) -> None:
     if root.lacks(*schema.BLOCKS):
         message = "there is neither a `dense_optimizer` nor a `sparse_optimizer`"
         report.add("missing", root.span, message, FIRST_STEP)
-    if recipe.updates == 0:
-        message = f"`num_steps` is below `gradient_accumulation_steps` ({recipe.window})"
+    if recipe.steps and recipe.steps < recipe.accumulation_steps:
+        message = (
+            f"`num_steps` is below `gradient_accumulation_steps` ({recipe.accumulation_steps})"
+        )
         help = "count every call to `step()`"
-        report.add("run-length", root.at("num_steps"), f"{message}: nothing trains", help)
+        report.add("run-length", root.at("num_steps"), f"{message}: no window fills", help)
     for side in SIDES:
         if block := root.child(f"{side}_optimizer"):
             check_block(block, recipe.rules_of(side), report)
@@ -51,7 +54,7 @@ def check_recipe(recipe: Recipe, report: Report) -> None:
     if (clipping := root.child("grad_clipping")) and not clipping.damaged:
         _check_clipping(clipping, recipe, report)
     for rule in recipe.rules:
-        if rule.update == "IN_BACKWARD" and not rule.frozen:
+        if rule.update is UpdateMode.IN_BACKWARD and not rule.frozen:
             _check_in_backward(recipe, rule.written.update, report)
     if recipe.is_pipeline:
         _check_pipeline(recipe, report)
@@ -60,11 +63,14 @@ def check_recipe(recipe: Recipe, report: Report) -> None:
 def _check_pipeline(recipe: Recipe, report: Report) -> None:
     """What means something else in TorchEasyRec, for which a pipeline was likely written."""
     for schedule in (rule.written.schedule for rule in recipe.rules):
-        if recipe.window > 1 and schedule and not (schedule.by_epoch or schedule.is_flat):
+        if recipe.accumulates and schedule and not (schedule.by_epoch or schedule.is_flat):
             message = f"`{schedule.written.name}` counts updates, where TorchEasyRec counts batches"
             help = "if written for it, divide the sizes by `gradient_accumulation_steps`"
             report.add(
-                "changed-meaning", schedule.written.span, message, f"{help}, {recipe.window}"
+                "changed-meaning",
+                schedule.written.span,
+                message,
+                f"{help}, {recipe.accumulation_steps}",
             )
 
 
@@ -80,10 +86,12 @@ def _check_schedule_is_used(block: Section, recipe: Recipe, report: Report) -> N
 
 def _check_allowed(root: Section, report: Report) -> None:
     for index, code in enumerate(root["allow"] if root.has("allow") else ()):
-        if code not in WARNINGS:
+        if code not in ALLOWABLE:
             problem = "an error, which cannot be allowed" if code in ERRORS else "not a code"
-            near = nearest(code, WARNINGS) if code not in ERRORS else []
-            help = f"did you mean `{near[0]}`?" if near else f"write one of {listing(WARNINGS, 30)}"
+            near = nearest(code, ALLOWABLE) if code not in ERRORS else []
+            help = (
+                f"did you mean `{near[0]}`?" if near else f"write one of {listing(ALLOWABLE, 30)}"
+            )
             span = root.at("allow", index)
             report.add("bad-value", span, f"{quote(code)} is {problem}", help, respell(span, near))
 
@@ -112,15 +120,16 @@ def _check_skipping(recipe: Recipe, report: Report) -> None:
     if scaling and scaling.min_scale > scaling.init_scale:
         message = f"`min_scale` ({scaling.min_scale:g}) is above `init_scale`"
         report.add("unlikely-value", recipe.at("grad_scaler", "min_scale"), message, "lower it")
-    if recipe.max_skipped_updates is not None and not (scaling or recipe.on_nonfinite == "SKIP"):
+    skips = scaling or recipe.on_nonfinite is OnNonfinite.SKIP
+    if recipe.written["max_skipped_updates"] is not None and not skips:
         message = "`max_skipped_updates` counts skips, but nothing in this config skips"
-        help = "add `on_nonfinite: SKIP`, or remove it"
+        help = "remove it, or `on_nonfinite`"
         report.add("no-effect", recipe.at("max_skipped_updates"), message, help)
 
 
 def _check_partial_window(recipe: Recipe, report: Report) -> None:
     span = recipe.at("partial_window")
-    if recipe.written["partial_window"] == "FLUSH" and recipe.window == 1:
+    if recipe.written["partial_window"] == "FLUSH" and not recipe.accumulates:
         message = "`partial_window` does nothing without `gradient_accumulation_steps`"
         report.add("no-effect", span, message, "remove it")
     if recipe.flushes and any(rule.settings.get("gradient_clipping") for rule in recipe.rules):
@@ -130,7 +139,7 @@ def _check_partial_window(recipe: Recipe, report: Report) -> None:
 
 def _check_plugins(recipe: Recipe, report: Report) -> None:
     plugins = [rule for rule in recipe.rules if rule.custom_type]
-    if plugins and recipe.half_precision == "STOCHASTIC":
+    if plugins and recipe.half_precision is HalfPrecision.STOCHASTIC:
         message = f"STOCHASTIC cannot round the state of a plugin, as in `{plugins[0].name}`"
         span = recipe.at("dense_optimizer", "half_precision")
         report.add("conflict", span, message, "use MASTER_WEIGHTS")
@@ -149,10 +158,13 @@ def _check_clipping(written: Section, recipe: Recipe, report: Report) -> None:
             message = '`grad_clipping` does nothing while `clipping_type` is "none"'
             report.add("no-effect", written.span, message, 'add `clipping_type: "norm"` or "value"')
         return
-    if clipping.clipping_type == "value" and clipping.norm_type != written.defaults["norm_type"]:
+    if (
+        clipping.clipping_type is ClippingType.VALUE
+        and clipping.norm_type != written.defaults["norm_type"]
+    ):
         message = '`norm_type` does nothing while `clipping_type` is "value"'
         report.add("no-effect", written.at("norm_type"), message, 'remove it, or clip by "norm"')
-    if clipping.per_tensor and clipping.clipping_type == "value":
+    if clipping.per_tensor and clipping.clipping_type is ClippingType.VALUE:
         message = '`per_tensor` does nothing while `clipping_type` is "value"'
         report.add("no-effect", written.at("per_tensor"), message, 'remove it, or clip by "norm"')
     elif clipping.per_tensor and clipping.include_tables:
@@ -175,9 +187,9 @@ def _check_in_backward(recipe: Recipe, span: Span, report: Report) -> None:
     if recipe.clips_tables:
         message = "`update: IN_BACKWARD` changes tables before `include_tables` can clip them"
         report.add("conflict", span, message, help)
-    if recipe.on_nonfinite != "APPLY":
+    if recipe.skips_tables_too:
         message = "`update: IN_BACKWARD` changes tables before `on_nonfinite` can stop it"
         report.add("conflict", span, message, help)
-    if recipe.window > 1:
+    if recipe.accumulates:
         message = "`update: IN_BACKWARD` updates tables on every micro-batch, with no accumulation"
         report.add("changed-meaning", span, message, help)

@@ -6,11 +6,27 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+from tzopt.catalog.choices import (
+    AverageStart,
+    ClippingType,
+    HalfPrecision,
+    OnNonfinite,
+    Ramp,
+    UpdateMode,
+)
 from tzopt.catalog.schedule import OPEN, Schedule
 from tzopt.diagnostics import Section
 from tzopt.resolve.fit import schedule_of, varying_of
-from tzopt.resolve.recipe import Averaging, Clipping, LayerDecay, LossScaling, Recipe
+from tzopt.resolve.recipe import (
+    MAX_SKIPPED_UPDATES,
+    Averaging,
+    Clipping,
+    LayerDecay,
+    LossScaling,
+    Recipe,
+)
 from tzopt.resolve.rule import Clamp, Origin, Rule, Side, Written
 from tzopt.resolve.selector import Selector
 
@@ -31,19 +47,21 @@ def resolve(root: Section, is_pipeline: bool = False) -> Recipe:
     lengths = (OPEN if updates is None else updates, epochs or OPEN)
     scaler, ema = root.child("grad_scaler"), blocks["dense"].child("ema")
     no_decay, layers = blocks["dense"].child("no_decay"), blocks["dense"].child("layer_decay")
+    most_skips = root["max_skipped_updates"]
     return Recipe(
         rules=tuple(rule for side in SIDES for rule in _rules(blocks[side], side, lengths)),
         steps=steps,
         updates=updates,
         epochs=epochs,
-        window=window,
+        accumulation_steps=window,
         flushes=flushes and window > 1,
-        on_nonfinite=root["on_nonfinite"] or "APPLY",
-        max_skipped_updates=root["max_skipped_updates"],
+        on_nonfinite=OnNonfinite(root["on_nonfinite"] or "SKIP"),
+        skips_tables_too=root["on_nonfinite"] in ("SKIP", "RAISE"),
+        max_skipped_updates=MAX_SKIPPED_UPDATES if most_skips is None else most_skips,
         tracks_norms=bool(root["track_grad_norms"]),
         clipping=_clipping(root.child("grad_clipping")),
         loss_scaling=LossScaling(**scaler.settings()) if scaler else None,
-        averaging=_averaging(ema, lengths) if ema else None,
+        averaging=_averaging(ema, lengths, is_pipeline) if ema else None,
         no_decay=no_decay["regex_pattern"] if no_decay else None,
         no_decay_also=no_decay["also"] if no_decay else (),
         no_decay_like_trainer=bool(no_decay and no_decay["like_trainer"]),
@@ -52,28 +70,47 @@ def resolve(root: Section, is_pipeline: bool = False) -> Recipe:
         strict_sides=tuple(side for side in SIDES if blocks[side]["strict_matching"]),
         shards_state=bool(blocks["dense"]["enable_state_sharding"]),
         compiles=bool(blocks["dense"]["compile"]),
-        half_precision=blocks["dense"]["half_precision"],
+        half_precision=HalfPrecision(blocks["dense"]["half_precision"] or "MASTER_WEIGHTS"),
         rounds_tables_at_random=blocks["sparse"]["stochastic_rounding"],
+        settings=_settings_by_path(root),
         is_pipeline=is_pipeline,
         written=root,
     )
 
 
+def _settings_by_path(section: Section, prefix: str = "") -> dict[str, Any]:
+    found = {prefix + name: value for name, value in section.settings().items()}
+    of_rules = [section.child("optimizer"), section.child("learning_rate"), *rule_sections(section)]
+    if section.name in _RULES_FIELD:
+        of_rules += section.children.get("vary", [])
+    skipped = set(of_rules)
+    for name, children in section.children.items():
+        for index, child in enumerate(children):
+            if child not in skipped:
+                path = f"{prefix}{name}[{index}]." if len(children) > 1 else f"{prefix}{name}."
+                found |= _settings_by_path(child, path)
+    return found
+
+
 def _count_updates(steps: int, window: int, epochs: int, flushes: bool) -> int:
     if flushes and window > 1:
         return min(steps, epochs * math.ceil(steps / (epochs * window)))
-    return steps // window
+    return math.ceil(steps / window)
 
 
-def _averaging(ema: Section, lengths: tuple[float, float]) -> Averaging:
+def _averaging(ema: Section, lengths: tuple[float, float], is_pipeline: bool) -> Averaging:
     curve = next(iter(varying_of(ema, *lengths).values()), None)
-    return Averaging(**ema.settings(), varying_decay=curve, written=ema)
+    settings = ema.settings()
+    settings.update(start=AverageStart(ema["start"]), ramp=Ramp(ema["ramp"]))
+    if is_pipeline and ema["buffers"] is None:  # TorchEasyRec averages parameters alone
+        settings["buffers"] = False
+    return Averaging(**settings, varying_decay=curve, written=ema)
 
 
 def _clipping(written: Section | None) -> Clipping | None:
     if written is None or (kind := written["clipping_type"].lower()) == "none":
         return None
-    return Clipping(**written.settings() | {"clipping_type": kind})
+    return Clipping(**written.settings())._replace(clipping_type=ClippingType(kind))
 
 
 def _rules(block: Section, side: Side, lengths: tuple[float, float]) -> list[Rule]:
@@ -106,7 +143,7 @@ def _rules(block: Section, side: Side, lengths: tuple[float, float]) -> list[Rul
 
 def _with_update(rule: Rule, block: Section) -> Rule:
     owner = rule.written.rule if rule.written.rule.has("update") else block
-    update = None if owner["update"] == "AUTO" else owner["update"]
+    update = None if owner["update"] in (None, "AUTO") else UpdateMode(owner["update"])
     return replace(rule, update=update, written=rule.written._replace(update=owner.at("update")))
 
 
@@ -124,7 +161,7 @@ def inherit(
     optimizer = section.child("optimizer")
     if block_optimizer and section.lacks("optimizer"):
         # A caller's group may replace any setting, and a config's rule only these two.
-        replaced = section.values if rule.origin is Origin.CALLER else ("lr", "weight_decay")
+        replaced = section.values if rule.is_callers else ("lr", "weight_decay")
         optimizer = block_optimizer.overridden(section, *(n for n in replaced if n != "lr_scale"))
     if optimizer is None:  # the checks report it
         return replace(rule, written=Written(section, schedule=schedule))

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from tzopt.diagnostics import listing, mistake, nearest, quote
+from tzopt.diagnostics import config_error, listing, nearest, quote
 
 # The plain text that a pattern starts with, perhaps after `.*`.
 _LITERAL_START = re.compile(r"(?P<anywhere>\.[*+])?(?P<text>(?:(?:\w|\\\.)(?![*?{]))*)")
@@ -27,7 +27,7 @@ def matches(pattern: str, names: Iterable[str], anywhere: bool = False) -> list[
     except TimeoutError:
         message = f"the pattern {quote(pattern)} takes more than {_MOST_SECONDS} s to match"
         help = r"take out a repeat inside a repeat: write `[\w.]+` for `(\w+\.?)+`"
-        raise mistake("bad-regex", message, help) from None
+        raise config_error("bad-regex", message, help) from None
 
 
 class Traits(NamedTuple):

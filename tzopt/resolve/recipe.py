@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from tzopt.catalog.choices import AverageStart, ClippingType, HalfPrecision, OnNonfinite, Ramp
 from tzopt.catalog.schedule import Schedule
-from tzopt.diagnostics import Section, Span
+from tzopt.diagnostics import Report, Section, Span
+from tzopt.diagnostics.places import MODEL
 from tzopt.resolve.rule import Origin, Rule, Side
 
-HalfPrecision = Literal["NATIVE", "MASTER_WEIGHTS", "STOCHASTIC"]
+MAX_SKIPPED_UPDATES = 100
+
+
+def is_running_statistic(buffer: str) -> bool:
+    return buffer.rpartition(".")[2].startswith("running_")
 
 
 # These two have the fields of their messages.
 class Clipping(NamedTuple):
-    clipping_type: Literal["norm", "value"]
+    clipping_type: ClippingType
     max_gradient: float
     norm_type: float
     include_tables: bool
@@ -40,23 +47,27 @@ class LayerDecay(NamedTuple):
 class Averaging:
     decay: float
     buffers: bool | None = None
-    start: Literal["FIRST_UPDATE", "INITIAL_WEIGHTS"] = "FIRST_UPDATE"
-    ramp: Literal["NONE", "POWER", "RATIO", "EXPONENTIAL", "DEBIASED"] = "NONE"
+    start: AverageStart = AverageStart.FIRST_UPDATE
+    ramp: Ramp = Ramp.NONE
     ramp_size: float = 1
     ramp_power: float = 2 / 3
     varying_decay: Schedule | None = None
     written: Section = field(default_factory=Section, compare=False, repr=False)
 
+    def takes_buffer(self, name: str) -> bool:
+        """Of a floating-point one. Left out, `buffers` means the running statistics of norms."""
+        return is_running_statistic(name) if self.buffers is None else self.buffers
+
     def ramped(self, decay: float, t: int) -> float:
         """The share that an average keeps, when it has had `t` updates."""
         k = t + 1
-        if self.ramp == "POWER":
+        if self.ramp is Ramp.POWER:
             return min(decay, 1 - math.pow(1 + t / self.ramp_size, -self.ramp_power))
-        if self.ramp == "RATIO":
+        if self.ramp is Ramp.RATIO:
             return min(decay, (1 + k) / (10 + k))
-        if self.ramp == "EXPONENTIAL":
+        if self.ramp is Ramp.EXPONENTIAL:
             return decay * (1 - math.exp(-k / self.ramp_size))
-        if self.ramp == "DEBIASED":
+        if self.ramp is Ramp.DEBIASED:
             return t / k if decay == 1 else decay * (1 - decay**t) / (1 - decay**k)
         return decay
 
@@ -69,12 +80,14 @@ class Recipe:
     """The run's calls to `step()`, where known."""
     updates: int | None = None
     epochs: int | None = None
-    window: int = 1
+    accumulation_steps: int = 1
     """The calls to `step()` for each update."""
     flushes: bool = False
-    """Whether the end of an epoch or of the run closes a window that is not full."""
-    on_nonfinite: Literal["APPLY", "SKIP", "RAISE"] = "APPLY"
-    max_skipped_updates: int | None = None
+    """Whether the end of an epoch closes a window that is not full, as that of the run does."""
+    on_nonfinite: OnNonfinite = OnNonfinite.SKIP
+    skips_tables_too: bool = False
+    """Whether `on_nonfinite` is written out, and so no table may change before it has decided."""
+    max_skipped_updates: int = MAX_SKIPPED_UPDATES
     tracks_norms: bool = False
     clipping: Clipping | None = None
     loss_scaling: LossScaling | None = None
@@ -89,12 +102,22 @@ class Recipe:
     strict_sides: tuple[Side, ...] = ()
     shards_state: bool = False
     compiles: bool = False
-    half_precision: HalfPrecision | None = None
+    half_precision: HalfPrecision = HalfPrecision.MASTER_WEIGHTS
     rounds_tables_at_random: bool | None = None
-    """For these two, None is a default that warns where it loses updates."""
+    """None is as True, but gives way to `update: IN_BACKWARD`."""
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """All but those of rules, optimizers and schedules, by their paths in a config."""
     is_pipeline: bool = field(default=False, compare=False)
     """Whether it is from one of TorchEasyRec's files."""
     written: Section = field(default_factory=Section, compare=False, repr=False)
+
+    @property
+    def accumulates(self) -> bool:
+        return self.accumulation_steps > 1
+
+    @property
+    def clips_by_norm(self) -> bool:
+        return self.clipping is not None and self.clipping.clipping_type is ClippingType.NORM
 
     @property
     def clips_tables(self) -> bool:
@@ -103,13 +126,12 @@ class Recipe:
     @property
     def checks_gradients(self) -> bool:
         """Whether a gradient that is not finite is kept from the weights."""
-        return self.loss_scaling is not None or self.on_nonfinite != "APPLY"
+        return self.loss_scaling is not None or self.on_nonfinite is not OnNonfinite.APPLY
 
     @property
     def measures_norm(self) -> bool:
         """Whether `metrics()` has `grad_norm`."""
-        clips_by_norm = self.clipping is not None and self.clipping.clipping_type == "norm"
-        return clips_by_norm or self.checks_gradients or self.tracks_norms
+        return self.clips_by_norm or self.checks_gradients or self.tracks_norms
 
     @property
     def is_fitted_to_steps(self) -> bool:
@@ -137,15 +159,27 @@ class Recipe:
         return next(filter(None, (plateau.written["metric"] for plateau in self.plateaus)), None)
 
     @property
-    def widens(self) -> bool:
+    def updates_in_fp32(self) -> bool:
         """Whether the optimizers of half-precision weights work in fp32."""
-        return self.half_precision in ("MASTER_WEIGHTS", "STOCHASTIC")
+        return self.half_precision is not HalfPrecision.NATIVE
 
     def rules_of(self, side: Side) -> list[Rule]:
         return [rule for rule in self.rules if rule.side == side]
 
     def block(self, side: Side) -> Rule | None:
         return next((r for r in self.rules_of(side) if r.origin is Origin.BLOCK), None)
+
+    def new_report(self) -> Report:
+        """One that leaves out the warnings which the config allows."""
+        report = Report()
+        report.allow(self.allowed)
+        return report
+
+    def warn(self, code: str, message: str, help: str, span: Span = MODEL) -> None:
+        """Unless the config allows it. With the code of an error, it raises."""
+        report = self.new_report()
+        report.add(code, span, message, help)
+        report.conclude()
 
     def at(self, *path: str, index: int = 0) -> Span:
         """The place of a setting, or of the nearest section on the way to it."""

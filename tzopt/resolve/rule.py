@@ -8,6 +8,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from tzopt.catalog.choices import UpdateMode
 from tzopt.catalog.curves import Curve
 from tzopt.catalog.dense import DENSE, DenseSpec
 from tzopt.catalog.optimizer import OptimizerSpec
@@ -18,7 +19,6 @@ from tzopt.diagnostics.places import MODEL
 from tzopt.resolve.selector import Selector
 
 Side = Literal["dense", "sparse"]
-Update = Literal["IN_BACKWARD", "AT_STEP"]
 
 
 class Origin(Enum):
@@ -27,6 +27,8 @@ class Origin(Enum):
     RULE = auto()
     CALLER = auto()
     """One of the groups in `build(params=...)`."""
+    ADDED = auto()
+    """A group from `add_param_group`."""
     MODEL = auto()
     """What has `requires_grad=False`."""
 
@@ -68,7 +70,7 @@ class Rule:
     """The settings that follow a curve, as `lr` does `schedule`, each from its own value."""
     library: str | None = None
     """That of `custom_type`, if it is not a registered name."""
-    update: Update | None = None
+    update: UpdateMode | None = None
     """For tables. None leaves the choice to the plan."""
     frozen_updates: int = 0
     frozen_epochs: int = 0
@@ -83,15 +85,6 @@ class Rule:
     @property
     def frozen(self) -> bool:
         return self.optimizer is None
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The modules or tables that it selects."""
-        return self.selector.names
-
-    @property
-    def pattern(self) -> str | None:
-        return self.selector.pattern
 
     @property
     def spec(self) -> OptimizerSpec:
@@ -114,6 +107,11 @@ class Rule:
     @property
     def inherits_optimizer(self) -> bool:
         return self.origin is not Origin.BLOCK and self.written.rule.lacks("optimizer")
+
+    @property
+    def is_callers(self) -> bool:
+        """Whether it is a group that a program gave, and no part of the config."""
+        return self.origin in (Origin.CALLER, Origin.ADDED)
 
     @property
     def needs_epochs(self) -> bool:

@@ -37,7 +37,6 @@ def show(config: TrainConfig, format: Format = "text") -> str:
       compile: false
     }
     partial_window: CARRY
-    on_nonfinite: APPLY
     track_grad_norms: false
     """
     if format not in ("text", "json"):

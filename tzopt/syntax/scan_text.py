@@ -78,7 +78,7 @@ class _Scanner(Tokens):
 
     def on_foreign_comment(self) -> None:
         message = f"{quote(self.token[:2])} does not start a comment"
-        self.mistake(self.span, message, "comments start with `#`", fixes.use_hash(self.span))
+        self.config_error(self.span, message, "comments start with `#`", fixes.use_hash(self.span))
 
     def take(self, *marks: str) -> bool:
         if self.token in marks:
@@ -86,7 +86,7 @@ class _Scanner(Tokens):
             return True
         return False
 
-    def mistake(self, span: Span, message: str, help: str, edits: Sequence[Fix] = ()) -> None:
+    def config_error(self, span: Span, message: str, help: str, edits: Sequence[Fix] = ()) -> None:
         self.mistakes.append((span, message, help, edits))
         if len(self.mistakes) > _MAX_MISTAKES:
             raise GiveUp("too-many", span, "too many mistakes to go on", "mend those above first")
@@ -99,7 +99,7 @@ class _Scanner(Tokens):
     ) -> None:
         """A mistake that says little about what was meant. A few of them end the reading."""
         found = "the end of the text" if self.kind == "end" else quote(self.token, 30)
-        self.mistake(self.span, f"expected {expected}, found {found}", help, edits)
+        self.config_error(self.span, f"expected {expected}, found {found}", help, edits)
         self.surprises += 1
         if self.surprises == _MAX_SURPRISES:
             help = "mend those above first, and check that this is a text-format config"
@@ -140,7 +140,7 @@ class _Scanner(Tokens):
         if self.token in ("=", "\uff1a"):
             help = f"write {quote(name + ': ...')}, with a plain colon"
             colon = Fix.of(self.spaces_before._replace(end=self.end), ":")
-            self.mistake(self.span, f"{quote(self.token)} after {quote(name)}", help, [colon])
+            self.config_error(self.span, f"{quote(self.token)} after {quote(name)}", help, [colon])
         if not self.take(":", "=", "\uff1a") and self.token not in ("{", "<", "["):
             gap = self.spaces_before
             colons = [Fix.of(gap, ": ", "Add `:`")] if gap.text and gap.start == span.end else []
@@ -154,7 +154,7 @@ class _Scanner(Tokens):
         if self.token == "(":
             message = f"the list for {quote(name)} is in round brackets"
             help = "use square ones: `[1, 2]`"
-            self.mistake(self.span, message, help, fixes.use_square_brackets(self.span))
+            self.config_error(self.span, message, help, fixes.use_square_brackets(self.span))
         self.advance()
         values: list[Scalar | Braces] = []
         while self.token not in ("]", ")"):
@@ -164,7 +164,7 @@ class _Scanner(Tokens):
             if self.token == "]":
                 message = f"a comma ends the list for {quote(name)}"
                 removal = Fix.of(self.source.span(self.previous_end - 1), "", "Remove the comma")
-                self.mistake(self.span, message, "remove it", [removal])
+                self.config_error(self.span, message, "remove it", [removal])
         if not self.take("]", ")"):
             self.surprise(f"`,` or `]` in the list for {quote(name)}", "write `[1, 2]`")
             values.append(Scalar("broken", "", self.span))
@@ -185,15 +185,15 @@ class _Scanner(Tokens):
         broken = Scalar("broken", "", self.span)
         if self.kind == "curly":
             message, help = f"curly quotes in {quote(name)}", 'use straight ones: "..."'
-            self.mistake(self.span, message, help, fixes.straighten_quotes(self.span))
+            self.config_error(self.span, message, help, fixes.straighten_quotes(self.span))
             self.advance()
         elif self.kind == "unclosed":
             message = f"the string for {quote(name)} is not closed"
             help = f"end it with {self.token[0]} on the same line"
-            self.mistake(self.span, message, help, fixes.close_string(self.span))
+            self.config_error(self.span, message, help, fixes.close_string(self.span))
             self.advance()
         elif self.kind in ("word", "end") or self.token in ("}", ">"):
-            self.mistake(span, f"{quote(name)} has no value", "give it one, or remove it")
+            self.config_error(span, f"{quote(name)} has no value", "give it one, or remove it")
         else:
             self.surprise(f"a value for {quote(name)}")
             self.skip_line()
@@ -221,7 +221,7 @@ class _Scanner(Tokens):
                 number = self.span
                 scalar = Scalar("broken", "", number)
                 message = f"the number {quote(number.text)} for {quote(name)} has a comma in it"
-                self.mistake(number, message, NO_COMMAS, fixes.replace_commas(number))
+                self.config_error(number, message, NO_COMMAS, fixes.replace_commas(number))
         self.advance()
         return scalar
 
@@ -262,7 +262,7 @@ class _Scanner(Tokens):
 
     def never_closed(self, name: str, span: Span, closer: str) -> None:
         self.unclosed += 1
-        self.mistake(span, f"{quote(name)} is never closed", f"add `{closer}` where it ends")
+        self.config_error(span, f"{quote(name)} is never closed", f"add `{closer}` where it ends")
 
     def indent(self, position: int) -> int:
         line = self.source.text[max(0, position - 200) : position].rpartition("\n")[2].expandtabs()

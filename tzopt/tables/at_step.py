@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from tzopt.catalog.optimizer import Settings
 from tzopt.diagnostics import listing
 from tzopt.model.batches import batches, wide_dtype
-from tzopt.model.wrappers import ranks_of_active_ddp
+from tzopt.model.hooks import Hook
 from tzopt.resolve.rule import Rule
-from tzopt.tables.hooks import Hook
 from tzopt.tables.kernel_rows import KernelRows, Lookup
 from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sum_by_row, sum_each_by_row
 from tzopt.tables.row_matrix import Member, RowMatrix
-from tzopt.tables.sparse_norm import teach_torch_sparse_norms
 from tzopt.tables.table import Kernel, Shard, Table
 from tzopt.tables.updater import Updater, refuse_merged_lookups
+from tzopt.torch_internals import active_ddp
 
 GradientScale = Callable[[], float]
 """How many times too large a backward pass's gradient is: by loss scaling and accumulation."""
@@ -57,6 +56,10 @@ class AtStep(Updater):
 
     def gradients(self) -> list[Tensor]:
         return [gradient.values for matrix in self.matrices if (gradient := matrix.gradient())]
+
+    def witnesses(self) -> list[Tensor]:
+        pending = (gradient for matrix in self.matrices for gradient in matrix.pending)
+        return [tensor for gradient in pending for tensor in gradient.ingredients]
 
     def average_over(self, ranks: dist.ProcessGroup) -> None:
         for matrix in self.matrices:
@@ -140,23 +143,31 @@ class ModuleTable(AtStep):
         self._weight, rows = table.parameter, table.facts.shape[0]
         matrix = RowMatrix(rule, [Member(table, (0, 0), self._weight)])
         super().__init__(rule, [table], [matrix], gradient_scale)
-        teach_torch_sparse_norms()
         modules: list[Any] = table.modules
         self._is_dense = not all(module.sparse for module in modules)
         self._looked_up = _LookedUp(table, self._weight, rows)
         if self._is_dense or self._limit is not None:
             before, after = Hook(self._before_lookup), Hook(self._after_lookup)
             for module in modules:
-                self._own(module, module.register_forward_pre_hook(before, with_kwargs=True))
-                self._own(module, module.register_forward_hook(after, with_kwargs=True))
+                self._keep_hook(module, module.register_forward_pre_hook(before, with_kwargs=True))
+                self._keep_hook(module, module.register_forward_hook(after, with_kwargs=True))
         if self._is_dense:
-            self._own(modules[0], self._weight.register_hook(self._looked_up.end_pass))
+            self._keep_hook(modules[0], self._weight.register_hook(self._looked_up.end_pass))
             # Also a rank that skips the lookup must learn of DDP, or the others would wait for it.
             self._hooks.append(model.register_forward_pre_hook(Hook(self._notice_ddp)))
 
+    def go_on_from(self, earlier: ModuleTable) -> None:
+        """Take the state and the gathered gradients of a table that this one has replaced."""
+        (ours,), (theirs,) = self.matrices, earlier.matrices
+        for key, tensor in ours.state.items():
+            tensor.copy_(theirs.state[key])
+        ours.pending = theirs.pending
+        self.set_steps(dict(zip(self.tables, earlier.steps().values(), strict=True)))
+        earlier.retire(self)
+
     def _notice_ddp(self, *_: Any) -> None:
-        table = self.tables[0]
-        table.ranks = table.ranks or ranks_of_active_ddp()
+        if self.tables[0].ranks is None and (wrapper := active_ddp()) is not None:
+            self.tables[0].ranks = wrapper.process_group
 
     def _before_lookup(self, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         self._notice_ddp()
@@ -246,8 +257,8 @@ class KernelAtStep(AtStep):
         super().__init__(rule, kernel.tables, self._rows.matrices, gradient_scale)
         self._stream_of_lookup: object = None
         hook = self._module.register_forward_hook(Hook(self._after_lookup), with_kwargs=True)
-        self._own(self._module, hook)
-        self._own(self._module, refuse_merged_lookups(self._module))
+        self._keep_hook(self._module, hook)
+        self._keep_hook(self._module, refuse_merged_lookups(self._module))
 
     def _follow(self, lookup: Lookup, output: Tensor) -> Tensor:
         """See to it that the backward pass leaves what `_take` needs. Returns the output."""
@@ -283,7 +294,7 @@ class DataParallelKernel(KernelAtStep):
         super().__init__(rule, kernel, gradient_scale)
         weights = self._module.weights
         self._looked_up = _LookedUp(self.tables[0], weights, sum(self._rows.sizes))
-        self._own(self._module, weights.register_hook(self._looked_up.end_pass))
+        self._keep_hook(self._module, weights.register_hook(self._looked_up.end_pass))
 
     def _follow(self, lookup: Lookup, output: Tensor) -> Tensor:
         self._looked_up.note_in_backward(output, self._rows.rows(lookup, self._rows.bags(lookup)))
@@ -307,10 +318,6 @@ class DataParallelKernel(KernelAtStep):
 
 class FrozenTables(Updater):
     """Tables with an ordinary gradient that is never applied."""
-
-    def __init__(self, rule: Rule, tables: list[Table]) -> None:
-        super().__init__(rule, tables)
-        teach_torch_sparse_norms()
 
     def zero_grad(self) -> None:
         for table in self.tables:

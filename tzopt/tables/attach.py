@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from tzopt.diagnostics import Report, listing, mistake
+from tzopt.catalog.choices import UpdateMode
+from tzopt.diagnostics import Report, config_error, listing
 from tzopt.diagnostics.places import MODEL
+from tzopt.plan.assignment import Assignment
 from tzopt.plan.facts import TableFacts
-from tzopt.plan.plan import Assignment
 from tzopt.resolve.recipe import Recipe
 from tzopt.tables import discover, fused, internals
 from tzopt.tables.classes import import_torchrec
@@ -30,10 +31,10 @@ def once_sharded(table: Table, device: str) -> TableFacts:
 def check_attachable(tables: Sequence[Table]) -> None:
     if late := [table.name for table in tables if table.is_in_kernel]:
         message = f"`attach` comes too late: {listing(late)} are sharded already"
-        raise mistake("wrong-order", message, _ORDER)
+        raise config_error("wrong-order", message, _ORDER)
     if tagged := [table.name for table in tables if internals.is_tagged(table.parameter)]:
         message = f"{listing(tagged)} already have an optimizer, from `attach` or from "
-        raise mistake("wrong-order", f"{message}`apply_optimizer_in_backward`", _ORDER)
+        raise config_error("wrong-order", f"{message}`apply_optimizer_in_backward`", _ORDER)
 
 
 def attach_tables(
@@ -55,7 +56,9 @@ def planner_constraints(
     tables: Sequence[Table], assignments: Sequence[Assignment]
 ) -> dict[str, Any]:
     """AT_STEP needs a table's rows on the device, where the planner may not put a large one."""
-    at_step = {assignment.name for assignment in assignments if assignment.update == "AT_STEP"}
+    at_step = {
+        assignment.name for assignment in assignments if assignment.update is UpdateMode.AT_STEP
+    }
     names = [t.name for t in tables if t.collection is not None and t.facts.parameter in at_step]
     if not names:
         return {}
@@ -66,10 +69,12 @@ def planner_constraints(
 def check_attached(tables: Sequence[Table], report: Report) -> None:
     """It also takes the tags off tables that were attached, but in the end not sharded."""
     if missing := [table.name for table in tables if table.is_in_kernel and not table.attachment]:
-        raise mistake("wrong-order", f"{listing(missing)} were sharded without `attach`", _ORDER)
+        raise config_error(
+            "wrong-order", f"{listing(missing)} were sharded without `attach`", _ORDER
+        )
     for table in tables:
         if problem := _problem(table):
-            raise mistake("wrong-order", *problem)
+            raise config_error("wrong-order", *problem)
         if not table.is_in_kernel and internals.is_tagged(table.parameter):
             internals.untag(table.parameter)
     for sharded in dict.fromkeys(table.collection for table in tables if table.is_in_kernel):

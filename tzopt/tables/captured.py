@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from tzopt.model.batches import upload
+from tzopt.model.hooks import Hook
 from tzopt.resolve.rule import Rule
 from tzopt.tables.at_step import GradientScale, KernelAtStep
-from tzopt.tables.hooks import Hook
 from tzopt.tables.kernel_rows import Bags, KernelRows, Lookup
 from tzopt.tables.row_gradient import AnyRowGradient, RowTerms, sort_rows
 from tzopt.tables.row_matrix import RowMatrix
@@ -183,8 +183,8 @@ class FrozenKernel(Updater):
     def __init__(self, rule: Rule, kernel: Kernel) -> None:
         super().__init__(rule, kernel.tables)
         self._capture = _Capture(kernel.module, KernelRows(rule, kernel))
-        self._own(kernel.module, refuse_merged_lookups(kernel.module))
-        self._own(
+        self._keep_hook(kernel.module, refuse_merged_lookups(kernel.module))
+        self._keep_hook(
             kernel.module, kernel.module.register_forward_hook(Hook(self._hook), with_kwargs=True)
         )
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from tzopt.diagnostics import mistake
-from tzopt.model.shards import is_dtensor
+from tzopt.diagnostics import config_error
+from tzopt.model.tensors import is_dtensor
 from tzopt.model.wrappers import Visit, is_a
 from tzopt.plan.facts import SelfUpdating, TableFacts
 from tzopt.tables import internals
@@ -41,7 +41,7 @@ class TableFinder:
             name = path.removesuffix(".") or "weight"
             self._add(_module_table(module, name, f"{path}weight", ranks, None))
         elif is_a(module, "SplitTableBatchedEmbeddingBagsCodegen"):
-            raise mistake(
+            raise config_error(
                 "unsupported",
                 f"{visit.label} is a fused kernel with an optimizer of its own, which the config "
                 "would not reach",
@@ -142,7 +142,7 @@ def _module_table(
 ) -> Table:
     weight = module.weight
     if is_dtensor(weight):
-        raise mistake(
+        raise config_error(
             "unsupported",
             f"table `{name}` is sharded by FSDP, whose gradients do not name the looked-up rows",
             "put it in `ignored_params`, shard it with TorchRec, or make it `sparse=False`",
@@ -167,7 +167,7 @@ def _sharded_table(sharded: Any, config: Any, path: str, manager: nn.Module | No
         if sharding.compute_kernel not in _KNOWN_KERNELS:
             message = f"table `{name}` uses the compute kernel `{sharding.compute_kernel}`"
             help = 'tzopt cannot train that: constrain it to `compute_kernels=["fused"]`'
-            raise mistake("unsupported", message, help)
+            raise config_error("unsupported", message, help)
         pieces = [
             Piece(tuple(shard.shard_offsets), tuple(shard.shard_sizes), shard.placement.rank())
             for shard in sharding.sharding_spec.shards

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tzopt.diagnostics import mistake
+from tzopt.diagnostics import config_error
 from tzopt.tables import internals
-from tzopt.tables.hooks import override
+from tzopt.tables.detach import override
 from tzopt.tables.table import Kernel, Table
 from tzopt.tables.updater import Updater
 
@@ -60,5 +60,5 @@ def _evict(tables: Mapping[str, tuple[Table, Updater]], evictions: Evictions) ->
             continue
         if not table.is_in_kernel and table.world_size > 1:
             message = f"under DDP, each rank would evict other rows of table `{name}`"
-            raise mistake("unsupported", message, "shard it with TorchRec")
+            raise config_error("unsupported", message, "shard it with TorchRec")
         updater.evict(table, rows.long())

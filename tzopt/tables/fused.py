@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from tzopt.catalog.choices import UpdateMode
+from tzopt.catalog.optimizer import Settings
 from tzopt.catalog.sparse import SPARSE, is_row_state
-from tzopt.diagnostics import listing, mistake, warn
-from tzopt.plan.plan import Assignment
+from tzopt.diagnostics import config_error, listing
+from tzopt.model.hooks import Hook
+from tzopt.plan.assignment import Assignment
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
 from tzopt.tables import internals
 from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
-from tzopt.tables.hooks import Hook
 from tzopt.tables.table import Kernel, Shard, Table
 from tzopt.tables.updater import Updater, refuse_merged_lookups
 
@@ -39,12 +42,14 @@ def verify(kernel: Kernel, assignments: list[Assignment], recipe: Recipe) -> Non
         for name, value in {"optimizer": _kernel_type(cls), **kwargs}.items():
             if _plain(made[name]) != _plain(value):
                 problem = f"the kernel has {name}={made[name]}, where the config needs {value}"
-                if assignments[0].update == "AT_STEP":  # its kernel's settings are not the user's
+                if (
+                    assignments[0].update is UpdateMode.AT_STEP
+                ):  # its kernel's settings are not the user's
                     problem = f"they must now be AT_STEP ({assignments[0].update_reason})"
                 break
     if problem:
         names = listing({table.name: None for table in kernel.tables})
-        raise mistake(
+        raise config_error(
             "wrong-order",
             f"the tables {names} were sharded for another config: {problem}",
             "give `tzopt.attach` and `tzopt.build` the same config, and do not copy the model or "
@@ -54,7 +59,7 @@ def verify(kernel: Kernel, assignments: list[Assignment], recipe: Recipe) -> Non
 
 def _kernel_arguments(assignment: Assignment, recipe: Recipe) -> tuple[Any, dict[str, Any]]:
     rule = assignment.rule
-    if assignment.update == "IN_BACKWARD":
+    if assignment.update is UpdateMode.IN_BACKWARD:
         settings = rule.settings
         if recipe.rounds_tables_at_random is not None:
             settings["stochastic_rounding"] = recipe.rounds_tables_at_random
@@ -85,24 +90,30 @@ def _plain(value: Any) -> Any:
 
 
 class FusedKernel(Updater):
-    """A kernel that updates its own rows. It needs only the rate, and its state looked after."""
+    """A kernel that updates its own rows. We give it the rate and the step, and guard its input."""
 
-    def __init__(self, rule: Rule, kernel: Kernel, rate: Callable[[], float]) -> None:
+    def __init__(
+        self, rule: Rule, kernel: Kernel, rate: Callable[[], float], checks_gradients: bool
+    ) -> None:
         super().__init__(rule, kernel.tables)
-        self._kernel, self._rate = kernel, rate
-        self.has_stale_state = self._take_over(kernel.module)
-        hook = kernel.module.register_forward_pre_hook(Hook(self._before_lookup), with_kwargs=True)
-        self._own(kernel.module, hook)
+        self._kernel, self._rate, self._checks_gradients = kernel, rate, checks_gradients
+        self._step, self._backward_passes = 0, 0
+        self._mark: Tensor | None = None
+        """NaN if a gradient was kept from the kernel since the last update, and else 0."""
+        module = kernel.module
+        self.has_stale_state = self._take_over(module)
+        before, after = Hook(self._before_lookup), Hook(self._after_lookup)
+        self._keep_hook(module, module.register_forward_pre_hook(before, with_kwargs=True))
+        self._keep_hook(module, module.register_forward_hook(after))
         if kernel.tables[0].facts.device == "cpu":  # where FBGEMM has only an assertion for them
-            self._own(kernel.module, refuse_merged_lookups(kernel.module))
-        self.push_rate()
+            self._keep_hook(module, refuse_merged_lookups(module))
         if not self.has_stale_state:
             self.reset(kernel.tables)
 
     def _before_lookup(self, module: Any, _: Any, lookup: dict[str, Any]) -> None:
         """The kernel takes its rate at the lookup, so that is the one moment that is never late."""
         if lookup.get("batch_size_per_feature_per_rank") and not self.spec.fuses_variable_batches:
-            raise mistake(
+            raise config_error(
                 "unsupported",
                 f"{listing(table.name for table in self.tables)} get a batch size for each "
                 f"feature, which FBGEMM's {self.rule.optimizer} kernel cannot take",
@@ -111,10 +122,59 @@ class FusedKernel(Updater):
             )
         if torch.is_grad_enabled():
             self.settle()
-        self.push_rate()
+            self._check_per_sample_weights(module, lookup.get("per_sample_weights"))
+        module.set_learning_rate(self._rate())
+        if self.spec.counts_steps:  # by itself it would count every lookup, in evaluation too
+            internals.set_kernel_step(module, self._step)
 
-    def push_rate(self) -> None:
-        self._kernel.module.set_learning_rate(self._rate())
+    def _check_per_sample_weights(self, module: Any, weights: Tensor | None) -> None:
+        is_learnt = weights is not None and weights.requires_grad and weights.is_cpu
+        if is_learnt and module.pooling_mode.name == "MEAN" and self.rule.update is None:
+            raise config_error(
+                "unsupported",
+                f"under MEAN pooling, FBGEMM's CPU kernel would give the per-sample weights of "
+                f"{listing(table.name for table in self.tables)} too large a gradient",
+                "add `update: AT_STEP` to `sparse_optimizer`",
+                self.rule.written.optimizer.span,
+            )
+
+    @torch.compiler.disable
+    def _after_lookup(self, module: Any, _: Any, output: Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(self._before_backward)
+
+    def _before_backward(self, gradient: Tensor) -> Tensor:
+        self._backward_passes += 1
+        if self._backward_passes > 1 and self.spec.state and self.rule.update is None:
+            raise config_error(
+                "unsupported",
+                f"{listing(table.name for table in self.tables)} get a second gradient before "
+                f"`step()`, and the fused kernel would make two {self.rule.optimizer} updates",
+                "add `update: AT_STEP` to `sparse_optimizer` for one update from their sum, or "
+                "`update: IN_BACKWARD` if you mean two",
+                self.rule.written.optimizer.span,
+            )
+        if not self._checks_gradients:
+            return gradient
+        mark = 0 * gradient.sum(dtype=torch.float32)
+        self._mark = mark if self._mark is None else self._mark + mark
+        if mark.is_cpu and not mark:
+            return gradient
+        return gradient.masked_fill(mark.isnan(), 0)
+
+    def witnesses(self) -> list[Tensor]:
+        return [] if self._mark is None else [self._mark]
+
+    def update(self, options: Settings, seed: int | None) -> None:
+        self._step += 1
+
+    def discard(self) -> None:
+        self._mark, self._backward_passes = None, 0
+
+    def retire(self, successor: Updater | None) -> None:
+        if successor is None:  # it goes on alone
+            self._kernel.module.set_learning_rate(self._rate())
+        super().retire(successor)
 
     def shards(self) -> Iterator[Shard]:
         kernel = self._kernel
@@ -124,11 +184,8 @@ class FusedKernel(Updater):
             yield Shard(table, offset, dict(zip(self.spec.state, columns, strict=False)))
 
     def steps(self) -> dict[Table, int]:
-        return dict.fromkeys(self.tables, internals.kernel_step(self._kernel.module))
+        return dict.fromkeys(self.tables, self._step)
 
     def set_steps(self, steps: dict[Table, int]) -> None:
-        counts = {*(self.steps() | steps).values()}
-        if len(counts) > 1:
-            names = listing(table.name for table in self.tables)
-            warn(f"{names} share a kernel, so they all go on from step {max(counts)}")
-        internals.set_kernel_step(self._kernel.module, max(counts))
+        """A kernel has one count, so its tables all go on from the highest."""
+        self._step = max((self.steps() | steps).values())

@@ -1,4 +1,4 @@
-"""Every private name of TorchRec, FBGEMM and torch's `ShardedTensor` that we rely on.
+"""Every private name of TorchRec and FBGEMM that we rely on.
 
 `tests/tables/test_internals.py` says which of them an upgrade has moved.
 """
@@ -6,16 +6,16 @@
 from __future__ import annotations
 
 import copy
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from tzopt.model.wrappers import innermost, is_a
+from tzopt.model.wrappers import is_a
 from tzopt.tables.table import Attachment, Kernel, Table
+from tzopt.torch_internals import direct_children, direct_parameters
 
 _ATTACHMENT = "tzopt_attachment"
 SHARDED_EVICT = "_evict"
@@ -23,7 +23,7 @@ INSIDE_MANAGER = "_embedding_module."
 
 
 def manages_collisions(module: nn.Module) -> bool:
-    return "_managed_collision_collection" in module._modules
+    return "_managed_collision_collection" in direct_children(module)
 
 
 def collisions_of(manager: nn.Module) -> nn.Module:
@@ -46,12 +46,6 @@ def fused_params_by_module_type(model: nn.Module) -> dict[str, Mapping[str, Any]
     }
 
 
-def pipeline_runs(pipeline: Any, model: nn.Module) -> bool:
-    """Whether it takes the output of `model`, through any wrappers, for the loss."""
-    called = getattr(pipeline, "_model_fwd", pipeline._model)
-    return isinstance(called, nn.Module) and innermost(called) is innermost(model)
-
-
 def steps_in_backward(parameter: nn.Parameter) -> bool:
     """Whether `apply_optimizer_in_backward` has given it an optimizer."""
     return bool(getattr(parameter, "_in_backward_optimizers", None))
@@ -59,9 +53,9 @@ def steps_in_backward(parameter: nn.Parameter) -> bool:
 
 def remove_tags(module: nn.Module) -> None:
     """All that `attach` has left on it."""
-    for parameter in module._parameters.values():
+    for parameter in direct_parameters(module).values():
         arguments = getattr(parameter, "_optimizer_kwargs", [None])[0]
-        if isinstance(arguments, _KernelArguments):
+        if parameter is not None and isinstance(arguments, _KernelArguments):
             untag(parameter)
     for config in vars(module).get(_configs_name(module), ()):
         if not is_a(module, "ShardedModule"):  # a later build needs those of a sharded one
@@ -153,47 +147,10 @@ def mark_gradient(shard: nn.Parameter, mark: Tensor) -> None:
     shard.grad = mark
 
 
-def version_of(tensor: Tensor) -> int:
-    """It rises with each write to the tensor or to a view of it, but for one through `.data`."""
-    return tensor._version
-
-
-def kernel_step(kernel: Any) -> int:
-    return int(kernel.iter)
-
-
 def set_kernel_step(kernel: Any, step: int) -> None:
     kernel.set_optimizer_step(step)
     kernel.iter_cpu.fill_(step)  # the copy that kernels use, which that leaves alone
 
 
-def sharded_tensor(
-    local: Mapping[Any, Tensor], pieces: Sequence[tuple[Any, Any, int]], ranks: ProcessGroup | None
-) -> Tensor:
-    """This rank's pieces as one tensor that torch.distributed.checkpoint can reshard.
-
-    `pieces` has the offset, size and rank of each, as a `Piece` does.
-    """
-    from torch.distributed._shard import sharded_tensor as api
-
-    sample = next(iter(local.values()))
-    places = {
-        offset: api.ShardMetadata(list(offset), list(size), f"rank:{rank}/{sample.device}")
-        for offset, size, rank in pieces
-    }
-    size = [max(at[dim] + size[dim] for at, size, _ in pieces) for dim in range(sample.dim())]
-    metadata = api.ShardedTensorMetadata(
-        list(places.values()), torch.Size(size), api.TensorProperties(dtype=sample.dtype)
-    )
-    shards = [api.Shard(tensor, places[offset]) for offset, tensor in local.items()]
-    return api.ShardedTensor._init_from_local_shards_and_global_metadata(
-        shards, metadata, process_group=ranks
-    )
-
-
-def local_pieces(value: Any) -> dict[tuple[int, ...], Tensor] | None:
-    """This rank's pieces of a `ShardedTensor`; None for any other value."""
-    api = sys.modules.get("torch.distributed._shard.sharded_tensor")
-    if api is None or not isinstance(value, api.ShardedTensor):
-        return None
-    return {tuple(shard.metadata.shard_offsets): shard.tensor for shard in value.local_shards()}
+def is_weighted(sharded: Any) -> bool:
+    return bool(getattr(sharded, "_is_weighted", False))  # a collection of sequences has no such

@@ -20,6 +20,10 @@ class RowGradient(NamedTuple):
     ids: Tensor
     values: Tensor
 
+    @property
+    def ingredients(self) -> list[Tensor]:
+        return [self.values]
+
     def summed(self) -> RowGradient:
         return self
 
@@ -37,6 +41,10 @@ class RowTerms(NamedTuple):
     source: Tensor
     picks: Tensor
     weights: Tensor | None
+
+    @property
+    def ingredients(self) -> list[Tensor]:
+        return [self.source] if self.weights is None else [self.source, self.weights]
 
     def summed(self) -> RowGradient:
         return self._sum(self.ids, self.starts, slice(None))

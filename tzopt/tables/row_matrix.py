@@ -15,7 +15,7 @@ from tzopt.algorithms.rounding import first_counter, round_at_random
 from tzopt.catalog.optimizer import Settings
 from tzopt.catalog.sparse import is_row_state
 from tzopt.model.batches import wide_dtype
-from tzopt.model.shards import is_half
+from tzopt.model.tensors import is_half
 from tzopt.resolve.rule import Rule
 from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, mean_over_ranks, sum_by_row
 from tzopt.tables.row_storage import RowStorage, scatter, with_width

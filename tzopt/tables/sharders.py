@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from tzopt.catalog.choices import UpdateMode
 from tzopt.diagnostics import Report, listing
-from tzopt.plan.plan import Assignment
+from tzopt.plan.assignment import Assignment
 from tzopt.tables import fused, internals
 from tzopt.tables.table import Table
 
@@ -44,4 +45,4 @@ def _is_lost(key: str, value: Any, assignment: Assignment) -> bool:
     ours = rule.settings | {"learning_rate": rule.lr}
     if key in ours:
         return bool(ours[key] != getattr(value, "name", value))
-    return assignment.update == "AT_STEP" and bool(value)  # else it does reach the kernel
+    return assignment.update is UpdateMode.AT_STEP and bool(value)  # else it does reach the kernel

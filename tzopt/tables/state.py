@@ -3,86 +3,74 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from tzopt.catalog.sparse import is_row_state
-from tzopt.stateful import Entry, Snapshot, Stateful
-from tzopt.tables import internals
+from tzopt.diagnostics import listing
+from tzopt.model.copying import Copy, fill, fits
+from tzopt.snapshot import Entry, Snapshot
 from tzopt.tables.table import Offset, Piece, Shard, Table
 from tzopt.tables.updater import Updater
+from tzopt.torch_internals import sharded_tensor
 
 
-class TableState(Stateful):
-    def __init__(self, updaters: Sequence[Updater]) -> None:
-        self._updaters = updaters
-
-    def entries(self, flat_rows: bool = False) -> dict[Table, Entry]:
-        """Views of the state of each table that has a shard here.
-
-        With `flat_rows`, row statistics are as TorchRec has them: one column after the other.
-        """
-        entries: dict[Table, Entry] = {}
-        for table, shards in _shards_by_table(self._updaters).items():
-            entries[table] = {
-                name: (_flat if flat_rows and is_row_state(name) else _assemble)(
-                    table, name, shards
-                )
-                for name in shards[0].state
-            }
-        for updater in self._counting():
+def entries_of(updaters: Sequence[Updater]) -> dict[Table, Entry]:
+    """Views of the state of each table that has a shard on this rank."""
+    entries: dict[Table, Entry] = {
+        table: {key: _assemble(table, key, shards) for key in shards[0].state}
+        for table, shards in _shards_by_table(updaters).items()
+    }
+    for updater in updaters:
+        if updater.spec.counts_steps:
             for table, step in updater.steps().items():
                 entries[table]["step"] = step
-        return entries
-
-    def save(self, snapshot: Snapshot) -> None:
-        for updater in self._updaters:
-            updater.settle()
-        snapshot.entries |= {t.facts.parameter: e for t, e in self.entries().items() if e}
-
-    def check(self, snapshot: Snapshot) -> list[str]:
-        misfits = [name for name, _, source in self._copies(snapshot) if source is None]
-        for updater in self._counting():
-            steps = _saved_steps(updater, snapshot)
-            misfits += [f"{t.facts.parameter}.step" for t, step in steps.items() if step is None]
-        return misfits
-
-    def load(self, snapshot: Snapshot) -> None:
-        for _, target, source in self._copies(snapshot):
-            if source is not None:
-                target.copy_(source)
-        for updater in self._counting():
-            updater.set_steps(_saved_steps(updater, snapshot))
-        for updater in self._updaters:
-            updater.has_stale_state = False
-
-    def reset(self, names: Collection[str]) -> None:
-        for updater in self._updaters:
-            if tables := [table for table in updater.tables if table.facts.parameter in names]:
-                updater.reset(tables)
-
-    def _counting(self) -> list[Updater]:
-        return [updater for updater in self._updaters if updater.spec.counts_steps]
-
-    def _copies(self, snapshot: Snapshot) -> Iterator[tuple[str, Tensor, Tensor | None]]:
-        """The name of each live tensor, the tensor, and its part of what was saved."""
-        for table, offset, state in (s for updater in self._updaters for s in updater.shards()):
-            if (parameter := table.facts.parameter) not in snapshot.fresh:
-                saved = snapshot.entries.get(parameter, {})
-                for name, target in state.items():
-                    source = _cut(saved.get(name), _place(table, name, offset), target)
-                    yield f"{parameter}.{name}", target, source
+    return entries
 
 
-def _saved_steps(updater: Updater, snapshot: Snapshot) -> dict[Table, Any]:
-    kept = (table for table in updater.tables if table.facts.parameter not in snapshot.fresh)
-    return {table: snapshot.entries.get(table.facts.parameter, {}).get("step") for table in kept}
+def find_missing(updaters: Sequence[Updater], snapshot: Snapshot) -> list[str]:
+    missing = []
+    for table, entry in entries_of(updaters).items():
+        if (name := table.facts.parameter) in snapshot.fresh:
+            continue
+        saved = snapshot.entries.get(name, {})
+        for key, live in entry.items():
+            is_torchrecs = key in saved and key != "step" and len(saved[key].shape) == 1
+            if key == "step" or is_torchrecs:  # an import has checked those
+                is_there = key in saved
+            else:
+                is_there = fits(saved.get(key), live, name in snapshot.grown)
+            missing += [] if is_there else [f"{name}.{key}"]
+    return missing
 
 
-def _shards_by_table(updaters: Sequence[Updater]) -> dict[Table, list[Shard]]:
+def load(updaters: Sequence[Updater], tables: Sequence[Table], snapshot: Snapshot) -> None:
+    """`tables` are all that train, in the same order on every rank: some copies are collective."""
+    saved = {t: snapshot.entries.get(t.facts.parameter, {}) for t in tables}
+    for updater in updaters:
+        updater.has_stale_state = False
+        taken = [table for table in updater.tables if saved.get(table)]
+        whole = [table for table in taken if table.facts.parameter not in snapshot.grown]
+        if afresh := [table for table in updater.tables if table not in whole]:
+            updater.reset(afresh)
+        if taken and updater.spec.counts_steps:
+            steps = {table: int(saved[table]["step"]) for table in taken}
+            updater.set_steps(steps)
+            if len(set(steps.values())) > len(set(updater.steps().values())):
+                names = listing(table.name for table in taken)
+                snapshot.notes.append(f"with one step count for {names}, which share a kernel")
+
+    copies: list[Copy] = []
+    shards = _shards_by_table(updaters)
+    for table, entry in saved.items():
+        for key in sorted(entry.keys() - {"step"}):
+            view = _as_torchrec_has_it if len(entry[key].shape) == 1 else _assemble
+            copies.append((entry[key], view(table, key, shards[table]) if shards[table] else None))
+    fill(copies)
+
+
+def _shards_by_table(updaters: Sequence[Updater]) -> defaultdict[Table, list[Shard]]:
     found = defaultdict(list)
     for updater in updaters:
         for shard in updater.shards():
@@ -90,44 +78,33 @@ def _shards_by_table(updaters: Sequence[Updater]) -> dict[Table, list[Shard]]:
     return found
 
 
-def _place(table: Table, name: str, offset: Offset) -> Offset:
+def _place(table: Table, key: str, offset: Offset) -> Offset:
     """Where a shard's state lies in the whole. Row statistics have a column for each shard."""
-    if not is_row_state(name) or not table.pieces:
+    if not is_row_state(key) or not table.pieces:
         return offset
     return offset[0], sorted({piece.offset[1] for piece in table.pieces}).index(offset[1])
 
 
-def _assemble(table: Table, name: str, shards: list[Shard]) -> Tensor:
+def _assemble(table: Table, key: str, shards: list[Shard]) -> Tensor:
     if len(table.pieces) <= 1:
-        return shards[0].state[name]
-    is_row = is_row_state(name)
+        return shards[0].state[key]
     pieces = [
-        Piece(_place(table, name, offset), (rows, 1 if is_row else dim), rank)
+        Piece(_place(table, key, offset), (rows, 1 if is_row_state(key) else dim), rank)
         for offset, (rows, dim), rank in table.pieces
     ]
-    local = {_place(table, name, shard.offset): shard.state[name] for shard in shards}
-    return internals.sharded_tensor(local, pieces, table.ranks)
+    local = {_place(table, key, shard.offset): shard.state[key] for shard in shards}
+    return sharded_tensor(local, pieces, table.ranks)
 
 
-def _flat(table: Table, name: str, shards: list[Shard]) -> Tensor:
+def _as_torchrec_has_it(table: Table, key: str, shards: list[Shard]) -> Tensor:
+    """Row statistics as one vector: those of one column shard after those of another."""
     if len(table.pieces) <= 1:
-        return shards[0].state[name][:, 0]
+        return shards[0].state[key][:, 0]
 
     def start(offset: Offset) -> tuple[int]:
-        row, column = _place(table, name, offset)
+        row, column = _place(table, key, offset)
         return (column * table.facts.shape[0] + row,)
 
     pieces = [(start(offset), size[:1], rank) for offset, size, rank in table.pieces]
-    local = {start(shard.offset): shard.state[name][:, 0] for shard in shards}
-    return internals.sharded_tensor(local, pieces, table.ranks)
-
-
-def _cut(saved: Any, offset: Offset, target: Tensor) -> Tensor | None:
-    """The part of a saved tensor that belongs in `target`, if it is all there."""
-    if (pieces := internals.local_pieces(saved)) is not None:
-        part = pieces.get(offset)
-    elif isinstance(saved, torch.Tensor) and saved.dim() == 2:
-        part = saved[offset[0] :, offset[1] :][: target.shape[0], : target.shape[1]]
-    else:
-        return None
-    return part if part is not None and part.shape == target.shape else None
+    local = {start(shard.offset): shard.state[key][:, 0] for shard in shards}
+    return sharded_tensor(local, pieces, table.ranks)

@@ -10,8 +10,9 @@ from torch.distributed import ProcessGroup
 from torch.utils.hooks import RemovableHandle
 
 from tzopt.catalog.optimizer import Settings
+from tzopt.model.hooks import Hook
 from tzopt.resolve.rule import Rule
-from tzopt.tables.hooks import RETIRE, Hook
+from tzopt.tables.detach import RETIRE
 from tzopt.tables.table import Shard, Table
 
 
@@ -52,7 +53,7 @@ class Updater:
             retire(self)
         return retire is not None
 
-    def _retire(self, successor: Updater | None) -> None:
+    def retire(self, successor: Updater | None) -> None:
         if successor is None:
             self.zero_grad()
         if successor is not self:
@@ -60,10 +61,10 @@ class Updater:
             for hook in self._hooks:
                 hook.remove()
 
-    def _own(self, module: nn.Module, hook: RemovableHandle) -> None:
+    def _keep_hook(self, module: nn.Module, hook: RemovableHandle) -> None:
         """Keep a hook on `module`, until a later build takes over."""
         self._take_over(module)
-        vars(module)[RETIRE] = Hook(self._retire)
+        vars(module)[RETIRE] = Hook(self.retire)
         self._hooks.append(hook)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,6 +86,10 @@ class Updater:
 
     def gradients(self) -> list[Tensor]:
         """The summed row gradients of the next update, to be changed in place."""
+        return []
+
+    def witnesses(self) -> list[Tensor]:
+        """Tensors that are finite if the gradients are, and cost no summing by row."""
         return []
 
     def average_over(self, ranks: ProcessGroup) -> None:

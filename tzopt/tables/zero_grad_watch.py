@@ -6,6 +6,7 @@ import torch
 
 from tzopt.tables import internals
 from tzopt.tables.table import Table
+from tzopt.torch_internals import version_of
 
 
 class ZeroGradWatch:
@@ -24,7 +25,7 @@ class ZeroGradWatch:
         self._values.fill_(-0.0)  # each time, since a host's NaN norm may have spoilt them
         for table, mark in zip(self._tables, self._values, strict=True):
             internals.mark_gradient(table.parameter, mark)
-        self._version = internals.version_of(self._values)
+        self._version = version_of(self._values)
 
     def clear(self) -> None:
         for table in self._tables:
@@ -34,7 +35,7 @@ class ZeroGradWatch:
         """The tables whose gradient was dropped since `set`."""
         overwritten = [False] * len(self._tables)
         # Off the CPU a look would wait, so there we look only if something has written to them.
-        if self._values.is_cpu or internals.version_of(self._values) != self._version:
+        if self._values.is_cpu or version_of(self._values) != self._version:
             overwritten = (self._values.view(torch.int32) == 0).tolist()
         pairs = zip(self._tables, overwritten, strict=True)
         return [table for table, is_zero in pairs if is_zero or table.parameter.grad is None]

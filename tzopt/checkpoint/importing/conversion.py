@@ -1,0 +1,87 @@
+"""Another optimizer's state for one parameter, under our keys, or why it does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tzopt.catalog.optimizer import Shape
+from tzopt.catalog.sparse import SparseSpec, is_row_state
+from tzopt.checkpoint.fit import other_column_shards
+from tzopt.model.copying import fits
+from tzopt.model.tensors import is_dtensor
+from tzopt.resolve.rule import Rule
+from tzopt.snapshot import Entry
+
+_COUNTS = ("step", "iter")
+_BOOKKEEPING = (*_COUNTS, "RMS")  # which transformers' Adafactor computes anew at each step
+
+
+class Unconvertible(Exception):
+    """Its text is the reason."""
+
+
+def step_of(state: Entry) -> int | None:
+    counts = (value for key, value in state.items() if str(key).rpartition(".")[2] in _COUNTS)
+    return next((int(count) for count in counts if not getattr(count, "shape", None)), None)
+
+
+def for_dense(rule: Rule, state: Entry, parameter: Any, sketch: Entry | None) -> Entry:
+    """`sketch` is the form of a plugin's state, which is taken as it is."""
+    whole = tuple(parameter.shape)
+    if sketch is None:
+        shapes = rule.dense_spec.state(rule.settings, whole)
+        state = {key: value for key, value in state.items() if key not in _BOOKKEEPING}
+        _check_keys(rule, list(state), state.keys() == shapes.keys(), shapes)
+    else:
+        # A scalar may stand for a constant, as for Prodigy's first weights where those are zeros.
+        tensors = (key for key, value in state.items() if getattr(value, "shape", None))
+        shapes = {key: whole for key in tensors if fits(sketch.get(key), parameter)}
+        needed = {key for key, value in sketch.items() if value is not None}
+        _check_keys(rule, list(state), state.keys() >= needed, sketch)
+    for key, shape in shapes.items():
+        _check_shape(key, state[key], [shape])
+        if is_dtensor(state[key]) and shape == whole and not fits(state[key], parameter):
+            raise Unconvertible(
+                "sharded in another way: save it, and use `tzopt.import_checkpoint`"
+            )
+    return state
+
+
+def for_table(rule: Rule, shape: Shape, state: Entry, column_shards: int) -> Entry:
+    spec, (rows, dim) = rule.sparse_spec, shape
+    # TorchRec puts the table's name before each key.
+    state = {key.rpartition(".")[2]: value for key, value in state.items()}
+    theirs = [key for key in state if key not in _BOOKKEEPING]
+    ours = {_our_key(spec, key): state[key] for key in theirs}
+    is_alike = len(ours) == len(theirs) and ours.keys() == {*spec.state}
+    _check_keys(rule, theirs, is_alike, dict.fromkeys(spec.state))
+    for key, value in ours.items():
+        by_row: list[Shape] = [(rows * column_shards,), (rows, column_shards)]
+        saved_shards = value.shape[0] / rows if len(value.shape) == 1 else column_shards
+        if is_row_state(key) and saved_shards != column_shards and saved_shards % 1 == 0:
+            raise Unconvertible(other_column_shards(int(saved_shards), column_shards))
+        _check_shape(key, value, by_row if is_row_state(key) else [(rows, dim)])
+    return ours
+
+
+def _our_key(spec: SparseSpec, key: str) -> str:
+    if spec.fused_on:
+        key = dict(zip(("momentum1", "momentum2"), spec.state, strict=False)).get(key, key)
+    by_row = f"row_{key}_by_column_shard"
+    return by_row if by_row in spec.state else key
+
+
+def _check_keys(rule: Rule, theirs: list[str], is_alike: bool, ours: Mapping[str, Any]) -> None:
+    if is_alike:
+        return
+    name = rule.custom_type or rule.optimizer
+    reason = f"has the state {sorted(theirs)}, but {name} keeps {sorted(ours)}"
+    if rule.side == "sparse" and not any(key.startswith("momentum") for key in theirs):
+        reason += " (by hand, TorchRec leaves a data-parallel table to the dense optimizer)"
+    raise Unconvertible(reason)
+
+
+def _check_shape(key: str, value: Any, allowed: list[Shape]) -> None:
+    if (shape := tuple(getattr(value, "shape", ()))) not in allowed:
+        raise Unconvertible(f"its `{key}` has the shape {list(shape)}, and not {list(allowed[-1])}")

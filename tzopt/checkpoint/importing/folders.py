@@ -1,0 +1,45 @@
+"""What a folder from another trainer holds: optimizers, and TorchEasyRec's averages and epoch."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from tzopt.checkpoint.storage import reader
+from tzopt.checkpoint.storage.folder import local_folder
+from tzopt.model.copying import materialised
+
+
+def optimizers_in(tree: reader.Tree) -> list[reader.Tree]:
+    states = reader.with_small_values(list(_optimizers_in(tree)))
+    # A plugin may keep tensors in its groups.
+    states = [s | {"param_groups": materialised(s.get("param_groups", []))} for s in states]
+    return states or [{"state": {}}]  # plain SGD's leaves no trace
+
+
+def _optimizers_in(tree: Any) -> Iterator[reader.Tree]:
+    """Whatever has the form of an optimizer's state dict."""
+    if isinstance(tree, dict):
+        state = tree.get("state")
+        has_entries = isinstance(state, dict) and all(
+            isinstance(entry, dict) and not {"state", "param_groups"} & entry.keys()
+            for entry in state.values()
+        )
+        if has_entries or "param_groups" in tree:
+            yield tree
+            return
+    if isinstance(tree, dict | list):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from _optimizers_in(branch)
+
+
+def averages_in(tree: reader.Tree) -> dict[str, Any]:
+    averages = reader.with_small_values(tree.get("dense_ema", {}))
+    return averages if averages.get("__n_averaged__") else {}
+
+
+def epoch_in(path: str | os.PathLike[str]) -> int:
+    file = local_folder(path) / "dataloader_state.json"
+    return int(json.loads(file.read_bytes()).get("__epochs_completed__", 0)) if file.exists() else 0

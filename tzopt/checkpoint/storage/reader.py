@@ -1,0 +1,231 @@
+"""A torch.distributed.checkpoint on disk, held open, checked, and read into live tensors."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.futures import Future
+
+from tzopt.checkpoint.storage import index
+from tzopt.checkpoint.storage.folder import local_folder
+from tzopt.distributed.failure import fail_on_all_ranks
+from tzopt.distributed.ranks import from_every_rank, own_rank, rank_count
+from tzopt.model.copying import Copy, RemoteTensor
+from tzopt.snapshot import CheckpointError
+
+Tree = dict[str, Any]
+"""What was saved, nested as it was, with a `Stored` for each value."""
+
+_MOST_OPEN_FILES = 256  # well within the usual limit of 1024
+_BLOCK_BYTES = 2**20
+_TORCHEASYREC_FOLDERS = ("model", "optimizer", "dense_ema")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A value that is still on the disk."""
+
+    folder: _Folder
+    key: str
+
+
+@dataclass(frozen=True)
+class StoredTensor(Stored, RemoteTensor):
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @classmethod
+    def copy_all(cls, copies: Sequence[Copy]) -> None:
+        _read({stored: target for stored, target in copies if target is not None})
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[Tree]:
+    """On every rank. A save into the folder meanwhile does not change what is read."""
+    with ExitStack() as files:
+        with fail_on_all_ranks(f"{os.fspath(path)} cannot be read"):
+            places = _folders_of(local_folder(path))
+            folders = {name: _Folder(place, files) for name, place in places.items()}
+            trees = {name: folder.tree() for name, folder in folders.items()}
+        if len(set(from_every_rank(tuple(f.identity for f in folders.values())))) > 1:
+            raise CheckpointError(
+                f"the ranks see different checkpoints in {os.fspath(path)}: either they do not "
+                "share that folder, or another job has just saved into it"
+            )
+        yield trees.get("", trees)
+
+
+def verify(tree: Any) -> None:
+    """On every rank, each of which holds its share of these values against their checksums."""
+    keys = {(stored.folder, stored.key) for stored in _leaves(tree)}
+    items = [
+        (folder, item)
+        for folder in sorted({folder for folder, _ in keys}, key=lambda folder: folder.path.name)
+        for item in folder.index.checksums
+        if (folder, item.fqn) in keys
+    ]
+    items.sort(key=lambda pair: pair[0].place_of(pair[1]).length)
+    with fail_on_all_ranks("the checkpoint cannot be read"):
+        for folder, item in items[own_rank() :: rank_count()]:
+            folder.verify(item)
+
+
+def with_small_values(tree: Any) -> Any:
+    """The same, with all read but the tensors that have a dimension."""
+    values: dict[Stored, Any] = {}
+    for stored in _leaves(tree):
+        if not isinstance(stored, StoredTensor):
+            values[stored] = None
+        elif not stored.shape:
+            values[stored] = torch.empty((), dtype=stored.dtype)
+    _read(values)
+    return _replace_leaves(tree, values)
+
+
+def _read(values: dict[Stored, Any]) -> None:
+    for folder in dict.fromkeys(stored.folder for stored in values):
+        inside = [stored for stored in values if stored.folder is folder]
+        loaded = folder.load({stored.key: values[stored] for stored in inside})
+        values |= {stored: loaded[stored.key] for stored in inside}
+
+
+def _leaves(tree: Any) -> Iterator[Stored]:
+    if isinstance(tree, Stored):
+        yield tree
+    elif isinstance(tree, dict | list):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            yield from _leaves(branch)
+
+
+def _replace_leaves(tree: Any, values: dict[Stored, Any]) -> Any:
+    if isinstance(tree, dict):
+        return {key: _replace_leaves(branch, values) for key, branch in tree.items()}
+    if isinstance(tree, list):
+        return [_replace_leaves(branch, values) for branch in tree]
+    return values.get(tree, tree) if isinstance(tree, Stored) else tree
+
+
+def _folders_of(path: Path) -> dict[str, Path]:
+    """By their names in the tree. TorchEasyRec saves the parts of a checkpoint apart."""
+    if (path / index.NAME).is_file():
+        return {"": path}
+    if (path / "dynamicemb").exists():
+        raise CheckpointError(f"{path} has dynamic embeddings, which tzopt does not train")
+    if (path / "model" / index.NAME).is_file():
+        return {name: path / name for name in _TORCHEASYREC_FOLDERS if (path / name).is_dir()}
+    inner = [*path.glob(f"*/{index.NAME}"), *(p.parent for p in path.glob(f"*/model/{index.NAME}"))]
+    newest = max(inner, key=lambda found: found.stat().st_mtime).parent if inner else None
+    hint = f": name one of those inside it, such as {newest}" if newest else ""
+    if path.is_file():
+        hint = ": read a file with `torch.load`, and see `optimizer.import_state`"
+    raise CheckpointError(f"there is no checkpoint in {path}{hint}")
+
+
+class _Folder(FileSystem):
+    """An open file outlives its name, so a save cannot take it away."""
+
+    def __init__(self, path: Path, files: ExitStack) -> None:
+        self.path, data = path, (path / index.NAME).read_bytes()
+        self.identity = zlib.adler32(data)
+        try:
+            self.index = index.Index.from_bytes(data)
+        except Exception as error:  # a damaged pickle may raise anything
+            raise self._damaged(f"its index cannot be read, as {error}") from error
+        ends: dict[str, int] = {}
+        for place in self.index.metadata.storage_data.values():
+            end = place.offset + place.length
+            ends[place.relative_path] = max(end, ends.get(place.relative_path, 0))
+        try:
+            self._open = self._open_files(ends, files)
+        except FileNotFoundError as error:
+            if (path / index.NAME).read_bytes() != data:
+                raise CheckpointError(
+                    f"another job has just saved into {path}: try again"
+                ) from None
+            raise self._damaged(f"{error.filename} is missing") from None
+
+    def _open_files(self, ends: dict[str, int], files: ExitStack) -> dict[Path, IO[bytes]]:
+        for name, end in ends.items():
+            if (self.path / name).stat().st_size < end:
+                raise self._damaged(f"{name} is cut short")
+        held = [self.path / name for name in ends][:_MOST_OPEN_FILES]
+        return {file: files.enter_context(file.open("rb")) for file in held}
+
+    def create_stream(self, path: Any, mode: str) -> AbstractContextManager[Any]:  # type: ignore[override]
+        return nullcontext(self._open[path]) if path in self._open else open(path, mode)
+
+    def tree(self) -> Tree:
+        tree: Tree = {}
+        paths = self.index.metadata.planner_data or {}
+        for key, item in self.index.metadata.state_dict_metadata.items():
+            stored = Stored(self, key)
+            if isinstance(item, dcp.TensorStorageMetadata):
+                stored = StoredTensor(self, key, item.size, item.properties.dtype)
+            _put(tree, paths.get(key, (key,)), stored)
+        return tree
+
+    def place_of(self, item: MetadataIndex) -> Any:
+        return self.index.metadata.storage_data[item]
+
+    def verify(self, item: MetadataIndex) -> None:
+        place, checksum = self.place_of(item), 0
+        with self.create_stream(self.path / place.relative_path, "rb") as file:
+            file.seek(place.offset)
+            for left in range(place.length, 0, -_BLOCK_BYTES):
+                checksum = zlib.crc32(file.read(min(left, _BLOCK_BYTES)), checksum)
+        if checksum != self.index.checksums[item]:
+            raise self._damaged(f"`{item.fqn}` in {place.relative_path} does not have its checksum")
+
+    def load(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Each rank reads for itself, so that we decide how a failure reaches the others."""
+        # Told that a tensor was saved at its new size, torch fills the rows that it finds.
+        items = {key: self.index.metadata.state_dict_metadata[key] for key in values}
+        for key, item in items.items():
+            if isinstance(item, dcp.TensorStorageMetadata):
+                items[key] = replace(item, size=values[key].size())
+        reader = _Reader(self, replace(self.index.metadata, state_dict_metadata=items))
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        dcp.load(values, storage_reader=reader, planner=planner, no_dist=True)
+        return values
+
+    def _damaged(self, how: str) -> CheckpointError:
+        return CheckpointError(
+            f"the checkpoint in {self.path} is damaged: {how}. Use an earlier one, or another copy"
+        )
+
+
+class _Reader(dcp.FileSystemReader):
+    def __init__(self, folder: _Folder, metadata: dcp.Metadata) -> None:
+        super().__init__(folder.path)
+        self.fs, self._metadata = folder, metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._metadata
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        for item in plan.items:  # one by one, or torch keeps each while it reads the next
+            super().read_data(replace(plan, items=[item]), planner)
+        return super().read_data(replace(plan, items=[]), planner)
+
+
+def _put(tree: Any, path: Iterable[str | int], value: Any) -> None:
+    """A number in the path is a place in a list."""
+    step, *rest = path
+    if isinstance(step, int):
+        tree += [None] * (step + 1 - len(tree))
+    if not rest:
+        tree[step] = value
+        return
+    if (tree[step] if isinstance(step, int) else tree.get(step)) is None:
+        tree[step] = [] if isinstance(rest[0], int) else {}
+    _put(tree[step], rest, value)

@@ -1,0 +1,1 @@
+"""The optimizers of dense parameters: instances, their precision, kernels and state."""

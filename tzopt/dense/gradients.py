@@ -1,0 +1,94 @@
+"""What is done to dense gradients before an optimizer sees them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tzopt.model.batches import Flat, batches, copy_all, shards, upload, wide_copies, wide_dtype
+from tzopt.model.tensors import is_half, local
+
+
+class Correction(NamedTuple):
+    """Unscaling, averaging and clipping, in one pass."""
+
+    factor: float | Tensor = 1.0
+    limit: float | None = None
+    factors: Mapping[Tensor, Tensor] | None = None
+    """One for each parameter, in place of `factor`."""
+
+    def apply(self, gradients: Mapping[Tensor, Tensor]) -> None:
+        """In place. They are by parameter."""
+        if self.factors is None:
+            self.apply_to_all(gradients.values())
+        else:
+            _multiply_each(gradients, self.factors)
+
+    def apply_to_all(self, gradients: Iterable[Tensor]) -> None:
+        if not isinstance(self.factor, Tensor) and self.factor == 1 and self.limit is None:
+            return
+        for batch in batches(shards(gradients), math.inf):
+            if isinstance(self.factor, Tensor):
+                _multiply(batch, self.factor.to(batch[0].device, wide_dtype(batch[0])))
+            elif self.factor != 1:
+                torch._foreach_mul_(batch, self.factor)
+            if self.limit is not None:
+                torch._foreach_clamp_min_(batch, -self.limit)
+                torch._foreach_clamp_max_(batch, self.limit)
+
+
+def _multiply(gradients: list[Tensor], factor: Tensor) -> None:
+    """A GPU takes a list one by one unless the factor has its dtype, which would round it."""
+    if not is_half(gradients[0]):
+        return torch._foreach_mul_(gradients, factor)
+    for batch in batches(
+        gradient._values() if gradient.is_sparse else gradient for gradient in gradients
+    ):
+        wide = wide_copies(batch)
+        torch._foreach_mul_(wide, factor)
+        copy_all(batch, wide)
+    return None
+
+
+def _multiply_each(gradients: Mapping[Tensor, Tensor], factors: Mapping[Tensor, Tensor]) -> None:
+    """Both are by parameter. A GPU would take a list of single factors one by one."""
+    values = {p: g._values() if g.is_sparse else local(g) for p, g in gradients.items()}
+    by_values = {values[parameter]: factors[parameter] for parameter in gradients}
+    for batch in batches(by_values):
+        own = torch.stack([by_values[tensor] for tensor in batch])
+        if len(batch) == 1 or own.is_cpu:
+            torch._foreach_mul_(batch, own.unbind())
+            continue
+        flat = Flat(batch, wide_dtype(batch[0]))
+        sizes = upload([tensor.numel() for tensor in batch], own.device)
+        flat.values.mul_(own.repeat_interleave(sizes, output_size=len(flat.values)))
+        copy_all(batch, flat.views)
+
+
+def hand_over(gradients: Mapping[Tensor, Tensor]) -> None:
+    """Put them where an optimizer looks for them, in their parameters' dtype."""
+    for batch in batches(gradients):
+        sums = [gradients[parameter] for parameter in batch]
+        if is_half(batch[0]) and not any(total.is_sparse for total in sums):
+            wide, sums = sums, [torch.empty_like(parameter) for parameter in batch]
+            copy_all(sums, wide)
+        for parameter, total in zip(batch, sums, strict=True):
+            parameter.grad = total.to(parameter.dtype)
+
+
+def in_fp32(
+    gradients: Mapping[Tensor, Tensor], correction: Correction | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Those of half-precision weights are corrected only now, since unscaling would lose them."""
+    for batch in batches(gradients):
+        wide = [gradients[parameter].to_dense() for parameter in batch]
+        if any(gradients[parameter] is parameter.grad for parameter in batch):
+            wide = wide_copies(wide, like=batch)
+        by_parameter = dict(zip(batch, wide, strict=True))
+        if correction:
+            correction.apply(by_parameter)
+        yield from by_parameter.items()

@@ -1,0 +1,216 @@
+"""One torch optimizer, with its groups and its state."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tzopt.algorithms.compiled import CompileError, try_compiler
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer
+from tzopt.catalog.optimizer import Settings
+from tzopt.dense.kernels import choose_kernel, facts_of, step_safely
+from tzopt.dense.stand_ins import move_state, standing_in
+from tzopt.diagnostics import Report, config_error, listing
+from tzopt.groups import LiveGroup
+from tzopt.model.copying import placed_like
+from tzopt.model.param_groups import NOT_OPTIONS, ParamGroup, options_of
+from tzopt.model.tensors import dtype_named, map_tensors
+from tzopt.plugins.optimizers import construct, dense_class
+from tzopt.plugins.trials import ClosureUse
+from tzopt.resolve.recipe import Recipe
+from tzopt.resolve.rule import Rule
+from tzopt.snapshot import Entry
+
+_COUNTS = ("step", "mu_product")
+
+
+class DenseInstance:
+    """Its state exists before the first step, since hosts and checkpoints need it by then."""
+
+    optimizer: torch.optim.Optimizer
+    closure_use: ClosureUse | None = None
+    steps_in_batches = True
+    """Whether it may be shown a few of its parameters at a time."""
+
+    def __init__(self, base: Rule, recipe: Recipe) -> None:
+        """Its class is constructed with the settings of `base`, in the first `train`."""
+        self.base, self.spec, self._recipe = base, base.dense_spec, recipe
+        self._cls, self._arguments = dense_class(base), arguments_of(base)
+        self.groups: list[LiveGroup] = []
+        self.names: Mapping[Tensor, str] = {}
+        self.owned: list[Tensor] = []
+        """The parameters whose state is on this rank."""
+        self.is_shared_out = self._is_uniform = self.starts_lazily = False
+        self.placeholders: dict[Tensor, Entry] = {}
+        """Zeros in the form of state that only a first step can make. The class never sees them."""
+        self._group_of: dict[Tensor, LiveGroup] = {}
+        self._first_options: dict[LiveGroup, ParamGroup] = {}
+
+    def train(
+        self,
+        groups: list[LiveGroup],
+        owned: list[Tensor],
+        stand_ins: Mapping[Tensor, Tensor],
+        names: Mapping[Tensor, str],
+    ) -> None:
+        """From now on, these are its parameters. Those that it had keep their state."""
+        self._group_of = {parameter: group for group in groups for parameter in group.parameters}
+        self._add_groups([group for group in groups if group not in self.groups], stand_ins)
+        self.owned, self.names = owned, names
+        self.is_shared_out = len(owned) < len(self._group_of)
+        kinds = {(parameter.dtype, parameter.device) for parameter in self._group_of}
+        self._is_uniform = len(kinds) == 1 and not self.spec.is_plugin
+        for group in self.groups:
+            facts = (facts_of(p, (names[p],)) for p in group.parameters)
+            as_seen = (found.as_optimized(self._recipe.updates_in_fp32) for found in facts)
+            choose_kernel(self.optimizer, group, as_seen)
+        kept = set(owned)
+        for states in (self.optimizer.state, self.placeholders):
+            for gone in [key for key in states if isinstance(key, Tensor) and key not in kept]:
+                del states[gone]
+        for parameter in owned:
+            if self.optimizer.state.get(parameter):
+                self.set_state(parameter, self.optimizer.state[parameter])
+            else:
+                self.reset(parameter)
+
+    def _add_groups(self, groups: list[LiveGroup], stand_ins: Mapping[Tensor, Tensor]) -> None:
+        for group in groups:
+            group.options |= differences(self.base, group.planned.settings)
+            self._first_options[group] = options_of(group.options)
+            self.starts_lazily |= self.spec.starts_lazily(group.planned.settings)
+        dicts = [group.options for group in groups]
+        with standing_in(dicts, {}, stand_ins):
+            if self.groups:
+                for options in dicts:
+                    self.optimizer.add_param_group(options)
+            else:
+                self._construct(dicts)
+        move_state(self.optimizer.state, {new: old for old, new in stand_ins.items()})
+        self.groups += groups
+
+    def _construct(self, groups: list[ParamGroup]) -> None:
+        self.optimizer = construct(self.base, self._cls, groups, self._arguments)
+        if not (self._recipe.compiles and isinstance(self.optimizer, FormulaOptimizer)):
+            return
+        try:  # now, so that a missing compiler does not end the run in the middle of an update
+            for device in {p.device for p in self._group_of if not p.is_meta}:
+                try_compiler(device)
+        except CompileError as error:
+            help = "it needs a C++ compiler on a CPU, and Triton on a GPU; or remove `compile`"
+            span = self._recipe.at("dense_optimizer", "compile")
+            raise config_error("unsupported", str(error), help, span) from error
+        self.optimizer.is_compiled = True
+
+    def review(self, report: Report) -> None:
+        """What only the constructed class can tell."""
+        known = {*self.optimizer.defaults, *NOT_OPTIONS, "lr"}
+        for group, options in self._first_options.items():
+            if unread := sorted(options.keys() - known):
+                planned = group.planned
+                message = f"`{self._cls.__name__}` ignores {listing(unread)} in `{planned.name}`"
+                report.add(
+                    "no-effect", planned.rule.written.rule.at(unread[0]), message, "remove it"
+                )
+
+    def step(self, stand_ins: Mapping[Tensor, Tensor] | None = None) -> None:
+        """Update these, in the place of their parameters, or else all the parameters themselves."""
+        if stand_ins is None:
+            step_safely(self.optimizer, self._is_uniform)
+            return
+        with standing_in(self.optimizer.param_groups, self.optimizer.state, stand_ins):
+            step_safely(self.optimizer, self._is_uniform)
+
+    def call(self, method: str, stand_ins: Mapping[Tensor, Tensor], *arguments: Any) -> Any:
+        with standing_in(self.optimizer.param_groups, self.optimizer.state, stand_ins):
+            return getattr(self.optimizer, method)(*arguments)
+
+    @contextmanager
+    def starting(self, parameters: Collection[Tensor]) -> Iterator[None]:
+        """Around a step of these parameters, in which the class makes the state that they lack."""
+        starters = [parameter for parameter in self.placeholders if parameter in parameters]
+        try:
+            for parameter in starters:
+                del self.placeholders[parameter]
+                self.optimizer.state.pop(parameter, None)
+            yield
+        except BaseException:
+            for parameter in starters:  # it may be half made
+                self.reset(parameter)
+            raise
+        self._after_first_step(starters)
+
+    def _after_first_step(self, parameters: list[Tensor]) -> None:
+        for parameter in parameters:
+            self.set_state(parameter, self.state_of(parameter))
+
+    def state_of(self, parameter: Tensor) -> Entry:
+        if parameter in self.placeholders:
+            return self.placeholders[parameter]
+        entry: Entry = self.optimizer.state[parameter]
+        return entry
+
+    def set_state(self, parameter: Tensor, entry: Entry) -> None:
+        """It gets the device, dtype and layout that the optimizer expects."""
+        options = self._group_of[parameter].options
+        counts_on_host = not (options.get("fused") or options.get("capturable"))
+        for key, value in entry.items():
+            if key in _COUNTS and isinstance(value, Tensor):
+                entry[key] = value.to("cpu" if counts_on_host else parameter.device)
+            else:
+                entry[key] = map_tensors(partial(self._conformed, parameter), value)
+        self.placeholders.pop(parameter, None)
+        self.optimizer.state[parameter] = entry
+
+    def reset(self, parameter: Tensor) -> None:
+        """Give a parameter the state that a run starts with."""
+        self.optimizer.state.pop(parameter, None)
+        self.placeholders.pop(parameter, None)
+        if self.starts_lazily:
+            self.placeholders[parameter] = self._zeros(parameter)
+        else:
+            self.set_state(parameter, self._zeros(parameter))
+
+    def state_keys(self, parameter: Tensor) -> list[str]:
+        """What decides whether another run's state fits, on whichever rank this one's is."""
+        settings = self._group_of[parameter].planned.rule.settings
+        return sorted(self.spec.state(settings, tuple(parameter.shape)))
+
+    def _moment_dtype(self, parameter: Tensor) -> torch.dtype:
+        return dtype_named(self.spec.state_dtype(str(parameter.dtype), self._recipe.half_precision))
+
+    def _dtype_for(self, parameter: Tensor, state: Tensor) -> torch.dtype:
+        return self._moment_dtype(parameter)
+
+    def _conformed(self, parameter: Tensor, state: Tensor) -> Tensor:
+        dtype = self._dtype_for(parameter, state)
+        if state.shape == parameter.shape:  # fused kernels ignore strides
+            return placed_like(state, parameter, dtype)
+        return state.to(parameter.device, dtype)
+
+    def _zeros(self, parameter: Tensor) -> Entry:
+        group = self._group_of[parameter]
+        if isinstance(self.optimizer, FormulaOptimizer):
+            return self.optimizer.initial_state(parameter, group.options)
+        entry = {"step": torch.zeros((), dtype=torch.float32)} if self.spec.step_bytes else {}
+        start = group.options.get("initial_accumulator_value", 0)
+        # By the config too, since a curve may take a momentum through 0.
+        keys = self.spec.state(group.planned.settings, ()) | self.spec.state(group.options, ())
+        for key in keys:
+            entry[key] = torch.full_like(parameter, start, dtype=self._moment_dtype(parameter))
+        return entry
+
+
+def arguments_of(base: Rule) -> dict[str, Any]:
+    return {"lr": base.lr, **base.spec.options(base.settings)}
+
+
+def differences(base: Rule, settings: Settings) -> dict[str, Any]:
+    """A group holds only these, since a plugin's other arguments may be no options at all."""
+    shared, options = base.spec.options(base.settings), base.spec.options(settings)
+    return {k: value for k, value in options.items() if k not in shared or shared[k] != value}

@@ -1,0 +1,48 @@
+"""Failing on every rank or on none, so that no rank is left waiting for another."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch.distributed.checkpoint import CheckpointException
+
+from tzopt.distributed.ranks import from_every_rank
+from tzopt.snapshot import CheckpointError
+
+NOTHING_LOADED = "nothing was loaded"
+PARTLY_LOADED = "the load broke off, and may have changed some weights and state"
+
+
+@contextmanager
+def fail_on_all_ranks(failure: str, is_collective: bool = True) -> Iterator[None]:
+    """If the block fails on any rank, all raise the same `CheckpointError`.
+
+    `failure` says what has failed, before a cause that is not one of our own errors.
+    """
+    error, message = None, None
+    try:
+        with warnings.catch_warnings():
+            # torch warns that one process is one process, and of its own `ShardedTensor`.
+            warnings.filterwarnings("ignore", "torch.distributed is disabled|Please use DTensor")
+            yield
+    except (Exception, CheckpointException) as raised:
+        error = _first_cause(raised)
+        if not isinstance(error, Exception):  # Ctrl-C, which torch had wrapped
+            raise error from None
+        is_ours = isinstance(error, CheckpointError)
+        message = str(error) if is_ours else f"{failure}: {type(error).__name__}: {error}"
+    messages = from_every_rank(message) if is_collective else [message]
+    if isinstance(error, Warning):  # the caller has asked for warnings to be errors
+        raise error
+    for rank, first in enumerate(messages):
+        if first is not None:
+            place = "" if all(messages) else f"on rank {rank}: "
+            raise CheckpointError(place + first) from error
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    if isinstance(error, CheckpointException):
+        return error.failures[min(error.failures)][0]
+    return error

@@ -1,0 +1,171 @@
+"""A model's parameters and tables, under the names that its author gave them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import chain
+from operator import attrgetter, is_not
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tzopt.dense.kernels import facts_of
+from tzopt.diagnostics import config_error
+from tzopt.model.tensors import is_dtensor
+from tzopt.model.wrappers import BufferSlot, Visit, is_a, reshard, walk
+from tzopt.plan.facts import ParameterFacts
+from tzopt.resolve.name_index import Traits
+from tzopt.tables.discover import TableFinder, is_sharded_collection
+from tzopt.tables.table import Table
+from tzopt.torch_internals import NORMS, direct_children, direct_parameters
+
+Successors = dict[Tensor, Tensor]
+"""For each parameter that lives on after a change of the model, itself or what has replaced it."""
+
+_FORM = attrgetter("dtype", "device", "shape")
+
+
+class Inventory:
+    """Of a model as it is now. A parameter that has been trainable stays so, with its state."""
+
+    def __init__(
+        self, model: nn.Module, earlier: Inventory | None = None, thawed: Collection[str] = ()
+    ) -> None:
+        """`thawed` count as trainable, whatever their `requires_grad`."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"expected the model, a torch.nn.Module, not a {type(model).__name__}; "
+                "parameter groups go in `params=`"
+            )
+        self.model = model
+        self.ddp_wrappers: list[DistributedDataParallel] = []
+        self.fsdp_modules: list[nn.Module] = []
+        self.buffers: dict[BufferSlot, str] = {}
+        """Those outside tables, with their names."""
+        self.renormalised: list[str] = []
+        self.names: dict[Tensor, tuple[str, ...]] = {}
+        """Of every parameter, in the model's order, but for sharded tables, which come last."""
+        self._traits: dict[str, Traits] = {}
+        self._in_norms: set[Tensor] = set()
+        self._registries: list[dict[str, Any]] = []
+        finder = TableFinder()
+        for visit in walk(Visit(model), is_sharded_collection):
+            finder.visit(visit)
+            if not is_sharded_collection(visit.module):
+                self._note(visit)
+        self._shapes = {p: p.shape for p in self.names if not nn.parameter.is_lazy(p)}
+        self.tables, self.kernels = list(finder.tables.values()), finder.kernels
+        self.self_updating = finder.self_updating
+        self.names |= {t.parameter: (t.facts.parameter,) for t in self.tables if t.is_in_kernel}
+
+        self.successors: Successors = {}
+        self.planned_names = self.names
+        """What the rules see. A parameter that is renamed in a run, as by pruning, keeps these."""
+        trained = {p for p, names in self.names.items() if p.requires_grad or names[0] in thawed}
+        if earlier:
+            self._go_on_from(earlier)
+            trained |= {self.successors[p] for p in earlier.trainable if p in self.successors}
+        for table in self.tables:
+            if table.facts.parameter in thawed and not table.is_in_kernel:
+                table.facts = replace(table.facts, trainable=True)
+        dense = {p: names for p, names in self.planned_names.items() if p not in finder.tables}
+        self.trainable: dict[Tensor, tuple[str, ...]] = {
+            p: names for p, names in dense.items() if p in trained
+        }
+        self.untrainable = {p: names for p, names in dense.items() if p not in trained}
+        self._may_thaw = [p for p in self._shapes if not p.requires_grad and p not in trained]
+        self._watched = [p for p in self._shapes if p not in self.untrainable]
+        self._members, self._forms = self._members_now(), self._forms_now()
+
+    def _note(self, visit: Visit) -> None:
+        module = visit.module
+        if is_a(module, "FullyShardedDataParallel"):
+            message = f"{visit.label} is wrapped in FSDP1, which hides parameters' names and shapes"
+            raise config_error("unsupported", message, "use `torch.distributed.fsdp.fully_shard`")
+        if isinstance(module, DistributedDataParallel):
+            self.ddp_wrappers.append(module)
+        if is_a(module, "FSDPModule"):
+            self.fsdp_modules.append(module)
+        if not type(module).__module__.startswith(("torchrec", "fbgemm")):
+            for slot, name in visit.buffers():
+                self.buffers.setdefault(slot, name)
+        # FSDP2 swaps gathered copies in and out, and TorchScript has no dicts.
+        swaps = self.fsdp_modules and any(is_dtensor(p) for _, p in visit.parameters())
+        registries = [direct_children(module), *([] if swaps else [direct_parameters(module)])]
+        self._registries += [registry for registry in registries if isinstance(registry, dict)]
+        for name, parameter in visit.parameters():
+            self.names[parameter] = (*self.names.get(parameter, ()), name)
+            ndim = 0 if nn.parameter.is_lazy(parameter) else parameter.ndim
+            classes = frozenset(cls.__name__ for cls in type(module).__mro__)
+            self._traits[name] = Traits(ndim, classes)
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                self.renormalised.append(name)
+            if isinstance(module, NORMS):
+                self._in_norms.add(parameter)
+
+    def _go_on_from(self, earlier: Inventory) -> None:
+        by_name = {names[0]: p for p, names in self.names.items() if p not in earlier.names}
+        for old, names in earlier.names.items():
+            new = old if old in self.names else by_name.get(names[0])
+            if new is not None and self._shapes.get(new) == earlier._shapes.get(old):
+                self.successors[old] = new
+        kept = {new: earlier.planned_names[old] for old, new in self.successors.items()}
+        planned = {
+            p: kept[p] if len(kept.get(p, ())) == len(names) else names
+            for p, names in self.names.items()
+        }
+        if len({*chain(*planned.values())}) == sum(map(len, planned.values())):
+            self.planned_names = planned
+        known = {table.parameter: table for table in earlier.tables}
+        self.tables = [_continued(known.get(table.parameter), table) for table in self.tables]
+        self.kernels = earlier.kernels
+
+    def _members_now(self) -> list[object]:
+        return [*chain.from_iterable(map(dict.values, self._registries))]
+
+    def _forms_now(self) -> list[object]:
+        return [
+            *chain.from_iterable(self._registries),
+            *[parameter.requires_grad for parameter in self._may_thaw],
+            *map(_FORM, self._watched),
+            *map(Tensor.stride, self._watched),
+        ]
+
+    def is_outdated(self) -> bool:
+        """Whether a parameter has been added, replaced, renamed, thawed, cast or moved since."""
+        is_replaced = any(map(is_not, self._members_now(), self._members))
+        return is_replaced or self._forms_now() != self._forms
+
+    @property
+    def traits(self) -> dict[str, Traits]:
+        pairs = zip(chain(*self.names.values()), chain(*self.planned_names.values()), strict=True)
+        planned = dict(pairs)
+        return {planned[name]: traits for name, traits in self._traits.items()}
+
+    def facts(self, parameter: Tensor) -> ParameterFacts:
+        names = self.trainable[parameter]
+        if nn.parameter.is_lazy(parameter):
+            raise config_error(
+                "wrong-order", f"`{names[0]}` is lazy", "run one batch through it first"
+            )
+        return replace(facts_of(parameter, names), in_norm=parameter in self._in_norms)
+
+    def reshard(self) -> None:
+        """FSDP2 may have kept gathered copies of the weights, which no write to them reaches."""
+        for module in self.fsdp_modules:
+            reshard(module)
+
+    def floating_buffers(self) -> dict[BufferSlot, str]:
+        return {slot: name for slot, name in self.buffers.items() if slot.get().is_floating_point()}
+
+
+def _continued(known: Table | None, found: Table) -> Table:
+    """Updaters and hooks hold on to the object, so that stays the same."""
+    if known is None:
+        return found
+    is_trainable = known.facts.trainable or found.facts.trainable
+    known.facts = replace(known.facts, trainable=is_trainable, itemsize=found.facts.itemsize)
+    known.facts = replace(known.facts, device=found.facts.device, shape=found.facts.shape)
+    return known

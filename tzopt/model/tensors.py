@@ -1,0 +1,66 @@
+"""Kinds of tensors: in half precision, split over ranks, or packed inside a subclass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.bfloat16, torch.float16)
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
+    return dtype
+
+
+def is_dtensor(tensor: Tensor) -> TypeGuard[DTensor]:
+    # Not isinstance: DTensor is slow to import, and missing from builds without distributed.
+    return hasattr(tensor, "placements")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or a plain tensor itself."""
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
+def sharded_as(shard: Tensor, like: Tensor) -> Tensor:
+    """The reverse of `local`."""
+    if not is_dtensor(like):
+        return shard
+    from torch.distributed.tensor import DTensor
+
+    layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
+    return DTensor.from_local(shard, like.device_mesh, like.placements, **layout)
+
+
+def is_packed(value: object) -> bool:
+    """Whether it is a tensor subclass that holds other tensors, as quantized state is."""
+    is_subclass = isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")
+    return is_subclass and not is_dtensor(value)  # type: ignore[arg-type]
+
+
+def unpack(packed: Any) -> dict[str, Tensor]:
+    return {name: getattr(packed, name) for name in packed.__tensor_flatten__()[0]}
+
+
+def repack(inner: dict[str, Tensor], like: Any) -> Any:
+    return like.__tensor_unflatten__(inner, like.__tensor_flatten__()[1], like.shape, like.stride())
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `function` to each tensor in nested containers, and inside packed tensors."""
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(function, item) for item in value)
+    if is_packed(value):
+        return repack(map_tensors(function, unpack(value)), value)
+    return function(value) if isinstance(value, Tensor) else value

@@ -1,1 +1,0 @@
-"""The working parts of the optimizer, and the stages of its step."""

@@ -1,0 +1,1 @@
+"""What `step()` does: the runner, and one file for each stage."""

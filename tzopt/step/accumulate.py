@@ -1,0 +1,141 @@
+"""Dense gradients over the micro-batches of one update."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from tzopt import torch_internals
+from tzopt.distributed.ddp import averaged_by
+from tzopt.distributed.unsynced import UnsyncedSums
+from tzopt.inventory import Successors
+from tzopt.model.batches import batches, shards, wide_copies, wide_dtype, widened
+from tzopt.model.copying import placed_like
+from tzopt.step.run import Run
+from tzopt.step.stage import MicroBatch, Stage, Update
+
+
+class Accumulate(Stage):
+    """Hosts zero and unscale `.grad`, so the sums are kept apart from it, in fp32 at least."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._sums: dict[Tensor, Tensor] = {}
+        self._unsynced: list[UnsyncedSums] = []
+        """One for each DDP wrapper."""
+
+    @classmethod
+    def is_needed(cls, run: Run) -> bool:
+        return run.recipe.accumulates
+
+    def closure_obstacle(self) -> str:
+        return "`gradient_accumulation_steps`"
+
+    def follow_model(self, successors: Successors) -> None:
+        earlier = {successors[p]: total for p, total in self._sums.items() if p in successors}
+        self._sums.clear()
+        for parameter, total in earlier.items():
+            dtype = wide_dtype(parameter)
+            self._sums[parameter] = (
+                total if total.is_sparse else placed_like(total, parameter, dtype)
+            )
+        for sums in self._unsynced:
+            sums.parameters = self._dense_in(sums.wrapper)
+
+    def _dense_in(self, wrapper: DistributedDataParallel) -> list[Tensor]:
+        averaged = set(averaged_by(wrapper))
+        return [parameter for parameter in self.run.dense if parameter in averaged]
+
+    def _follow_ddp(self) -> None:
+        for wrapper in self.run.layout.wrappers[len(self._unsynced) :]:
+            self._unsynced.append(UnsyncedSums(wrapper, self._dense_in(wrapper), self._sums))
+
+    def is_unsynced(self) -> bool:
+        """Whether the last backward pass left each rank with a gradient of its own."""
+        self._follow_ddp()
+        is_in_ddp = any(not sums.is_syncing for sums in self._unsynced)
+        return is_in_ddp or torch_internals.fsdp_holds_gradients(self.run.inventory.fsdp_modules)
+
+    def zero_grad(self) -> None:
+        for sums in self._unsynced:
+            sums.zero_grad()
+
+    def check_flush(self) -> None:
+        if any(parameter.grad is not None for parameter in self.run.dense):
+            raise RuntimeError("`flush()` would lose the last backward pass: call `step()` first")
+
+    def collect(self, batch: MicroBatch) -> None:
+        self._follow_ddp()
+        for sums in self._unsynced:
+            sums.end_micro_batch()
+        self._add_gradients(batch.unscale)
+
+    def gather(self, update: Update) -> None:
+        """Average the sums over the ranks, if the last backward pass has not."""
+        for sums in self._unsynced:
+            sums.reduce()
+            if sums.missed_a_sync:
+                update.unaveraged.append((sums.wrapper.process_group, {*averaged_by(sums.wrapper)}))
+        fsdp_modules = self.run.inventory.fsdp_modules
+        if torch_internals.fsdp_awaits_all_reduce(fsdp_modules):
+            raise RuntimeError(
+                "an update is due, but FSDP has not all-reduced its gradients: call "
+                "`set_requires_all_reduce(True)` before the last backward pass of a window"
+            )
+        if torch_internals.fsdp_holds_gradients(fsdp_modules):
+            torch_internals.reduce_fsdp_gradients(fsdp_modules)
+            self._add_gradients(1.0)
+        update.gradients, update.are_in_place = self._sums, False
+        update.divisor = self.run.clock.micro_batches
+
+    def clear_window(self) -> None:
+        self._sums.clear()
+        for sums in self._unsynced:
+            sums.clear()
+        for parameter in self.run.dense:
+            parameter.grad = None
+
+    def warn_of_losses(self) -> None:
+        if taken := self.run.clock.micro_batches:
+            self.run.recipe.warn(
+                "lost-state",
+                f"the state is taken after {taken} of the {self.run.recipe.accumulation_steps} "
+                "micro-batches of an update, and their gradients are not in it",
+                "save just after an update",
+            )
+
+    def _add_gradients(self, unscale: float) -> None:
+        found = {p: gradient for p in self.run.dense if (gradient := p.grad) is not None}
+        for parameter in [p for p in found if found[p].is_sparse or self._has_sparse_sum(p)]:
+            (gradient,) = _taken([parameter], found)
+            terms = [gradient.to(wide_dtype(parameter)) * unscale]
+            terms += [self._sums[parameter]] if parameter in self._sums else []
+            # torch adds a sparse tensor to a dense one, but not the other way round.
+            self._sums[parameter] = reduce(
+                torch.add, sorted(terms, key=lambda term: term.is_sparse)
+            )
+        later = [parameter for parameter in found if parameter in self._sums]
+        first = [parameter for parameter in found if parameter not in self._sums]
+        for batch in batches(first):
+            sums = wide_copies([found[parameter] for parameter in batch], like=batch)
+            if unscale != 1:
+                torch._foreach_mul_(shards(sums), unscale)
+            self._sums.update(zip(batch, sums, strict=True))
+        # Freed after the sums are allocated, so that the next backward pass reuses their memory.
+        _taken(first, found)
+        for batch in batches(later):
+            terms = widened(shards(_taken(batch, found)))
+            torch._foreach_add_(shards(self._sums[p] for p in batch), terms, alpha=unscale)
+
+    def _has_sparse_sum(self, parameter: Tensor) -> bool:
+        return parameter in self._sums and self._sums[parameter].is_sparse
+
+
+def _taken(batch: list[Tensor], gradients: dict[Tensor, Tensor]) -> list[Tensor]:
+    """Removes them from the parameters and from `gradients`, so that they can be freed."""
+    for parameter in batch:
+        parameter.grad = None
+    return [gradients.pop(parameter) for parameter in batch]

@@ -1,0 +1,74 @@
+"""A loop that accumulates as well as the config would make far too few updates."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from tzopt.model.hooks import Hook
+from tzopt.step.run import Run
+from tzopt.step.stage import MicroBatch, Stage
+from tzopt.torch_internals import backward_pass_id, tensors_in
+
+_STEPS_WATCHED = 2
+
+
+class AccumulateOnce(Stage):
+    """It counts the backward passes of the first steps, and then leaves the model alone."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._steps = 0
+        self._passes: set[tuple[int, int]] = set()
+        """Each with the place where it was seen."""
+        # Both ends of the model, since reentrant checkpointing may reach one weight in many passes.
+        weights = [p for p in run.dense[:1] + run.dense[-1:] if p.requires_grad]
+        self._hooks: list[RemovableHandle] = [
+            weight.register_hook(Hook(partial(self._note, place)))
+            for place, weight in enumerate(weights)
+        ]
+        # The weights of FSDP2 and of sharded tables get no gradient of their own.
+        inventory = run.inventory
+        modules = [*inventory.fsdp_modules[:1], *(k.module for k in inventory.kernels[:1])]
+        self._hooks += [
+            module.register_forward_hook(Hook(partial(self._watch_output, place)))
+            for place, module in enumerate(modules, len(weights))
+        ]
+
+    @classmethod
+    def is_needed(cls, run: Run) -> bool:
+        return run.recipe.accumulates and "accumulates-twice" not in run.recipe.allowed
+
+    def _watch_output(self, place: int, _: Any, __: Any, output: Any) -> None:
+        for tensor in tensors_in(output):
+            if tensor.requires_grad:
+                tensor.register_hook(partial(self._note, place))
+
+    def _note(self, place: int, _: Tensor) -> None:
+        self._passes.add((place, backward_pass_id()))
+
+    def zero_grad(self) -> None:
+        self._passes = set()
+
+    def check_step(self, batch: MicroBatch) -> None:
+        counts, self._passes = Counter(place for place, _ in self._passes), set()
+        recipe = self.run.recipe
+        if min(counts.values(), default=0) == recipe.accumulation_steps:
+            recipe.warn(
+                "accumulates-twice",
+                f"the loop accumulates {recipe.accumulation_steps} backward passes for each "
+                f"`step()`, and the config {recipe.accumulation_steps} of those for each update",
+                "accumulate in one place: remove it here, or from the loop, accelerate or "
+                "TorchRec's wrapper",
+                recipe.at("gradient_accumulation_steps"),
+            )
+        self._steps += 1
+        while self._steps >= _STEPS_WATCHED and self._hooks:
+            self._hooks.pop().remove()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_hooks": []}

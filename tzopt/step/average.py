@@ -1,0 +1,236 @@
+"""An exponential moving average of the dense weights, and of the buffers that go with them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from tzopt.catalog.choices import AverageStart
+from tzopt.inventory import Successors
+from tzopt.model.batches import batches, copy_all, shards, wide_dtype, widened
+from tzopt.model.copying import fill_over, fits, placed_like
+from tzopt.model.hooks import Hook
+from tzopt.model.wrappers import BufferSlot, unwrappings
+from tzopt.snapshot import Snapshot
+from tzopt.step.dense_update import DenseUpdate
+from tzopt.step.run import Run
+from tzopt.step.stage import MicroBatch, Stage, Update
+
+_SHOWS_AVERAGES = "_tzopt_shows_averages"
+
+Key = Tensor | BufferSlot
+
+
+def shows_averages(model: nn.Module) -> bool:
+    """Whether it is inside the `averaged_weights()` of any optimizer."""
+    mark = vars(unwrappings(model)[-1]).get(_SHOWS_AVERAGES)
+    return bool(mark and mark())
+
+
+class Average(Stage):
+    """Kept in fp32 at least: in half precision a step of 0.001 would round to nothing."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        assert run.recipe.averaging
+        self._settings = run.recipe.averaging
+        self._updates = 0
+        """Its own count, which the ramp follows, and a restart of the schedules leaves alone."""
+        self._averages: dict[Key, Tensor] = {}
+        self._unstarted: set[Key] = set()
+        self._hooks: list[RemovableHandle] = []
+        self._last_decay: float | None = None
+        self.is_swapped_in = False
+
+    @classmethod
+    def is_needed(cls, run: Run) -> bool:
+        return run.recipe.averaging is not None
+
+    def follow_model(self, successors: Successors) -> None:
+        slots = self.run.inventory.floating_buffers().items()
+        self._buffers = {
+            slot: name
+            for slot, name in slots
+            if self._settings.takes_buffer(name)
+            # The average of a mask's infinities would be NaN.
+            if slot in self._averages or slot.get().is_meta or slot.get().isfinite().all()
+        }
+        keys: dict[Any, Key] = {slot: slot for slot in self._buffers} | successors
+        earlier = {keys[key]: average for key, average in self._averages.items() if key in keys}
+        self._unstarted = {keys[key] for key in self._unstarted if key in keys}
+        self._averages = earlier
+        for key, tensor in self._live().items():
+            if key not in earlier:
+                self._averages[key] = tensor.detach().to(wide_dtype(tensor), copy=True)
+                if not self._updates:  # else it has been frozen, and is its own average so far
+                    self._unstarted.add(key)
+        self._averages = {key: self._averages[key] for key in self._live()}
+        self._await_first_pass()
+
+    def _live(self) -> dict[Key, Tensor]:
+        return {p: p for p in self.run.dense} | {slot: slot.get() for slot in self._buffers}
+
+    @property
+    def _starts_early(self) -> bool:
+        return bool(self._unstarted) and self._settings.start is AverageStart.INITIAL_WEIGHTS
+
+    def _await_first_pass(self) -> None:
+        """Weights may be loaded after the build, and buffers have changed by the first step."""
+        if self._starts_early and not self._hooks:
+            modules = {slot.module for slot in self._buffers}
+            self._hooks = [m.register_forward_pre_hook(Hook(self._start_buffers)) for m in modules]
+
+    @torch.no_grad()
+    def _start_buffers(self, module: nn.Module, _: object) -> None:
+        if module.training:
+            self._start(slot for slot in self._buffers if slot.module is module)
+
+    def _start(self, keys: Iterable[Key], masters: Mapping[Tensor, Tensor] | None = None) -> None:
+        live = self._live()
+        self._move({key: live[key] for key in keys if key in self._unstarted}, masters or {}, 0)
+
+    def check_step(self, batch: MicroBatch) -> None:
+        self.check_flush()
+
+    def check_flush(self) -> None:
+        if self.is_swapped_in:
+            raise RuntimeError("`step()` inside `averaged_weights()` would train the averages")
+
+    def prepare(self, update: Update) -> None:
+        if self._starts_early and (dense := self.run.stage(DenseUpdate)):
+            dense.precision.read_model(self.run.dense)
+            self._start(self._averages, dense.precision.masters)
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def apply(self, update: Update) -> None:
+        self._last_decay = self._decay()
+        decay = self._settings.ramped(self._last_decay, self._updates)
+        self._move(self._live(), update.masters, decay)
+        self._updates += 1
+
+    def _decay(self) -> float:
+        """For the next update, before any ramp."""
+        decay, schedule = self._settings.decay, self._settings.varying_decay
+        return schedule.course(decay)(self.run.clock.time(schedule.by_epoch)) if schedule else decay
+
+    def _move(
+        self, live: Mapping[Key, Tensor], masters: Mapping[Tensor, Tensor], decay: float
+    ) -> None:
+        """An average that has not started copies its weights."""
+        starting: dict[Tensor, Tensor] = {}
+        moving: dict[Tensor, Tensor] = {}
+        for key, tensor in live.items():
+            source, average = masters.get(tensor, tensor), self._averages[key]
+            if average.shape != source.shape:  # a buffer that its module has replaced
+                average = torch.empty_like(source)
+                self._unstarted.add(key)
+            self._averages[key] = average = placed_like(average, source, wide_dtype(source))
+            (starting if key in self._unstarted else moving)[source] = average
+        for batch in batches(starting):
+            copy_all((starting[source] for source in batch), batch)
+        for batch in batches(moving):
+            averages = shards(moving[source] for source in batch)
+            torch._foreach_lerp_(averages, widened(shards(batch)), 1 - decay)
+        self._unstarted -= live.keys()
+
+    def metrics(self) -> dict[str, float]:
+        if self._settings.varying_decay is None:
+            return {}
+        return {"decay/ema": self._decay() if self._last_decay is None else self._last_decay}
+
+    def warn_of_losses(self) -> None:
+        if self.is_swapped_in:
+            message = (
+                "inside `averaged_weights()` the model has the averages: it will not resume exactly"
+            )
+            self.run.recipe.warn("lost-state", message, "save outside it")
+
+    def save(self, snapshot: Snapshot) -> None:
+        names, unstarted = self.run.names, self._unstarted
+        snapshot.values["ema_unstarted"] = sorted(
+            names[p] for p in self.run.dense if p in unstarted
+        )
+        snapshot.values["ema_updates"] = self._updates
+        for parameter in self.run.dense:
+            snapshot.entries.setdefault(names[parameter], {})["ema"] = self._averages[parameter]
+        started = (slot for slot in self._buffers if slot not in unstarted)
+        if buffers := {self._buffers[slot]: self._averages[slot].cpu() for slot in started}:
+            snapshot.tensors["ema"] = buffers
+
+    def find_missing(self, snapshot: Snapshot) -> Iterator[str]:
+        for parameter, average in self._saved(snapshot).items():
+            name = self.run.names[parameter]
+            if not fits(average, parameter, name in snapshot.grown):
+                yield f"{name}.ema"
+
+    def load(self, snapshot: Snapshot) -> None:
+        live, of_buffers = self._live(), snapshot.tensors.get("ema", {})
+        saved: dict[Key, Any] = dict(self._saved(snapshot).items())
+        self._updates, self._last_decay = snapshot.values["ema_updates"] if saved else 0, None
+        for slot, name in self._buffers.items():
+            if fits(of_buffers.get(name), live[slot]):
+                saved[slot] = of_buffers[name]
+        for key, tensor in live.items():
+            self._averages[key] = placed_like(self._averages[key], tensor, wide_dtype(tensor))
+        fill_over(self._averages, saved, live)
+        was_frozen = snapshot.fresh - snapshot.misfits.keys() if self._updates else set()
+        thawed = {p for p in self.run.dense if self.run.names[p] in was_frozen}
+        self._unstarted = live.keys() - saved.keys() - thawed
+        self._await_first_pass()
+
+    def _saved(self, snapshot: Snapshot) -> dict[Tensor, Any]:
+        if "ema_unstarted" not in snapshot.values:
+            return {}
+        lacking = {*snapshot.values["ema_unstarted"], *snapshot.fresh}
+        names = {p: name for p in self.run.dense if (name := self.run.names[p]) not in lacking}
+        return {p: snapshot.entries.get(name, {}).get("ema") for p, name in names.items()}
+
+    def _started(self) -> dict[Tensor, Tensor]:
+        live = self._live().items()
+        return {tensor: self._averages[key] for key, tensor in live if key not in self._unstarted}
+
+    def by_name_in(self, module: nn.Module) -> dict[str, Tensor]:
+        """The averages that have started, under the keys of a module's state dict."""
+        started, live = self._started(), module.state_dict(keep_vars=True).items()
+        return {
+            key: started[t].to(t.dtype) for key, t in live if isinstance(t, Tensor) and t in started
+        }
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        if self.is_swapped_in:
+            yield
+            return
+        inventory = self.run.inventory
+        inventory.reshard()
+        marks = vars(unwrappings(inventory.model)[-1])
+        buffers = {slot: slot.get() for slot in inventory.buffers}
+        before = {t: t.detach().clone() for t in (*self.run.dense, *buffers.values())}
+        try:
+            self.is_swapped_in = True
+            marks[_SHOWS_AVERAGES] = Hook(lambda: True)  # a copy of the model is not marked
+            _write(self._started())
+            yield
+        finally:
+            marks.pop(_SHOWS_AVERAGES, None)
+            inventory.reshard()
+            _write(before)
+            for slot, tensor in buffers.items():
+                slot.put_back(tensor)
+            self.is_swapped_in = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_hooks": []}
+
+
+@torch.no_grad()
+def _write(values: Mapping[Tensor, Tensor]) -> None:
+    for tensor, value in values.items():
+        tensor.copy_(value)
+    torch.clear_autocast_cache()  # it has casts of the other weights

@@ -1,0 +1,53 @@
+"""The one clock that every schedule follows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tzopt.resolve.rule import Rule
+from tzopt.snapshot import Snapshot
+
+
+@dataclass
+class Clock:
+    updates: int = 0
+    epoch: int = 0
+    steps: int = 0
+    """Calls to `step()` in all."""
+    micro_batches: int = 0
+    """Calls to `step()` since the last update."""
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    earlier_updates: int = 0
+    """Those before the schedules were last restarted."""
+    epochs_are_driven: bool = False
+
+    @property
+    def seed(self) -> int:
+        """For the random draws of the next update. It never repeats."""
+        return self.earlier_updates + self.updates
+
+    def time(self, by_epoch: bool) -> int:
+        return self.epoch if by_epoch else self.updates
+
+    def freezes(self, rule: Rule) -> bool:
+        """Whether the rule is in its `frozen_updates` or `frozen_epochs`."""
+        return self.updates < rule.frozen_updates or self.epoch < rule.frozen_epochs
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.values |= {
+            "updates": self.updates,
+            "epoch": self.epoch,
+            "steps": self.steps,
+            "skipped_updates": [self.skipped, self.skipped_in_a_row],
+            "earlier_updates": self.earlier_updates,
+        }
+
+    def load(self, snapshot: Snapshot) -> None:
+        values = snapshot.values
+        self.updates, self.epoch, self.steps = values["updates"], values["epoch"], values["steps"]
+        self.skipped, self.skipped_in_a_row = values.get("skipped_updates", (0, 0))
+        self.earlier_updates = values.get("earlier_updates", 0)
+        if snapshot.restarts_schedules:
+            self.earlier_updates += self.updates
+            self.updates = self.epoch = self.steps = 0

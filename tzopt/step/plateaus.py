@@ -1,0 +1,75 @@
+"""Passing reported metrics on to the rules whose schedule is at a plateau."""
+
+from __future__ import annotations
+
+from dataclasses import astuple
+
+from tzopt.catalog.plateau import Progress
+from tzopt.diagnostics import listing
+from tzopt.groups import LiveGroup
+from tzopt.snapshot import Snapshot
+from tzopt.step.run import Run
+from tzopt.step.schedules import Schedules
+from tzopt.step.stage import MicroBatch, Stage
+
+_MOST_UPDATES_UNREPORTED = 10_000
+
+
+class Plateaus(Stage):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._progress: dict[str, dict[str, Progress]] = {}
+        """By the rule's name, and then by the place of the plateau among its phases."""
+
+    @classmethod
+    def is_needed(cls, run: Run) -> bool:
+        return bool(run.recipe.plateaus)
+
+    def _rules(self) -> dict[str, list[LiveGroup]]:
+        by_rule = self.run.groups_by_rule().items()
+        return {name: groups for name, groups in by_rule if groups[0].planned.rule.plateaus}
+
+    def report(self, metric: float) -> None:
+        with Schedules.of(self.run).moving():
+            for name, groups in self._rules().items():
+                schedule, progress = (
+                    groups[0].planned.rule.schedule,
+                    self._progress.setdefault(name, {}),
+                )
+                assert schedule
+                place, part, t = schedule.part_at(self.run.clock.time(schedule.by_epoch))
+                if part.spec.follows_reports and t >= part.warmup_size:
+                    progress.setdefault(place, Progress()).note(metric, dict(part.arguments))
+            self._cut_rates()
+
+    def check_step(self, batch: MicroBatch) -> None:
+        clock, updates = self.run.clock, self.run.recipe.updates
+        patience = updates / 2 if updates else _MOST_UPDATES_UNREPORTED
+        if not self._progress and (clock.epoch >= 2 or clock.updates >= patience):
+            self.run.warn_once(
+                "undriven",
+                f"nothing has been reported so far, so the plateau of {listing(self._rules())} "
+                "cannot cut the rate",
+                "call `optimizer.report(metric)` after each evaluation",
+            )
+
+    def save(self, snapshot: Snapshot) -> None:
+        for group, saved in zip(self.run.groups, snapshot.groups, strict=True):
+            if (progress := self._progress.get(group.planned.rule.name)) is not None:
+                saved.values["plateaus"] = {
+                    place: astuple(seen) for place, seen in progress.items()
+                }
+
+    def load(self, snapshot: Snapshot) -> None:
+        self._progress = {}
+        for name, groups in self._rules().items():
+            saved = snapshot.group_of(n for group in groups for n in self.run.names_in(group))
+            if saved and "plateaus" in saved.values and not snapshot.restarts_schedules:
+                places = saved.values["plateaus"].items()
+                self._progress[name] = {place: Progress(*values) for place, values in places}
+        self._cut_rates()
+
+    def _cut_rates(self) -> None:
+        for name in self._rules():
+            cuts = {place: seen.cuts for place, seen in self._progress.get(name, {}).items()}
+            Schedules.of(self.run).cut(name, cuts)

@@ -1,0 +1,325 @@
+"""The stages of a step, in their order, and what calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tzopt.diagnostics import Report, config_error
+from tzopt.inventory import Successors
+from tzopt.model.param_groups import options_of
+from tzopt.planning import GivenGroup
+from tzopt.snapshot import Entry, SavedGroup, Snapshot
+from tzopt.step.accumulate import Accumulate
+from tzopt.step.accumulate_once import AccumulateOnce
+from tzopt.step.average import Average
+from tzopt.step.clamp import Clamp
+from tzopt.step.clip import Clip
+from tzopt.step.dense_update import DenseUpdate
+from tzopt.step.freeze import Freeze
+from tzopt.step.keep_statistics import KeepStatistics
+from tzopt.step.late_joiners import LateJoiners
+from tzopt.step.loss_scale import LossScale
+from tzopt.step.loss_weight import LossWeight
+from tzopt.step.measure_norm import MeasureNorm
+from tzopt.step.outside_scaler import OutsideScaler
+from tzopt.step.plateaus import Plateaus
+from tzopt.step.reshard import Reshard
+from tzopt.step.run import Run
+from tzopt.step.run_length import RunLength
+from tzopt.step.same_settings import SameSettings
+from tzopt.step.saved_groups import SavedGroups
+from tzopt.step.schedules import Schedules
+from tzopt.step.skip_nonfinite import SkipNonfinite
+from tzopt.step.stage import MicroBatch, Skip, Stage, Update
+from tzopt.step.table_update import TableUpdate
+
+ORDER: tuple[type[Stage], ...] = (
+    SameSettings,
+    RunLength,
+    AccumulateOnce,
+    OutsideScaler,
+    Accumulate,
+    LateJoiners,
+    LossWeight,
+    LossScale,
+    Freeze,
+    MeasureNorm,
+    SkipNonfinite,
+    KeepStatistics,
+    Clip,
+    DenseUpdate,
+    TableUpdate,
+    Clamp,
+    Average,
+    Reshard,
+    SavedGroups,
+    Plateaus,
+    Schedules,
+)
+
+S = TypeVar("S", bound=Stage)
+
+
+class _Skipped(Exception):
+    """Leads out of an optimizer that is evaluating its closure."""
+
+
+class StepRunner:
+    """All that changes in training lives here, since some hosts copy an optimizer's attributes."""
+
+    def __init__(self, run: Run, report: Report) -> None:
+        self.run = run
+        self._overriding: dict[str, list[Callable[..., Any]]] = {}
+        self._looks_for_ddp = True
+        self._is_half_applied = False
+        self._follow_plan({}, report)
+
+    def _each(self, method: str) -> list[Callable[..., Any]]:
+        """That method of each stage that has one of its own."""
+        if method not in self._overriding:
+            kinds = (kind for kind in ORDER if getattr(kind, method) is not getattr(Stage, method))
+            stages = (self.run.stages[kind] for kind in kinds if kind in self.run.stages)
+            self._overriding[method] = [getattr(stage, method) for stage in stages]
+        return self._overriding[method]
+
+    def _call(self, method: str, *arguments: Any) -> list[Any]:
+        return [function(*arguments) for function in self._each(method)]
+
+    def require(self, kind: type[S]) -> S:
+        """It is made now, if only the loop shows the need for it."""
+        if kind not in self.run.stages:
+            self.run.stages[kind] = kind(self.run)
+            self.run.stages[kind].follow_model({})
+            self._overriding = {}
+        stage: S = self.run.stages[kind]
+        return stage
+
+    # Following the model.
+
+    def follow_model(self) -> None:
+        if self.run.inventory.is_outdated():
+            self.replan()
+
+    def replan(self, added: Sequence[GivenGroup] = (), thawed: Collection[str] = ()) -> None:
+        report, given_before = self.run.recipe.new_report(), self.run.plan.diagnostics
+        self._follow_plan(self.run.replan(report, added, thawed), report)
+        report.conclude(given_before)
+
+    @torch.no_grad()
+    def _follow_plan(self, successors: Successors, report: Report) -> None:
+        run = self.run
+        for kind in ORDER:
+            if kind not in run.stages and kind.is_needed(run):
+                run.stages[kind] = kind(run)
+        self._overriding = {}
+        self._call("follow_model", successors)
+        self._call("review", report)
+        dense = run.stage(DenseUpdate)
+        if dense and dense.closure_use == "needed" and (obstacles := self._closure_obstacles()):
+            message = f"`{dense.closure_user}` computes its own gradients"
+            help = f"it cannot go with {' or '.join(obstacles)}"
+            raise config_error("conflict", message, help, run.recipe.at("dense_optimizer"))
+        run.record(report)
+
+    def _look_for_ddp(self) -> None:
+        self._looks_for_ddp = self.run.ddp.keeps_looking()
+        for kind in ORDER:
+            if kind.is_needed(self.run):
+                self.require(kind)
+
+    # A step.
+
+    def zero_grad(self) -> None:
+        for parameter in self.run.frozen:
+            parameter.grad = None
+        self._call("zero_grad")
+
+    def takes_closure(self, closure: Callable[[], Any] | None) -> bool:
+        """Whether the optimizer is one that evaluates it itself, and may."""
+        dense = self.run.stage(DenseUpdate)
+        if dense is None or dense.closure_use is None:
+            return False
+        if closure is None and dense.closure_use == "needed":
+            raise RuntimeError("this optimizer evaluates the loss itself: use `step(closure)`")
+        obstacles = " and ".join(self._closure_obstacles())
+        if closure and obstacles:
+            message = f"the optimizer would call the closure again, but cannot beside {obstacles}"
+            self.run.warn_once("changes-result", message, "remove that")
+        return closure is not None and not obstacles
+
+    def _closure_obstacles(self) -> list[str]:
+        return [*dict.fromkeys(filter(None, self._call("closure_obstacle")))]
+
+    @torch.no_grad()
+    def step(self, batch: MicroBatch, closure: Callable[[], Any] | None = None) -> Any:
+        """It updates if the window is full. Only with a `closure` does it return a loss."""
+        clock, recipe = self.run.clock, self.run.recipe
+        self.follow_model()
+        if self._looks_for_ddp:
+            self._look_for_ddp()
+        if batch.has_outside_scaler:
+            self.require(OutsideScaler)
+        self._call("check_step", batch)
+        self._warn_if_half_applied(forget=True)
+        update = Update(closure=closure)
+        try:
+            clock.steps += 1
+            clock.micro_batches += 1
+            self._call("collect", batch)
+            if clock.micro_batches == recipe.accumulation_steps or clock.steps == recipe.steps:
+                self._update(update)
+        except BaseException:
+            self._recover()
+            raise
+        return update.loss
+
+    @torch.no_grad()
+    def flush(self) -> None:
+        if not self.run.clock.micro_batches:
+            return
+        self.follow_model()
+        self._call("check_flush")
+        self._warn_if_half_applied(forget=True)
+        try:
+            self._update(Update())
+        except BaseException:
+            self._recover()
+            raise
+
+    def _update(self, update: Update) -> None:
+        clock = self.run.clock
+        if update.closure:
+            update.closure = self._preparing(update, update.closure)
+        else:
+            self._prepare(update)
+        if not update.skip:
+            self._apply(update)
+        if update.skip is Skip.NONFINITE:
+            clock.skipped += 1
+            clock.skipped_in_a_row += 1
+        elif not update.skip:
+            clock.updates += 1
+            clock.skipped_in_a_row = 0
+        self._call("finish", update)
+        self._clear_window()
+
+    def _prepare(self, update: Update) -> None:
+        self._call("gather", update)
+        for prepare in self._each("prepare"):
+            if not update.skip:
+                prepare(update)
+
+    def _preparing(self, update: Update, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """There are no gradients to prepare until the optimizer has called the closure once."""
+        is_prepared = False
+        Schedules.of(
+            self.run
+        ).learning_rates()  # it reads its rate first, so undo any write to that
+
+        def evaluate() -> Any:
+            nonlocal is_prepared
+            with torch.enable_grad():
+                update.loss = closure()
+            if not is_prepared:
+                is_prepared = True
+                with torch.no_grad():
+                    self._prepare(update)
+            if update.skip:
+                raise _Skipped
+            return update.loss
+
+        return evaluate
+
+    def _apply(self, update: Update) -> None:
+        self._is_half_applied = True
+        with suppress(_Skipped):
+            self._call("apply", update)
+        torch.clear_autocast_cache()  # a loop inside one `autocast` would keep the old weights
+        self._is_half_applied = False
+
+    def _clear_window(self) -> None:
+        self.run.clock.micro_batches = 0
+        self._call("clear_window")
+
+    def _recover(self) -> None:
+        """After out-of-memory or Ctrl-C, nothing of this window may get into the next."""
+        tables = self.run.stage(TableUpdate)
+        self._is_half_applied |= bool(tables and tables.updates_in_backward)
+        for parameter in self.run.dense:
+            parameter.grad = None
+        self._call("zero_grad")
+        self._clear_window()
+        self._call("abandon")
+
+    def _warn_if_half_applied(self, forget: bool) -> None:
+        if self._is_half_applied:
+            self._is_half_applied = not forget
+            self.run.recipe.warn(
+                "interrupted",
+                "an exception ended the last `step()` in the middle of its update, so some weights "
+                "and state may have had that update and others not",
+                "resume from an earlier checkpoint to undo it",
+            )
+
+    # Epochs.
+
+    def flush_epoch(self) -> None:
+        """Make the update that `partial_window: FLUSH` asks at the end of an epoch."""
+        recipe = self.run.recipe
+        if not (recipe.flushes and self.run.clock.micro_batches):
+            return
+        if recipe.epochs is None and recipe.is_fitted_to_steps:
+            self.run.warn_once(
+                "run-length",
+                "the end of an epoch makes an update that the schedules were not fitted to, so "
+                "they will end early",
+                "set `num_epochs` beside `num_steps`",
+            )
+        self.flush()
+
+    def reach_epoch(self, epoch: int) -> None:
+        clock = self.run.clock
+        with Schedules.of(self.run).moving():
+            clock.epoch, clock.epochs_are_driven = max(clock.epoch, epoch), True
+
+    # State.
+
+    def metrics(self) -> dict[str, float]:
+        found = {"updates": self.run.clock.updates, "skipped_updates": self.run.clock.skipped}
+        for of_stage in self._call("metrics"):
+            found |= of_stage
+        return {name: float(value) for name, value in found.items()}
+
+    def state_of(self, parameter: Tensor) -> Entry:
+        return next((entry for entry in self._call("state_of", parameter) if entry is not None), {})
+
+    def warn_of_losses(self) -> None:
+        self._warn_if_half_applied(forget=False)
+        self._call("warn_of_losses")
+
+    def save(self) -> Snapshot:
+        self.follow_model()
+        snapshot = Snapshot()
+        for group in self.run.groups:
+            snapshot.groups.append(SavedGroup(self.run.names_in(group), options_of(group.options)))
+        self.run.clock.save(snapshot)
+        self._call("save", snapshot)
+        return snapshot
+
+    def find_missing(self, snapshot: Snapshot) -> list[str]:
+        return [name for names in self._call("find_missing", snapshot) for name in names]
+
+    @torch.no_grad()
+    def load(self, snapshot: Snapshot) -> None:
+        if snapshot.values.get("weight_unit"):
+            self.require(LossWeight)
+        self._clear_window()
+        self._call("abandon")
+        self._is_half_applied = False
+        self.run.clock.load(snapshot)
+        self._call("load", snapshot)

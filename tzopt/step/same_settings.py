@@ -1,0 +1,54 @@
+"""Ranks with different settings would drift apart, and nothing else would notice."""
+
+from __future__ import annotations
+
+import zlib
+
+from tzopt.diagnostics import config_error, quote
+from tzopt.distributed.ranks import own_rank, rank_count
+from tzopt.step.run import Run
+from tzopt.step.stage import MicroBatch, Stage
+
+# These decide no update. Ranks may well have runs of different lengths.
+_FREE_TO_DIFFER = ("num_steps", "num_epochs", "allow", "dense_optimizer.compile")
+
+
+class SameSettings(Stage):
+    """At the first step, it raises on every rank or on none."""
+
+    _has_checked = False
+
+    @classmethod
+    def is_needed(cls, run: Run) -> bool:
+        return rank_count() > 1
+
+    def check_step(self, batch: MicroBatch) -> None:
+        if self._has_checked:
+            return
+        aspects = self._aspects()
+        digests = [zlib.crc32(text.encode(errors="replace")) for text in aspects.values()]
+        for name, differs in zip(aspects, self.run.layout.differ_in(digests), strict=True):
+            if differs:
+                mine = f"rank {own_rank()} has {quote(aspects[name], 300)}"
+                help = "give every rank the same config, `num_steps` and checkpoint"
+                raise config_error("conflict", f"the ranks differ in {name}; {mine}", help)
+        self._has_checked = True
+
+    def _aspects(self) -> dict[str, str]:
+        recipe, clock = self.run.recipe, self.run.clock
+        rules = recipe.rules
+        settings = {k: v for k, v in recipe.settings.items() if k not in _FREE_TO_DIFFER}
+        last_window = recipe.accumulates and recipe.steps
+        aspects = {
+            "their rules": [(rule.name, rule.selector) for rule in rules],
+            "their optimizers": [(r.optimizer_class, r.lr, r.lr_scale, r.values) for r in rules],
+            "what they freeze and clamp": [
+                (rule.frozen_updates, rule.frozen_epochs, rule.clamp) for rule in rules
+            ],
+            "their schedules, or the `num_steps` that those are fitted to": [
+                str(schedule) for schedule in recipe.schedules
+            ],
+            "the settings of the step": (last_window, sorted(settings.items())),
+            "the updates and epochs that they are at": (clock.updates, clock.epoch),
+        }
+        return {name: repr(value) for name, value in aspects.items()}

@@ -1,0 +1,58 @@
+"""All that we put on a user's model, and taking it off again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from tzopt.model.hooks import Hook
+from tzopt.tables import internals
+from tzopt.torch_internals import remove_hooks
+
+RETIRE = "_tzopt_retire"
+"""The attribute of a module that tells its updater to let go."""
+
+
+class _Override(Hook):
+    """A copy is the module's own method."""
+
+    def __init__(self, module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+        self._module, self._name, self._around = module, name, function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        original = partial(getattr(type(self._module), self._name), self._module)
+        return self._around(original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Override, (self._module, self._name, _call)
+
+
+def _call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
+
+
+def override(module: nn.Module, method: str, function: Callable[..., Any]) -> None:
+    """For a method that has no hooks. `function` gets the original, and then its arguments."""
+    vars(module)[method] = _Override(module, method, function)
+
+
+def detach(model: nn.Module) -> None:
+    """Take every hook and tag of tzopt's off `model`, to script, trace or pickle it.
+
+    Build again before training on: until then AT_STEP tables stand still, and IN_BACKWARD ones go
+    on at their last rate.
+    """
+    modules = dict.fromkeys(model.modules())
+    for module in list(modules):
+        modules |= dict.fromkeys(internals.hidden_modules(module))
+    for module in modules:
+        attributes = vars(module)
+        if retire := attributes.get(RETIRE):
+            retire(None)
+        for name in [name for name, value in attributes.items() if isinstance(value, Hook)]:
+            del attributes[name]
+        remove_hooks(module, Hook)
+        internals.remove_tags(module)
