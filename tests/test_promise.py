@@ -118,7 +118,7 @@ CASES = {
         12, {"dense_optimizer": SGD | {"linear_decay_learning_rate": {"by_epoch": True}}}),
     "gradient_accumulation_steps": (2,),
     "partial_window": ("FLUSH", {"gradient_accumulation_steps": 4}),
-    "on_nonfinite": ("APPLY", {"grad_clipping": {"clipping_type": "value"}, "allow": ["nonfinite"]}),
+    "on_nonfinite": ("APPLY", {"grad_clipping": {"clipping_type": "value"}}),
     "max_skipped_updates": (0, {"on_nonfinite": "SKIP"}),
     "track_grad_norms": (True,),
     "min_scale": (65536,),
@@ -314,6 +314,8 @@ class Model(nn.Module):
 
 def through_build(config):
     model = Model(config, has_tables=True)
+    if model.has_bad_batch:
+        config.allow.append("nonfinite")
     optimizer = tzopt.build(config, model)
     for step in range(1, STEPS + 1):
         optimizer.zero_grad()

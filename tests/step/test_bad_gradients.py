@@ -83,7 +83,8 @@ def test_too_many_skips_in_a_row_raise_and_the_count_resumes():
 
 def test_the_scale_has_a_floor_and_a_run_of_skips_ends():
     optimizer = build(SGD, model := ones(1), "grad_scaler {}")
-    push(optimizer, model.w, math.nan, 100)
+    with pytest.warns(tzopt.ConfigWarning, match="is not finite in update 1"):
+        push(optimizer, model.w, math.nan, 100)
     with pytest.raises(FloatingPointError, match="101 updates in a row"):
         push(optimizer, model.w, math.nan)
     assert optimizer.metrics()["loss_scale"] == 1e-4

@@ -165,4 +165,4 @@ def _check_selects(
         report.add("no-match", span, f"{subject} matches no {noun}", help)
     elif not rule.frozen:
         message = f"{subject} matches only what has `requires_grad=False`"
-        report.add("no-match", span, message, "turn that on before the build, or remove the rule")
+        report.add("no-match", span, message, "remove the rule, unless you turn that on later")

@@ -61,7 +61,7 @@ def resolve(root: Section, is_pipeline: bool = False) -> Recipe:
         tracks_norms=bool(root["track_grad_norms"]),
         clipping=_clipping(root.child("grad_clipping")),
         loss_scaling=LossScaling(**scaler.settings()) if scaler else None,
-        averaging=_averaging(ema, lengths, is_pipeline) if ema else None,
+        averaging=_averaging(ema, lengths) if ema else None,
         no_decay=no_decay["regex_pattern"] if no_decay else None,
         no_decay_also=no_decay["also"] if no_decay else (),
         no_decay_like_trainer=bool(no_decay and no_decay["like_trainer"]),
@@ -98,12 +98,10 @@ def _count_updates(steps: int, window: int, epochs: int, flushes: bool) -> int:
     return math.ceil(steps / window)
 
 
-def _averaging(ema: Section, lengths: tuple[float, float], is_pipeline: bool) -> Averaging:
+def _averaging(ema: Section, lengths: tuple[float, float]) -> Averaging:
     curve = next(iter(varying_of(ema, *lengths).values()), None)
     settings = ema.settings()
     settings.update(start=AverageStart(ema["start"]), ramp=Ramp(ema["ramp"]))
-    if is_pipeline and ema["buffers"] is None:  # TorchEasyRec averages parameters alone
-        settings["buffers"] = False
     return Averaging(**settings, varying_decay=curve, written=ema)
 
 

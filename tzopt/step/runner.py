@@ -120,7 +120,8 @@ class StepRunner:
         self._call("follow_model", successors)
         self._call("review", report)
         dense = run.stage(DenseUpdate)
-        if dense and dense.closure_use == "needed" and (obstacles := self._closure_obstacles()):
+        self._closure_use = dense and dense.closure_use
+        if dense and self._closure_use == "needed" and (obstacles := self._closure_obstacles()):
             message = f"`{dense.closure_user}` computes its own gradients"
             help = f"it cannot go with {' or '.join(obstacles)}"
             raise config_error("conflict", message, help, run.recipe.at("dense_optimizer"))
@@ -141,10 +142,9 @@ class StepRunner:
 
     def takes_closure(self, closure: Callable[[], Any] | None) -> bool:
         """Whether the optimizer is one that evaluates it itself, and may."""
-        dense = self.run.stage(DenseUpdate)
-        if dense is None or dense.closure_use is None:
+        if not self._closure_use:
             return False
-        if closure is None and dense.closure_use == "needed":
+        if closure is None and self._closure_use == "needed":
             raise RuntimeError("this optimizer evaluates the loss itself: use `step(closure)`")
         obstacles = " and ".join(self._closure_obstacles())
         if closure and obstacles:

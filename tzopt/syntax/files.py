@@ -11,12 +11,14 @@ from tzopt.diagnostics import Report, Source, nearest, quote, respell
 from tzopt.syntax import schema
 from tzopt.syntax.names import snake_case
 from tzopt.syntax.scan_text import scan_text
-from tzopt.syntax.tree import Braces
+from tzopt.syntax.tree import Braces, Scalar, TreeEntry
 
 MAX_BYTES = 16 * 2**20
 FIRST_STEP = "start with `dense_optimizer { adam_optimizer { lr: 0.001 } }`"
 PIPELINE_KEYS = ("train_config", "trainConfig")
 
+_PIPELINE_DEFAULTS = {("dense_optimizer", "ema", "buffers"): "false"}
+"""Where a setting that is left out means something else to TorchEasyRec."""
 _OUR_KEYS = {name for field in schema.ROOT.fields for name in (field.name, field.json_name)}
 _WANTED = {*PIPELINE_KEYS, *_OUR_KEYS}
 _YAML = r"\A---|^\w+:[ \t]*(#.*)?\n\s+(- |[\w-]+:\s)"
@@ -112,9 +114,22 @@ def train_config(tree: Braces, report: Report) -> Braces:
             if entry.name in _OUR_KEYS:
                 message = f"`{entry.name}` is outside `train_config`, where nothing reads it"
                 report.add("unknown-field", entry.span, message, "move it in; check the braces")
+        for path, value in _PIPELINE_DEFAULTS.items():
+            _set_default(ours, path, value)
     if not any(snake_case(entry.name) in schema.BLOCKS for entry in ours.entries):
         _explain_foreign(ours, report)
     return ours
+
+
+def _set_default(tree: Braces, path: tuple[str, ...], value: str) -> None:
+    """Only where its block is there. It becomes part of the message, which so keeps its meaning."""
+    name, *rest = path
+    found = [entry for entry in tree.entries if snake_case(entry.name) == name]
+    if not (found or rest):
+        tree.entries.append(TreeEntry(name, tree.span, [Scalar("word", value, tree.span)]))
+    for inner in (inner for entry in found for inner in entry.values):
+        if rest and isinstance(inner, Braces):
+            _set_default(inner, tuple(rest), value)
 
 
 def _explain_foreign(ours: Braces, report: Report) -> None:

@@ -1,0 +1,218 @@
+"""The optimizer follows a model that changes after the build."""
+
+import copy
+
+import pytest
+import torch
+from dense import (
+    BUILT_IN,
+    adam,
+    assert_same,
+    build,
+    loss_of,
+    make_batches,
+    make_model,
+    optimizer_text,
+    train,
+    weights_of,
+    wrap,
+)
+from torch import nn
+from torch.nn.utils import parametrize, prune
+
+import tzopt
+
+ADAM = "adam_optimizer { lr: 0.1 }"
+EVERY = {name: optimizer_text(name, "lr: 0.05") for name in BUILT_IN}
+EVERY["plugin"] = 'custom_optimizer { type: "NAdam" lr: 0.05 }'
+BATCHES = make_batches(6)
+FIRST, LATER = BATCHES[:2], BATCHES[2:]
+
+
+def with_frozen_encoder(host=None):
+    model = make_model()
+    model.encoder.requires_grad_(False)
+    return wrap(model, host)
+
+
+def thawed_run(text, rest="", host=None, is_frozen_at_build=True):
+    model = with_frozen_encoder(host) if is_frozen_at_build else make_model()
+    optimizer, inner = (
+        build(text, model, f'{rest} allow: "no-match"'),
+        getattr(model, "module", model),
+    )
+    inner.encoder.requires_grad_(False)
+    train(model, optimizer, FIRST)
+    inner.encoder.requires_grad_(True)
+    weights = train(model, optimizer, LATER)
+    with optimizer.averaged_weights():
+        return weights + weights_of(model)
+
+
+def by_torch(model, optimizer, batches, scheduler=None):
+    for batch in batches:
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+    return weights_of(model)
+
+
+@pytest.mark.parametrize("text", EVERY.values(), ids=EVERY)
+def test_a_thawed_layer_trains_as_one_that_had_only_lacked_gradients(text):
+    text += ' part_optimizers { module: "encoder" lr_scale: 0.5 } ema { decay: 0.5 }'
+    assert_same(thawed_run(text), thawed_run(text, is_frozen_at_build=False), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("host", "inside", "rest"),
+    [
+        ("ddp", "", ""),
+        ("ddp", "enable_state_sharding: true", "gradient_accumulation_steps: 2"),
+        ("fsdp", "", 'grad_clipping { clipping_type: "norm" max_gradient: 0.1 }'),
+    ],
+)
+def test_on_two_ranks_it_trains_as_on_one(two_ranks, host, inside, rest):
+    text = "sgd_optimizer { lr: 0.1 } ema { decay: 0.5 }"
+    for weights in two_ranks(thawed_run, f"{text} {inside}", rest, host):
+        assert_same(weights, thawed_run(text, rest))
+
+
+def test_a_group_that_a_thaw_brings_about_joins_the_users_scheduler_where_that_is():
+    ends = []
+    for make in (
+        lambda m: build(
+            f'{ADAM} part_optimizers {{ module: "encoder" lr_scale: 1 }}', m, 'allow: "no-match"'
+        ),
+        adam,
+    ):
+        optimizer = make(model := with_frozen_encoder())
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        by_torch(model, optimizer, FIRST, scheduler)
+        model.encoder.requires_grad_(True)
+        ends.append(by_torch(model, optimizer, LATER, scheduler))
+    assert_same(*ends)
+
+
+class Unchanged(nn.Module):
+    def forward(self, weight):
+        return weight
+
+
+CHANGES = {
+    "assigned": lambda m: m.load_state_dict(copy.deepcopy(m.state_dict()), assign=True),
+    "pruned": lambda m: prune.identity(m.decoder, "weight"),
+    "parametrized": lambda m: parametrize.register_parametrization(
+        m.decoder, "weight", Unchanged()
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("text", EVERY.values(), ids=EVERY)
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_replaced_or_renamed_weight_keeps_its_rule_and_state_in_mid_window(change, text, dtype):
+    text += ' part_optimizers { regex_pattern: "decoder.weight" lr_scale: 0.5 } ema { decay: 0.5 }'
+    ends = []
+    for edit in (change, lambda model: None):
+        model = make_model().to(dtype)
+        optimizer = build(
+            text, model, 'gradient_accumulation_steps: 2 allow: ["no-match", "hidden-rule"]'
+        )
+        train(model, optimizer, BATCHES[:3])
+        edit(model)
+        train(model, optimizer, BATCHES[3:])
+        with optimizer.averaged_weights():
+            ends.append(loss_of(model, BATCHES[0]))
+    assert_same(*ends, 0)
+
+
+def test_a_layer_that_is_added_or_resized_trains_from_fresh_state():
+    model, twin = make_model(), make_model()
+    train(model, optimizer := build(ADAM, model), FIRST)
+    by_torch(twin, theirs := adam(twin), FIRST)
+    for changed in model, twin:
+        changed.append(nn.PReLU())
+        changed.decoder.weight.data = changed.decoder.weight.data.repeat(2, 1)
+        changed.decoder.bias = None
+        changed.zero_grad()
+    theirs.add_param_group({"params": twin[3].parameters()})
+    del theirs.state[twin.decoder.weight]
+    assert_same(train(model, optimizer, LATER), by_torch(twin, theirs, LATER))
+
+
+def sharded_after_the_build():
+    optimizer = build(ADAM, model := make_model())
+    return train(wrap(model, "fsdp"), optimizer, BATCHES)
+
+
+def test_fsdp2_may_come_after_the_build(two_ranks):
+    assert_same(
+        two_ranks(sharded_after_the_build)[0], by_torch(m := make_model(), adam(m), BATCHES)
+    )
+
+
+class TestAddedGroups:
+    @staticmethod
+    def added(make, folder=None):
+        optimizer = make(model := with_frozen_encoder())
+        by_torch(model, optimizer, FIRST)
+        model.encoder.requires_grad_(True)
+        optimizer.add_param_group(
+            {"params": model.encoder.parameters(), "lr": 0.01, "betas": (0.5, 0.6)}
+        )
+        by_torch(model, optimizer, LATER[:2])
+        if folder:
+            tzopt.save_checkpoint(folder, model, optimizer)
+            tzopt.load_checkpoint(folder, model := with_frozen_encoder(), optimizer := make(model))
+            model.encoder.requires_grad_(True)
+        return by_torch(model, optimizer, LATER[2:])
+
+    @pytest.mark.parametrize("resumes", [False, True])
+    def test_they_train_as_under_torch(self, tmp_path, resumes):
+        theirs = self.added(lambda m: torch.optim.Adam(m[1:].parameters(), 0.1))
+        assert_same(self.added(lambda m: build(ADAM, m), resumes and tmp_path), theirs)
+
+    def test_a_stranger_is_refused_and_nothing_changes(self):
+        optimizer = build(ADAM, make_model())
+        with pytest.raises(tzopt.ConfigError, match="not the model's"):
+            optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+        assert len(optimizer.param_groups) == 1
+
+
+class TestLoading:
+    @pytest.mark.parametrize("how", ["folder", "state_dict"])
+    @pytest.mark.parametrize("stop", [2, 4])
+    def test_a_run_that_thaws_resumes_exactly_before_or_after(self, tmp_path, stop, how):
+        text = f"{ADAM} ema {{ decay: 0.5 }}"
+        optimizer = build(text, model := with_frozen_encoder())
+        for step, batch in enumerate(BATCHES):
+            if step == stop:
+                weights, state = model.state_dict(), optimizer.state_dict()
+                tzopt.save_checkpoint(tmp_path, model, optimizer)
+                # The one has not thawed yet, and the other has from the start.
+                model = make_model() if stop == 2 else with_frozen_encoder()
+                optimizer = build(text, model)
+                if how == "folder":
+                    tzopt.load_checkpoint(tmp_path, model, optimizer)
+                else:
+                    model.load_state_dict(weights)
+                    optimizer.load_state_dict(state)
+            model.encoder.requires_grad_(step >= 2)
+            weights = train(model, optimizer, [batch])
+        with optimizer.averaged_weights():
+            assert_same(weights + weights_of(model), thawed_run(text), 0)
+
+    def test_a_rule_may_freeze_what_had_trained(self, caplog):
+        train(model := make_model(), old := build(ADAM, model), FIRST)
+        new = build(f'{ADAM} part_optimizers {{ module: "norm" frozen: true }}', model)
+        new.load_state_dict(old.state_dict())
+        assert new.updates == 2 and "`norm.weight`, `norm.bias`, which are frozen" in caplog.text
+
+    def test_a_run_that_was_pruned_resumes_in_a_model_that_is(self, tmp_path):
+        train(model := make_model(), optimizer := build(ADAM, model), FIRST)
+        CHANGES["pruned"](model), CHANGES["pruned"](fresh := make_model())
+        tzopt.save_checkpoint(tmp_path, model, optimizer)
+        tzopt.load_checkpoint(tmp_path, fresh, resumed := build(ADAM, fresh))
+        assert_same(train(fresh, resumed, LATER), train(model, optimizer, LATER), 0)
