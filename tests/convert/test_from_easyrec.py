@@ -116,7 +116,8 @@ def test_two_optimizers_clipping_and_the_length():
     assert convert(text).config == tzopt.loads("""
         sparse_optimizer { adagrad_optimizer { lr: 0.1 initial_accumulator_value: 0.025 eps: 0 } }
         dense_optimizer {
-          sgd_optimizer { lr: 0.1 momentum: 0.9 } ema { decay: 0.9999 start: INITIAL_WEIGHTS }
+          sgd_optimizer { lr: 0.1 momentum: 0.9 }
+          ema { decay: 0.9999 buffers: false start: INITIAL_WEIGHTS }
         }
         grad_clipping { clipping_type: "norm" max_gradient: 5 include_tables: true }
         num_steps: 900000""")

@@ -58,8 +58,7 @@ def test_the_weights_are_trainers(tmp_path, arguments):
     converted = convert(yaml.safe_dump(arguments))
     assert converted.found == []
     theirs = trained(transformers.Trainer, tmp_path, arguments)
-    only_length = {"max_steps": 9, "max_grad_norm": 0}
-    ours = trained(tzopt.Trainer, tmp_path, only_length, optimizer_config=converted.config)
+    ours = trained(tzopt.Trainer, tmp_path, {"max_steps": 9}, optimizer_config=converted.config)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-6)
 
 
@@ -131,6 +130,10 @@ def test_axolotls_floor():
         (
             "optim: lion_32bit\nlr_scheduler_type: constant",
             "lion_optimizer { lr: 0.1 beta2: 0.999 }",
+        ),
+        (
+            "pure_bf16: true\nlr_scheduler_type: constant",
+            "adamw_optimizer { lr: 0.1 } half_precision: NATIVE",
         ),
         (
             "model: a\ntrain_dataset: b",  # LLaMA-Factory's own trainer

@@ -85,7 +85,8 @@ def _averages(config: Keys) -> Fields:
         return {}
     message = "`ema` averages the dense weights, and TensorFlow the tables too"
     config.warn("use_moving_average", message, "expect the evaluation to differ a little")
-    return {"ema": {"decay": decay, "start": "INITIAL_WEIGHTS"}}
+    # TensorFlow averages only the variables that it trains.
+    return {"ema": {"decay": decay, "buffers": False, "start": "INITIAL_WEIGHTS"}}
 
 
 def _adam(side: _Side) -> tuple[str, Fields]:

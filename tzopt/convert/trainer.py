@@ -42,6 +42,8 @@ def convert(args: Keys, steps: int | None) -> Fields:
     config = _factory_v1(args, steps) if is_factory_v1 else _trainer(args, steps)
     if (max_norm := args.number("max_grad_norm", 1.0)).value > 0:
         config["grad_clipping"] = {"clipping_type": "norm", "max_gradient": max_norm}
+    else:  # left out, `tzopt.Trainer` would clip at Trainer's default
+        config["grad_clipping"] = {"clipping_type": "none"}
     for name in ("deepspeed", "use_distributed_optimizer"):
         if args.is_on(name):
             message = f"with `{name}`, settings outside this file may replace these"
@@ -83,6 +85,8 @@ def _trainer(args: Keys, steps: int | None) -> Fields:
         block["part_optimizers"] = Given(rule, args.at("loraplus_lr_ratio"))
         message = "LoRA+ is carried over for `lora_B`, but not for embeddings, biases or norms"
         args.warn("loraplus_lr_ratio", message, "if those train too, add a rule for them")
+    if args.is_on("pure_bf16"):  # LLaMA-Factory's, which otherwise trains in fp32
+        block["half_precision"] = Given("NATIVE", args.at("pure_bf16"))
     if is_axolotl and "batch_size" in args and "gradient_accumulation_steps" not in args:
         _warn_of_batch_size(args, "batch_size")
     epochs = "num_epochs" if is_axolotl else "num_train_epochs"
