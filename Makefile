@@ -6,6 +6,8 @@ FOR ?= build
 RANKS ?= 1
 # Left empty, a second device is simulated.
 DEVICE ?=
+# How many random configs and layouts `make fuzz` tries.
+SEEDS ?= 1000
 # Left empty, `make bench` runs them all.
 ROWS ?=
 CONFORMANCE ?= ../shared/conformance/run.py
@@ -20,7 +22,7 @@ TABLES ?= $(shell [ "$$(uname -s)" != Linux ] && echo none || { nvidia-smi >/dev
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: help setup check demo test lint conformance bench generated
+.PHONY: help setup check demo test fuzz lint conformance bench generated
 
 help:  ## List these targets
 	@sed -n 's/^\([a-z]*\):.*## /  make \1\t/p' Makefile | expand -t 20
@@ -40,6 +42,9 @@ TORCHRUN = -m torch.distributed.run --nproc-per-node $(RANKS) \
 test: $(VENV)/.full  ## Run the tests; with DEVICE=cuda, those of tests/device on a GPU
 	TABLES=$(TABLES) $(BIN)/python -m pytest -q -n 2 --dist loadfile
 	TABLES=$(TABLES) DEVICE=$(DEVICE) $(BIN)/python -m pytest -q -n 2 tests/device
+
+fuzz: $(VENV)/.full  ## Hold SEEDS random configs, layouts and resumes against one process
+	TABLES=$(TABLES) SEEDS=$(SEEDS) $(BIN)/python -m pytest -q tests/distributed/test_any_layout.py
 
 lint: $(VENV)/.full  ## Check style, types, layers, the schema and generated files
 	$(BIN)/ruff check .

@@ -36,6 +36,13 @@ def two_ranks():
     pool.close()
 
 
+@pytest.fixture(scope="module")
+def four_ranks():
+    pool = ranks.Pool(4)
+    yield pool.run
+    pool.close()
+
+
 @pytest.fixture(scope="session")
 def other_process():
     """`other_process(function, *args)` runs it in a process that shares nothing with this one."""

@@ -314,7 +314,7 @@ class Model(nn.Module):
 
 def through_build(config):
     model = Model(config, has_tables=True)
-    if model.has_bad_batch:
+    if model.has_bad_batch or config.HasField("grad_scaler"):
         config.allow.append("nonfinite")
     optimizer = tzopt.build(config, model)
     for step in range(1, STEPS + 1):

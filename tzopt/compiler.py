@@ -14,8 +14,11 @@ from torch import nn
 
 from tzopt.catalog.choices import ClippingType
 from tzopt.diagnostics import Report, config_error
+from tzopt.distributed.declaration import Declaration, declaration_of
 from tzopt.distributed.ranks import is_first_rank
 from tzopt.inventory import Inventory
+from tzopt.model.stages import Model, as_one_model
+from tzopt.model.wrappers import stages_of, unwrappings
 from tzopt.optimizer import Optimizer
 from tzopt.plan.plan import Plan
 from tzopt.plan.planner import make_plan
@@ -47,7 +50,7 @@ def attach(config: TrainConfig, model: nn.Module, device: torch.device | str) ->
     the planner needs for this config, by table name.
     """
     with checking(config) as (recipe, _):
-        tables, device = Inventory(model).tables, torch.device(device).type
+        tables, device = Inventory(as_one_model(model)).tables, torch.device(device).type
         check_attachable(tables)
         report = Report()  # only its errors count, since `build` will give the warnings
         assignments = plan_tables(recipe, [once_sharded(t, device) for t in tables], report)
@@ -58,14 +61,20 @@ def attach(config: TrainConfig, model: nn.Module, device: torch.device | str) ->
 
 def build(
     config: TrainConfig,
-    model: nn.Module,
+    model: Model,
     num_steps: int | None = None,
     params: Iterable[Any] | None = None,
+    *,
+    split_over: Any = None,
 ) -> Optimizer:
     """The one optimizer for everything in `model`. Call it after any sharding or wrapping.
 
     `num_steps`, the number of calls to `step()`, replaces the config's. `params` are the model's
     own parameter groups, in place of rules.
+
+    `split_over` is the process group of a pipeline, whose stages on this rank `model` may list; or
+    a dict from modules, such as experts, to the group over which each rank has others; or `()` if
+    this rank's model is whole.
 
     >>> import tzopt
     >>> config = tzopt.loads("dense_optimizer { adamw_optimizer { lr: 0.001 } }")
@@ -76,9 +85,11 @@ def build(
         help = "give the number of calls to `step()`"
         raise config_error("out-of-range", f"`num_steps` is {num_steps}", help)
     with checking(config, num_steps=num_steps) as (recipe, report):
-        inventory = Inventory(model)
+        inventory = Inventory(model := as_one_model(model))
+        whole = [inner for stage in stages_of(model) for inner in unwrappings(stage)]
+        declaration = declaration_of(split_over, model, whole)
         groups = [] if params is None else given_groups(params, inventory)
-        optimizer = build_recipe(recipe, inventory, groups, report)
+        optimizer = build_recipe(recipe, inventory, groups, declaration, report)
     if is_first_rank():
         logger.info("%s", optimizer.plan)
     return optimizer
@@ -114,18 +125,22 @@ def build_for_host(
         if max_norm and not recipe.written.has("grad_clipping"):
             has_tables = bool(recipe.rules_of("sparse"))
             recipe = replace(recipe, clipping=Clipping(ClippingType.NORM, max_norm, 2, has_tables))
-        return build_recipe(recipe, Inventory(model), [], report)
+        return build_recipe(recipe, Inventory(model), [], Declaration(is_given=True), report)
 
 
 def build_recipe(
-    recipe: Recipe, inventory: Inventory, groups: list[GivenGroup], report: Report
+    recipe: Recipe,
+    inventory: Inventory,
+    groups: list[GivenGroup],
+    declaration: Declaration,
+    report: Report,
 ) -> Optimizer:
     check_is_materialised(inventory)
     for schedule in recipe.schedules:
         remedy = "set it" if schedule.by_epoch else "set it in the file or in the call"
         check_length_is_known(schedule, remedy, report)
     check_attached(inventory.tables, report)
-    return Optimizer(StepRunner(Run(recipe, inventory, groups, report), report))
+    return Optimizer(StepRunner(Run(recipe, inventory, groups, declaration, report), report))
 
 
 def preview(recipe: Recipe, model: nn.Module, device: str) -> Plan:

@@ -14,12 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from tzopt.dense.kernels import facts_of
 from tzopt.diagnostics import config_error
 from tzopt.model.tensors import is_dtensor
-from tzopt.model.wrappers import BufferSlot, Visit, is_a, reshard, walk
+from tzopt.model.wrappers import BufferSlot, Visit, is_a, reshard, stages_of, walk
 from tzopt.plan.facts import ParameterFacts
 from tzopt.resolve.name_index import Traits
 from tzopt.tables.discover import TableFinder, is_sharded_collection
 from tzopt.tables.table import Table
-from tzopt.torch_internals import NORMS, direct_children, direct_parameters
+from tzopt.torch_internals import NORMS, direct_children, direct_parameters, ignored_by_ddp
 
 Successors = dict[Tensor, Tensor]
 """For each parameter that lives on after a change of the model, itself or what has replaced it."""
@@ -34,11 +34,6 @@ class Inventory:
         self, model: nn.Module, earlier: Inventory | None = None, thawed: Collection[str] = ()
     ) -> None:
         """`thawed` count as trainable, whatever their `requires_grad`."""
-        if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"expected the model, a torch.nn.Module, not a {type(model).__name__}; "
-                "parameter groups go in `params=`"
-            )
         self.model = model
         self.ddp_wrappers: list[DistributedDataParallel] = []
         self.fsdp_modules: list[nn.Module] = []
@@ -47,7 +42,9 @@ class Inventory:
         self.renormalised: list[str] = []
         self.names: dict[Tensor, tuple[str, ...]] = {}
         """Of every parameter, in the model's order, but for sharded tables, which come last."""
-        self._traits: dict[str, Traits] = {}
+        self.left_by_ddp: set[Tensor] = set()
+        """Those that the model tells DDP to ignore, whether or not it is wrapped yet."""
+        self._traits: dict[nn.Module, dict[str, Traits]] = {stage: {} for stage in stages_of(model)}
         self._in_norms: set[Tensor] = set()
         self._registries: list[dict[str, Any]] = []
         finder = TableFinder()
@@ -95,11 +92,14 @@ class Inventory:
         swaps = self.fsdp_modules and any(is_dtensor(p) for _, p in visit.parameters())
         registries = [direct_children(module), *([] if swaps else [direct_parameters(module)])]
         self._registries += [registry for registry in registries if isinstance(registry, dict)]
+        if ignored := ignored_by_ddp(module):
+            self.left_by_ddp.update(p for name, p in module.named_parameters() if name in ignored)
+        stage = next((m for m in (*visit.parents, module) if m in self._traits), module)
         for name, parameter in visit.parameters():
             self.names[parameter] = (*self.names.get(parameter, ()), name)
             ndim = 0 if nn.parameter.is_lazy(parameter) else parameter.ndim
             classes = frozenset(cls.__name__ for cls in type(module).__mro__)
-            self._traits[name] = Traits(ndim, classes)
+            self._traits[stage][name] = Traits(ndim, classes)
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 self.renormalised.append(name)
             if isinstance(module, NORMS):
@@ -138,11 +138,11 @@ class Inventory:
         is_replaced = any(map(is_not, self._members_now(), self._members))
         return is_replaced or self._forms_now() != self._forms
 
-    @property
-    def traits(self) -> dict[str, Traits]:
+    def traits_by_stage(self) -> list[dict[str, Traits]]:
+        """Under each name that the rules see, in the model's order."""
         pairs = zip(chain(*self.names.values()), chain(*self.planned_names.values()), strict=True)
         planned = dict(pairs)
-        return {planned[name]: traits for name, traits in self._traits.items()}
+        return [{planned[name]: t for name, t in found.items()} for found in self._traits.values()]
 
     def facts(self, parameter: Tensor) -> ParameterFacts:
         names = self.trainable[parameter]

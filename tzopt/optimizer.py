@@ -11,12 +11,13 @@ from torch import Tensor
 
 from tzopt.checkpoint import format, restore
 from tzopt.checkpoint.aliasing import HeldStates
+from tzopt.checkpoint.background import BackgroundSave
 from tzopt.checkpoint.base import RunnerOptimizer
+from tzopt.distributed.layout import mean
 from tzopt.inventory import Inventory
 from tzopt.model.param_groups import options_of
 from tzopt.plan.plan import Plan
 from tzopt.planning import given_groups
-from tzopt.snapshot import Entry
 from tzopt.step.average import Average
 from tzopt.step.dense_update import DenseUpdate
 from tzopt.step.loss_scale import LossScale
@@ -32,13 +33,13 @@ if TYPE_CHECKING:
     from tzopt.checkpoint.importing.foreign import ForeignOptimizer, Names
 
 
-class _StateView(Mapping[Tensor, Entry]):
+class _StateView(Mapping[Tensor, Any]):
     """`optimizer.state`. It lists every parameter, or torch's helpers would step an empty one."""
 
     def __init__(self, runner: StepRunner) -> None:
         self._runner = runner
 
-    def __getitem__(self, parameter: Tensor) -> Entry:
+    def __getitem__(self, parameter: Tensor) -> Any:
         return self._runner.state_of(parameter)
 
     def __contains__(self, parameter: object) -> bool:
@@ -61,9 +62,12 @@ class Optimizer(RunnerOptimizer):
     def __init__(self, runner: StepRunner) -> None:
         super().__init__([{"params": []}], {})
         self._runner, self._run, self._held_states = runner, runner.run, HeldStates()
+        self._background = BackgroundSave()
         self.param_groups = runner.run.param_groups
         first, *others = map(options_of, self.param_groups)
         self.defaults = {k: v for k, v in first.items() if all(k in other for other in others)}
+        # torch's flattened state dicts bring back only the keys that a live group has.
+        self.param_groups[0]["manifest"] = None
         self.state = _StateView(runner)  # type: ignore[assignment]
         self.scheduler = PassiveScheduler(self, runner.run)
         """For hosts that demand a scheduler. Stepping, saving or loading it changes nothing."""
@@ -166,7 +170,8 @@ class Optimizer(RunnerOptimizer):
         has_tables = len(run.names) > len(run.dense)
         has_fp16 = recipe.updates_in_fp32 and any(p.dtype is torch.float16 for p in run.dense)
         decides_on_skips = recipe.skips_tables_too or recipe.loss_scaling is not None
-        return has_tables or has_fp16 or recipe.accumulates or decides_on_skips
+        needs_us = has_tables or has_fp16 or recipe.accumulates or run.layout.has_unlike_ranks
+        return needs_us or decides_on_skips
 
     def end_epoch(self) -> None:
         """Advance the `by_epoch` schedules, after any update that `partial_window: FLUSH` asks."""
@@ -179,7 +184,7 @@ class Optimizer(RunnerOptimizer):
         The ranks use the mean of what they report, so they all cut the rate together.
         """
         if plateaus := self._run.stage(Plateaus):
-            plateaus.report(self._run.layout.mean(float(metric)))
+            plateaus.report(mean(float(metric), self._run.layout.everyone()))
         else:
             message = "`report` does nothing, since the config has no `plateau_learning_rate`"
             self._run.warn_once("no-effect", message, "add one, or remove the call")
@@ -220,7 +225,8 @@ class Optimizer(RunnerOptimizer):
         `CheckpointError` and changes nothing, unless `reset_mismatched` starts those afresh.
         `restart_schedules` keeps all state, but counts updates and epochs from 0 again.
         """
-        snapshot = restore.snapshot_of(self, state_dict, grow_rows=reset_mismatched)
+        snapshot = restore.snapshot_of(self, state_dict)
+        restore.fit_to_model(self, snapshot, grow_rows=reset_mismatched)
         snapshot.restarts_schedules = restart_schedules
         restore.check(self, snapshot, reset_mismatched, of_weights={})
         restore.restore(self, snapshot)

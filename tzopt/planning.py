@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,11 +12,13 @@ from torch import Tensor
 from tzopt.dense.kernels import facts_of
 from tzopt.dense.plugin import measure_plugin_state
 from tzopt.diagnostics import Report, config_error, listing
+from tzopt.distributed.declaration import Declaration
+from tzopt.distributed.ranks import from_every_rank, own_rank
 from tzopt.inventory import Inventory
 from tzopt.model.param_groups import ParamGroup
-from tzopt.plan.facts import ModelFacts, ParameterFacts
+from tzopt.plan.facts import ModelFacts, ParameterFacts, StageFacts
 from tzopt.plan.plan import Plan
-from tzopt.plan.planner import make_plan
+from tzopt.plan.planner import make_plan, restricted
 from tzopt.resolve.caller_groups import CallerGroup, with_caller_groups
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
@@ -56,7 +60,14 @@ def given_groups(
     return groups
 
 
-def plan_for(recipe: Recipe, given: list[GivenGroup], inventory: Inventory, report: Report) -> Plan:
+def plan_for(
+    recipe: Recipe,
+    given: list[GivenGroup],
+    inventory: Inventory,
+    stages: Sequence[ModelFacts | None],
+    report: Report,
+) -> Plan:
+    """`stages` has the facts of each rank of a pipeline, with None in this one's place."""
     groups, seen = [], set()
     for parameters, options, is_added in given:
         names = tuple(inventory.trainable[p][0] for p in parameters if p in inventory.trainable)
@@ -65,7 +76,44 @@ def plan_for(recipe: Recipe, given: list[GivenGroup], inventory: Inventory, repo
                 raise config_error("bad-group", f"`{name}` is in `params` twice", "keep one")
             seen.add(name)
         groups.append(CallerGroup(names, options, is_added))
-    return make_plan(with_caller_groups(recipe, groups, report), model_facts(inventory), report)
+    recipe, here = with_caller_groups(recipe, groups, report), model_facts(inventory)
+    if not any(stages):
+        return make_plan(recipe, here, report)
+    # Planned as a whole, so that a rule which has its parameters on another rank draws no warning.
+    has_rules = not groups or groups[0].is_added
+    whole = make_plan(recipe, _joined(here, stages, has_rules), report)
+    return restricted(whole, {*here.traits, *(table.parameter for table in here.tables)})
+
+
+def facts_of_stages(inventory: Inventory, declaration: Declaration) -> list[ModelFacts | None]:
+    """On every rank, once: a later change of one stage is not known to the others."""
+    if not declaration.of_stages:
+        return []
+    facts = model_facts(inventory)
+    found = [
+        (
+            own_rank(),
+            ModelFacts(facts.parameters, facts.tables, facts.untrainable, stages=facts.stages),
+        )
+    ]
+    for group in declaration.of_stages:
+        found = [pair for pairs in from_every_rank(found, group) for pair in pairs]
+    return [None if rank == own_rank() else facts for rank, facts in found]
+
+
+def _joined(here: ModelFacts, ranks: Sequence[ModelFacts | None], has_rules: bool) -> ModelFacts:
+    others = list(filter(None, ranks))
+    known = {*here.traits, *(table.parameter for table in here.tables)}
+    parameters = {p.names[0]: p for o in others for p in o.parameters if known.isdisjoint(p.names)}
+    tables = {t.parameter: t for o in others for t in o.tables if t.parameter not in known}
+    by_rank = [[s._replace(is_here=not facts) for s in (facts or here).stages] for facts in ranks]
+    return replace(
+        here,
+        parameters=[*here.parameters, *(parameters.values() if has_rules else ())],
+        tables=[*here.tables, *tables.values()],
+        untrainable=[*here.untrainable, *(name for facts in others for name in facts.untrainable)],
+        stages=[stage for turn in zip_longest(*by_rank) for stage in turn if stage],
+    )
 
 
 def check_is_materialised(inventory: Inventory) -> None:
@@ -91,6 +139,6 @@ def model_facts(inventory: Inventory) -> ModelFacts:
         [facts_of(slot.get(), (name,)) for slot, name in inventory.floating_buffers().items()],
         inventory.renormalised,
         inventory.self_updating,
-        inventory.traits,
+        [StageFacts(traits) for traits in inventory.traits_by_stage()],
         [t.facts.parameter for t in inventory.tables if t.manager is not None and t.is_in_kernel],
     )

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 Entry = dict[str, Any]
 """One parameter's state."""
 
-RESERVED_KEYS = ("ema", "keys", "started", "tzopt_master")
-"""In an entry, these are a stage's, and not the optimizer's own."""
+WINDOW_KEY = "tzopt_window"
+"""In an entry, the keys of sharded gradients that wait for an update begin with this."""
 
 
 class CheckpointError(ValueError):
@@ -46,10 +46,10 @@ class Snapshot:
     values: dict[str, Any] = field(default_factory=dict)
     """Plain values, the same on every rank. They are stored as JSON."""
     entries: dict[str, Entry] = field(default_factory=dict)
-    """This rank's tensors, by the parameter's name."""
+    """This rank's tensors, by the parameter's name. A stage's keys begin with `tzopt_`."""
     groups: list[SavedGroup] = field(default_factory=list)
-    tensors: dict[str, Any] = field(default_factory=dict)
-    """Those that belong to no parameter: on the CPU, and the same on every rank."""
+    tensors: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By kind and then by name, small ones that no entry has room for. They are on the CPU."""
     share: tuple[int, int] | None = None
     """The rank and the number of ranks, if it has only that rank's part of the state."""
 
@@ -72,6 +72,11 @@ class Snapshot:
         return {name: group for group in self.groups for name in group.parameters}
 
 
+def is_reserved(key: object) -> bool:
+    """Whether this key of an entry is a stage's, and not the optimizer's own."""
+    return key in ("ema", "keys", "started") or str(key).startswith("tzopt_")
+
+
 def escaped(key: str) -> str:
     """An optimizer's key that is also a stage's gets an underscore, and so does one with some."""
     return f"{key}_" if _clashes(key) else key
@@ -82,7 +87,7 @@ def unescaped(key: str) -> str:
 
 
 def _clashes(key: object) -> bool:
-    return str(key).rstrip("_") in RESERVED_KEYS
+    return str(key).rstrip("_") in ("ema", "keys", "started")
 
 
 def plain(value: Any) -> Any:

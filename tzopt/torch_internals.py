@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,17 @@ WRAPPED_ATTRIBUTES = {
 """For each class of wrapper, the attribute that holds the user's module."""
 
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
+
+NAMES_IN_AN_INDEX = {
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+        *("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata"),
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed._shard.sharded_tensor.metadata": {"TensorProperties", "MEM_FORMAT_ENCODING"},
+    "torch.serialization": {"_get_layout"},
+}
+"""By module, those of torch's that the pickle in a checkpoint's `.metadata` may call."""
 
 
 # Modules. The public iterators leave out repeats, and are too slow for each step.
@@ -71,6 +82,10 @@ def backward_pass_id() -> int:
 
 def tensors_in(nested: Any) -> list[Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def ignored_by_ddp(module: nn.Module) -> Collection[str]:
+    return vars(module).get("_ddp_params_and_buffers_to_ignore", ())  # type: ignore[no-any-return]
 
 
 def active_ddp() -> DistributedDataParallel | None:
@@ -159,6 +174,15 @@ def sharded_tensor(
 def is_sharded_tensor(value: object) -> bool:
     api = sys.modules.get("torch.distributed._shard.sharded_tensor")
     return api is not None and isinstance(value, api.ShardedTensor)
+
+
+def dtensor(shard: Tensor, mesh: Any, placements: Sequence[Any], like: Tensor) -> Tensor:
+    """With the shape of `like`. `from_local` would move an offloaded shard to the mesh's device."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(like.shape, like.stride(), shard.dtype))
+    return DTensor(shard, spec, requires_grad=False)
 
 
 def dtensor_offset(dtensor: Any) -> tuple[int, ...]:

@@ -485,13 +485,6 @@ def test_a_held_state_dict_whose_tables_were_overwritten_is_refused():
         optimizer.load_state_dict(held)
 
 
-def test_a_save_inside_a_window_warns():
-    model, optimizer = pair(ADAM, "gradient_accumulation_steps: 2")
-    dense.train(model, optimizer, BATCHES[:1])
-    with pytest.warns(tzopt.ConfigWarning, match="1 of the 2 micro-batches"):
-        optimizer.state_dict()
-
-
 FORMAT_1 = Path(__file__).parents[1] / "released/format_1/recommender"
 FORMAT_1_CONFIG = f"""
     sparse_optimizer {{ {SPARSE["adam"]} {SCHEDULE}

@@ -289,12 +289,13 @@ def test_a_save_touches_nothing_but_its_own_files(tmp_path):
         value_in(tmp_path)
 
 
-def test_a_home_is_expanded_and_a_url_refused(tmp_path, monkeypatch):
+def test_a_home_is_expanded_and_a_missing_driver_named(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     save("~/saved", 1.0)
-    for url in ("s3://bucket/saved", Path("gs://bucket/saved")):
-        with pytest.raises(tzopt.CheckpointError, match=r"dcp\.save"):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    for url in ("gs://bucket/saved", Path("gs://bucket/saved")):
+        with pytest.raises(tzopt.CheckpointError, match="gcsfs"):
             save(url, 1.0)
     assert value_in("~/saved") == 1.0 and os.listdir(tmp_path) == ["saved"]
 

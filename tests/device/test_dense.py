@@ -23,6 +23,7 @@ from tzopt.dense import kernels
 
 ADAMW = "adamw_optimizer { lr: 0.01 weight_decay: 0.1 }"
 NORM = 'grad_clipping { clipping_type: "norm" max_gradient: 0.5 }'
+APPLY = "on_nonfinite: APPLY"
 WINDOW = "gradient_accumulation_steps: 2"
 EVERYTHING = "lr: 0.01 beta1: 0.9 scale_parameter: true weight_decay: 0.1"
 HALF = torch.bfloat16
@@ -70,13 +71,12 @@ CASES = {
         for name in ("adamw", "adabelief", "adafactor")
     },
 }
-MAY_SKIP = ("scaler", "skip")
 BATCHES = make_batches(8)
 
 
-def built(name, model):
+def built(name, model, more=""):
     inside, rest, dtype = CASES[name]
-    return build(inside, model.to(dtype), rest)
+    return build(inside, model.to(dtype), f"{rest} {more}")
 
 
 def train(model, optimizer, batches):
@@ -139,14 +139,26 @@ def metered_step(model, optimizer):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_launches_follow_shapes_and_only_a_possible_skip_waits(device, name):
+def test_launches_follow_shapes_and_the_guard_waits_once(device, name):
     few, many = (metered_step(m, built(name, m)) for m in (layers(4, device), layers(24, device)))
     assert many.launches == few.launches
-    assert many.waits.total() == (name in MAY_SKIP), many.waits
+    assert many.waits.total() == 1, many.waits
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"scaler", "skip"}))
+def test_without_the_guard_nothing_waits(device, name):
+    meter = metered_step(model := layers(4, device), built(name, model, APPLY))
+    assert not meter.waits.total(), meter.waits
+
+
+@pytest.mark.parametrize("name", ["norm", "each norm"])
+def test_beside_clipping_by_norm_the_guard_costs_no_pass(device, name):
+    guarded, bare = (metered_step(m := layers(4, device), built(name, m, x)) for x in ("", APPLY))
+    assert guarded.launches["_foreach_norm"] == bare.launches["_foreach_norm"] == 1
 
 
 def test_an_outside_scaler_costs_one_wait(device):
-    optimizer = built("window", model := layers(2, device))
+    optimizer = built("window", model := layers(2, device), APPLY)
     optimizer.found_inf, optimizer.grad_scale = torch.tensor([0.0, 1.0]).to(device)
     assert metered_step(model, optimizer).waits.total() == 1
 
@@ -154,7 +166,7 @@ def test_an_outside_scaler_costs_one_wait(device):
 def test_a_rate_on_the_device_is_not_read_back(device):
     model, rate = layers(2, device), torch.tensor(0.25).to(device)
     groups = [{"params": model.parameters(), "lr": rate}]
-    optimizer = build("adamw_optimizer { lr: 0.1 fused: true }", model, params=groups)
+    optimizer = build("adamw_optimizer { lr: 0.1 fused: true }", model, APPLY, params=groups)
     assert not metered_step(model, optimizer).waits.total()
     assert 0.25 in optimizer.metrics().values()
 

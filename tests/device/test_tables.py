@@ -87,7 +87,9 @@ def test_sharded_tables_follow_their_formulas_across_a_resume(
 def test_a_half_precision_table_draws_as_on_a_cpu_and_waits_once(device):
     def trained(target):
         table = nn.Embedding.from_pretrained(torch.ones(9, 8).bfloat16(), False, sparse=True)
-        config = tzopt.loads("sparse_optimizer { sgd_optimizer { lr: 0.001953125 } }")
+        config = tzopt.loads(
+            "sparse_optimizer { sgd_optimizer { lr: 0.001953125 } } on_nonfinite: APPLY"
+        )
         optimizer = tzopt.build(config, table.to(target))
         table(torch.tensor([1, 5, 7]).to(target)).sum().backward()
         with Meter(device) as meter:
@@ -129,7 +131,9 @@ def metered_kernel(widths, placement, device, rest=""):
 @pytest.mark.parametrize("placement", ["table_wise", "data_parallel"])
 @pytest.mark.parametrize("widths", [[8, 16] * 13, [4, 32, 8, 32, 4, 8, 8] * 2, [16] * 9])
 def test_at_step_waits_at_most_twice_for_each_width(kernel_device, widths, placement, rest):
-    bare, ours = metered_kernel(widths, placement, kernel_device, rest=rest)
+    bare, ours = metered_kernel(widths, placement, kernel_device, f"{rest} on_nonfinite: APPLY")
+    _, guarded = metered_kernel(widths, placement, kernel_device, rest)
+    assert (guarded.waits - ours.waits).total() <= 1, guarded.waits
     # On a CPU, tzopt also looks whether the gradient was zeroed, which costs nothing there.
     free = kernel_device.type == "cpu" and placement == "table_wise"
     assert 0 < (ours.waits - bare.waits).total() - free <= 2 * len(set(widths)), ours.waits

@@ -255,8 +255,8 @@ def test_trainer_arguments_that_the_config_repeats_are_not(tmp_path):
     assert_same(actual, by_hand(adam, BATCHES, WARMUP_RATES))
 
 
-def test_trainers_own_scheduler_is_reported_unless_it_was_asked_for(tmp_path):
-    with pytest.warns(tzopt.ConfigWarning, match="decays the rate of `dense` to 0"):
+def test_trainers_own_scheduler_is_refused_unless_it_was_asked_for(tmp_path):
+    with pytest.raises(tzopt.ConfigError, match="decays the rate of `dense` to 0"):
         under_trainer(tmp_path, config(ADAM), BATCHES, passive=False)
     asked = {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 5}
     actual = under_trainer(tmp_path, config(ADAM), BATCHES, passive=False, **asked)

@@ -34,7 +34,11 @@ def test_every_optimizer_goes_on_as_the_release_did(format, how, caplog):
 
 def resumed_on_two_ranks(name, folder):
     model, optimizer = on_two_ranks.make_pair(name)
-    extra = tzopt.load_checkpoint(folder / "checkpoint", model, optimizer)
+    if has_a_class := name == "state_sharding":
+        with pytest.raises(tzopt.CheckpointError, match=r"fractions\.Fraction.*weights_only=False"):
+            tzopt.load_checkpoint(folder / "checkpoint", model, optimizer)
+    path = folder / "checkpoint"
+    extra = tzopt.load_checkpoint(path, model, optimizer, weights_only=not has_a_class)
     steps = slice(on_two_ranks.STOP, on_two_ranks.END)
     return extra, on_two_ranks.train(name, model, optimizer, steps)
 

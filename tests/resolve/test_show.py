@@ -117,7 +117,12 @@ def test_defaults_and_overrides_are_written_out(tmp_path, capsys):
         "amsgrad": False,
         "eps_style": "TORCH",
     }
-    assert dense["ema"] == {"decay": 0.999, "start": "FIRST_UPDATE", "ramp": "NONE"}
+    assert dense["ema"] == {
+        "decay": 0.999,
+        "buffers": False,
+        "start": "FIRST_UPDATE",
+        "ramp": "NONE",
+    }
     assert err.startswith(f"{path}:1:") and err.count("warning[default-lr]") == 1
     assert "ConfigWarning" not in err
 

@@ -113,7 +113,7 @@ def test_a_finite_gradient_whose_norm_overflows_is_clipped_rightly(order, gradie
 def test_under_apply_a_ruined_checkpoint_is_reported(tmp_path):
     optimizer = build(SGD, model := ones(2), f"on_nonfinite: APPLY {CLIP}")
     push(optimizer, model.w, math.nan)
-    with pytest.warns(tzopt.ConfigWarning, match="has NaN in `w`"):
+    with pytest.warns(tzopt.ConfigWarning, match="`w` are not finite"):
         tzopt.save_checkpoint(tmp_path, model, optimizer)
 
 

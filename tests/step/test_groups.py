@@ -12,6 +12,7 @@ import tzopt
 from tzopt.catalog.schedule import Schedule
 from tzopt.compiler import build_recipe
 from tzopt.diagnostics import Report, Source
+from tzopt.distributed.declaration import Declaration
 from tzopt.inventory import Inventory
 from tzopt.resolve.read import read
 
@@ -33,7 +34,9 @@ def with_warming_up(setting, text, model):
     """The setting rises from 0 to its value in four updates, which no config can say so far."""
     recipe = read(Source("", text)).recipe
     rule = replace(recipe.rules[0], varying=((setting, Schedule(warmup_size=4)),))
-    return build_recipe(replace(recipe, rules=(rule,)), Inventory(model), [], Report())
+    return build_recipe(
+        replace(recipe, rules=(rule,)), Inventory(model), [], Declaration(), Report()
+    )
 
 
 def test_any_dense_setting_can_follow_a_curve():

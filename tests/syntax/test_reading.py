@@ -96,8 +96,10 @@ def test_valid_text_reads_as_protobuf_reads_it(text):
     config, diagnostics = read_text(text)
     assert config == wanted
     assert not [d for d in diagnostics if d.code in ("syntax", "unknown-field", "duplicate")]
-    assert read_text(f'model_dir: "}}" other {{ a: "{{" }} train_config {{{text}}}')[0] == wanted
     assert read_text(json_format.MessageToJson(wanted))[0] == wanted
+    if (dense := wanted.dense_optimizer).HasField("ema"):  # a pipeline's default is written out
+        dense.ema.buffers = dense.ema.buffers
+    assert read_text(f'model_dir: "}}" other {{ a: "{{" }} train_config {{{text}}}')[0] == wanted
 
 
 def test_an_open_brace_does_not_make_the_rest_of_a_pipeline_ours():

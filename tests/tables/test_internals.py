@@ -122,6 +122,7 @@ def test_a_kernels_step_count_is_that_of_the_updates_whatever_the_lookups(one_ra
     model, (batch,) = make_model(config, "table_wise"), make_batches(1)
     (kernel,) = Inventory(model).kernels
     updater = fused.FusedKernel(tzopt.build(config, model).plan.rules[0], kernel, lambda: 0.1, True)
+    updater.settle()
     updater.spec = SPARSE_SPECS["adam"]
     updater.set_steps(dict.fromkeys(kernel.tables, 41))
     for step in (42, 43):

@@ -227,7 +227,7 @@ def test_an_unsharded_collection_updates_the_rows_that_it_looked_up(dtype):
 
 
 @pytest.mark.parametrize("pooling", ["SUM", "MEAN"])
-def test_torchrecs_wrong_mean_beside_a_row_wise_table_is_reported(pooling):
+def test_torchrecs_wrong_mean_beside_a_row_wise_table_is_refused(pooling):
     torchrec = need_torchrec()
     tables = [
         torchrec.EmbeddingBagConfig(4, 4, n, feature_names=[n], pooling=torchrec.PoolingType[kind])
@@ -237,8 +237,10 @@ def test_torchrecs_wrong_mean_beside_a_row_wise_table_is_reported(pooling):
     config = tzopt.loads(f"sparse_optimizer {{ {ADAM} }}")
     tzopt.attach(config, model, device=CPU)
     model = shard(model, {"a": "table_wise", "b": "row_wise"})
-    with pytest.warns(tzopt.ConfigWarning, match="divides the lookups of `a` by"):
+    with pytest.raises(tzopt.ConfigError, match="divides the lookups of `a` by"):
         tzopt.build(config, model)
+    config.allow.append("upstream-fault")
+    tzopt.build(config, model)
 
     for value in model.state_dict().values():
         value.local_tensor().fill_(1)
@@ -379,7 +381,7 @@ def test_a_frozen_table_that_its_lookup_would_change_is_reported():
 def test_a_write_that_a_fused_kernel_cannot_follow_is_reported():
     model, optimizer = built(config_text(SPARSE["adagrad"]), "table_wise")
     optimizer.param_groups[-1]["eps"] = 1.0
-    with pytest.warns(tzopt.ConfigWarning, match="`eps` of `sparse`.*AT_STEP"):
+    with pytest.warns(tzopt.ConfigWarning, match="(?s)`eps` of `sparse`.*AT_STEP"):
         train(model, optimizer, BATCHES[:1])
 
 
@@ -541,12 +543,12 @@ class TestMisuse:
             tzopt.build(self.config, shard(model, "table_wise"))
 
     def test_thawing_after_the_build(self):
-        model = Recommender()
+        model, twin = (make_model(self.config, "plain") for _ in range(2))
         model.item.requires_grad_(False)
         optimizer = tzopt.build(self.config, model)
         model.item.requires_grad_(True)
         train(model, optimizer, BATCHES)
-        train(twin := Recommender(), tzopt.build(self.config, twin), BATCHES)
+        train(twin, tzopt.build(self.config, twin), BATCHES)
         assert_same(weights_of(model), weights_of(twin))
 
     def test_a_second_build_drops_the_clipping_of_the_first(self):

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from tzopt.distributed.layout import Ranks
 from tzopt.model.batches import rows_in_a_block, wide_dtype
 from tzopt.model.tensors import is_dtensor, local
+from tzopt.torch_internals import dtensor
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor, Placement
@@ -51,8 +53,11 @@ class Stack:
         if is_dtensor(parameter := self._parameter):
             for mesh_axis, sharded in enumerate(_sharded_axes(parameter)):
                 if sharded is not None and axis in (None, sharded - parameter.ndim):
-                    ranks = parameter.device_mesh.get_group(mesh_axis)
-                    torch.distributed.all_reduce(partial_sum, group=ranks)
+                    ranks = Ranks.of(parameter.device_mesh.get_group(mesh_axis), partial_sum.device)
+                    torch.distributed.all_reduce(
+                        total := partial_sum.to(ranks.device), group=ranks.group
+                    )
+                    partial_sum.copy_(total)
         return partial_sum
 
     def norms(self, operand: Tensor) -> Tensor:
@@ -71,7 +76,7 @@ class Stack:
         like = torch.empty(len(operand), *self.shape, device="meta")
         layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
         sharded = DTensor.from_local(operand, parameter.device_mesh, _stacked(parameter), **layout)
-        return sharded.full_tensor()
+        return sharded.full_tensor().to(operand.device)  # an offloaded shard went to the mesh's
 
     def own_part(self, whole: Tensor) -> Tensor:
         """The reverse of `whole`, for a result that every rank has."""
@@ -80,7 +85,11 @@ class Stack:
         from torch.distributed.tensor import distribute_tensor
 
         mesh, placements = parameter.device_mesh, _stacked(parameter)
-        return distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
+        return (
+            distribute_tensor(whole, mesh, placements, src_data_rank=None)
+            .to_local()
+            .to(whole.device)
+        )
 
 
 class UncutStack(Stack):
@@ -129,7 +138,7 @@ def zeros_without(axis: int, parameter: Tensor) -> Tensor:
     if not is_dtensor(parameter):
         return zeros
 
-    from torch.distributed.tensor import DTensor, Replicate, Shard
+    from torch.distributed.tensor import Replicate, Shard
 
     placements = list(parameter.placements)
     for mesh_axis, sharded in enumerate(_sharded_axes(parameter)):
@@ -137,9 +146,7 @@ def zeros_without(axis: int, parameter: Tensor) -> Tensor:
             placements[mesh_axis] = Replicate() if sharded == dropped else Shard(sharded - 1)
     # Uneven shards do not tell the whole shape.
     whole = torch.empty([parameter.shape[axis] for axis in kept], device="meta")
-    return DTensor.from_local(
-        zeros, parameter.device_mesh, placements, shape=whole.shape, stride=whole.stride()
-    )
+    return dtensor(zeros, parameter.device_mesh, placements, whole)
 
 
 def _sharded_axes(parameter: DTensor) -> list[int | None]:

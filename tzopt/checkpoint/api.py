@@ -2,65 +2,88 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any
 
-import torch
-from torch import nn
 from torch.optim import Optimizer
 
-from tzopt.checkpoint import format
-from tzopt.checkpoint.base import runner_of
-from tzopt.checkpoint.fit import refuse_misfits
+from tzopt.checkpoint import by_rank, fit, format, renaming, restore
+from tzopt.checkpoint.base import background_save_of, runner_of
 from tzopt.checkpoint.importing import folders
 from tzopt.checkpoint.importing.foreign import ForeignOptimizer, Names, states_by_name
 from tzopt.checkpoint.importing.reshard import share_sharded
 from tzopt.checkpoint.importing.state_import import StateImport
-from tzopt.checkpoint.restore import check, refuse_load_among_averages, restore, snapshot_of
+from tzopt.checkpoint.soundness import buffers_of_first_rank, check_is_sound
 from tzopt.checkpoint.storage import reader
-from tzopt.checkpoint.storage.writer import write
+from tzopt.checkpoint.storage.writer import Writer
 from tzopt.checkpoint.weights import Weights
-from tzopt.diagnostics import listing
 from tzopt.distributed.failure import NOTHING_LOADED, PARTLY_LOADED, fail_on_all_ranks
-from tzopt.distributed.ranks import has_ranks
+from tzopt.distributed.ranks import has_ranks, is_first_rank
 from tzopt.model.copying import materialised
-from tzopt.model.tensors import local
+from tzopt.model.stages import Model, as_one_model
 from tzopt.model.wrappers import plain_name, unwrappings
 from tzopt.snapshot import CheckpointError, Snapshot
-from tzopt.step.run import Run
+from tzopt.step.average import Average
 from tzopt.torch_internals import state_dict_hooks
+
+logger = logging.getLogger("tzopt")
 
 
 def save_checkpoint(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: Model,
     optimizer: Optimizer,
     extra: Mapping[str, Any] | None = None,
-) -> None:
-    """Save into the folder `path`. Call it on every rank.
+    *,
+    wait: bool = True,
+    weights_only: bool = True,
+) -> Future[None] | None:
+    """Save into the folder or fsspec URL `path`, at any moment. Call it on every rank.
 
     Whenever the process dies, `path` is the old checkpoint or the new one. `extra` is anything
-    else that a resume needs, such as the position in the data; it should be equal on all ranks.
+    else that a resume needs, such as the position in the data; each rank gets its own back. It may
+    hold plain data, tensors and numpy's arrays, or with `weights_only=False` anything.
+
+    With `wait=False` it returns a `Future` once the state is copied. The next save, and the end of
+    the process, wait for it.
     """
-    run = runner_of(optimizer).run
-    with fail_on_all_ranks(f"nothing was saved in {os.fspath(path)}"):
-        _warn_of_ruined_weights(run)
-        state = {
-            "model": unwrappings(model)[-1].state_dict(),
-            "optimizer": optimizer.state_dict(),
-            "extra": (dict(extra or {}),),  # a tuple is stored whole
-        }
-    write(path, state)
+    runner, model = runner_of(optimizer), as_one_model(model)
+    background = background_save_of(optimizer)
+    with fail_on_all_ranks("the save before this one has failed"):
+        background.finish()
+    writer, average = Writer(path), runner.run.stage(Average)
+    with average.swapped_out() if average else nullcontext():
+        with writer.failing_together():
+            check_is_sound(runner, writer.would_replace)
+        with writer.failing_together():
+            runner.share_window()
+            state: dict[str, Any] = {
+                "model": unwrappings(model)[-1].state_dict(),
+                "optimizer": optimizer.state_dict(),
+                "extra": (dict(extra or {}),),  # a tuple is stored whole
+            }
+        with writer.failing_together():
+            by_rank.set_apart(state, buffers_of_first_rank(runner.run))
+        if wait:
+            writer.write(state, weights_only)
+            return None
+        return background.start(writer.prepare(state, weights_only))
 
 
 def load_checkpoint(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: Model,
     optimizer: Optimizer | None,
     reset_mismatched: bool = False,
     restart_schedules: bool = False,
     grow_rows: bool = False,
+    *,
+    names: Mapping[str, str] | None = None,
+    weights_only: bool = True,
 ) -> dict[str, Any]:
     """Load a checkpoint into a freshly built pair, and return its `extra`. Call it on every rank.
 
@@ -69,72 +92,99 @@ def load_checkpoint(
 
     `reset_mismatched` leaves the weights that differ as they are, and starts their state afresh.
     `restart_schedules` keeps all state, but counts updates and epochs from 0 again.
-    `grow_rows` lets tables and embeddings have more rows than were saved.
+    `grow_rows` lets tables and embeddings have more rows than were saved, as does the first.
+    `names` gives saved weights, with their state, the names that they have now.
+    `weights_only=False` lets the checkpoint call any code, and so is only for one that you trust.
     """
+    model, grow_rows, snapshot = as_one_model(model), grow_rows or reset_mismatched, None
     if optimizer is not None:
-        runner_of(optimizer)
-    grow_rows, snapshot = grow_rows or reset_mismatched, None
-    with reader.opened(path) as tree:
+        background_save_of(optimizer).finish()
+    with reader.opened(path, weights_only) as whole:
         with fail_on_all_ranks(NOTHING_LOADED):
-            refuse_load_among_averages(model)
-            weights = Weights(tree, model, grow_rows)
-            rest = {"extra": tree.get("extra", ({},))}
+            stored = by_rank.for_this_rank(whole)
+        with fail_on_all_ranks(NOTHING_LOADED):
+            restore.refuse_load_among_averages(model)
+            weights = Weights(stored.tree, model, names or {})
+            rest = {"extra": stored.tree.get("extra", ({},))}
             if optimizer is not None:
-                rest["optimizer"] = _our_optimizer(tree, path)
-        reader.verify([weights.saved, rest])
+                rest["optimizer"] = _our_optimizer(stored.tree, path)
+        weights.fit_to_model(grow_rows)
+        weights.misfits |= {n: m for n, m in stored.misfits.items() if n in weights.misfits}
+        reader.verify([weights.saved, rest, stored.other_groups if optimizer else []])
 
         with fail_on_all_ranks(NOTHING_LOADED):
             rest = reader.with_small_values(rest)
             if optimizer is not None:
-                snapshot = _snapshot_of_stored(optimizer, rest["optimizer"], weights, grow_rows)
+                snapshot = _snapshot_of_stored(optimizer, rest["optimizer"], stored, names or {})
+                # One that it has the weight of, but no state for, was frozen then.
+                frozen, trained = (
+                    set(map(plain_name, weights.saved)),
+                    runner_of(optimizer).run.names,
+                )
+                snapshot.values["untrained"] += [
+                    n for n in trained.values() if plain_name(n) in frozen
+                ]
+                restore.fit_to_model(optimizer, snapshot, grow_rows, weights.elsewhere)
+                snapshot.misfits |= stored.misfits
                 snapshot.restarts_schedules = restart_schedules
-                check(optimizer, snapshot, reset_mismatched, weights.misfits)
+                restore.check(optimizer, snapshot, reset_mismatched, weights.misfits)
             elif not reset_mismatched:
-                refuse_misfits(weights.misfits)
+                fit.refuse_misfits(weights.misfits)
         with fail_on_all_ranks(PARTLY_LOADED):
             weights.load()
             if optimizer is not None and snapshot:
-                restore(optimizer, snapshot)
+                restore.restore(optimizer, snapshot)
+    if stored.has_first_ranks_extra and is_first_rank():
+        logger.warning("resuming with rank 0's `extra` everywhere, as the number of ranks differs")
     return rest["extra"][0] if isinstance(rest["extra"], tuple) else {}
 
 
 def import_checkpoint(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: Model,
     optimizer: Optimizer,
     updates: int | None = None,
     *,
     names: Names = None,
     reset_mismatched: bool = False,
+    restart_schedules: bool = False,
+    grow_rows: bool = False,
+    weights_only: bool = True,
 ) -> None:
     """Go on from a run that did not use `tzopt.build`, weights and all. Call it on every rank.
 
     `path` is a torch.distributed.checkpoint with a model and its optimizers, or one of
-    TorchEasyRec's `model.ckpt-N`. The other arguments are those of `Optimizer.import_state`.
-    One with tzopt's own state is simply resumed.
+    TorchEasyRec's `model.ckpt-N`. `updates` and `names` are as for `Optimizer.import_state`, and
+    the others as for `load_checkpoint`. One with tzopt's own state is simply resumed.
     """
-    runner = runner_of(optimizer)
-    with reader.opened(path) as tree:
-        if _has_our_optimizer(tree) and updates is None and names is None:
-            load_checkpoint(path, model, optimizer, reset_mismatched)
+    runner, model = runner_of(optimizer), as_one_model(model)
+    renamed = {str(old): new for old, new in names.items()} if isinstance(names, Mapping) else {}
+    with reader.opened(path, weights_only) as tree:
+        if _has_our_optimizer(tree) and updates is None and (renamed or names is None):
+            options = reset_mismatched, restart_schedules, grow_rows
+            load_checkpoint(
+                path, model, optimizer, *options, names=renamed, weights_only=weights_only
+            )
             return
         reader.verify(tree)
         with fail_on_all_ranks(NOTHING_LOADED):
-            refuse_load_among_averages(model)
+            restore.refuse_load_among_averages(model)
             runner.follow_model()
-            weights = Weights(tree, model, grow_rows=False)
+            weights = Weights(tree, model, renamed)
+        weights.fit_to_model(grow_rows or reset_mismatched)
+        with fail_on_all_ranks(NOTHING_LOADED):
             states = states_by_name(folders.optimizers_in(tree), runner.run.inventory, names)
-            if any(misfit.has_grown for misfit in weights.misfits.values()):
-                raise CheckpointError(
-                    "an embedding has more rows than were saved: import into a model of the old "
-                    "size, save that, and load it with `grow_rows=True`"
-                )
+            states = {
+                n: state for n, state in states.items() if plain_name(n) not in weights.elsewhere
+            }
+            averages = {renamed.get(n, n): value for n, value in folders.averages_in(tree).items()}
             importing = StateImport(runner.run, states, updates)
-            snapshot = importing.snapshot(folders.averages_in(tree), folders.epoch_in(path))
-            check(optimizer, snapshot, reset_mismatched, weights.misfits)
+            snapshot = importing.snapshot(averages, folders.epoch_in(path), weights.grown)
+            snapshot.restarts_schedules = restart_schedules
+            restore.check(optimizer, snapshot, reset_mismatched, weights.misfits)
         with fail_on_all_ranks(PARTLY_LOADED):
             weights.load()
-            restore(optimizer, snapshot, importing.notes)
+            restore.restore(optimizer, snapshot, importing.notes)
 
 
 def import_state(
@@ -150,23 +200,26 @@ def import_state(
     is_shared = bool(inventory.tables or inventory.ddp_wrappers or format.share_of(run))
     is_collective = has_ranks() and is_shared
     with fail_on_all_ranks(NOTHING_LOADED, is_collective):
-        refuse_load_among_averages(inventory.model)
+        restore.refuse_load_among_averages(inventory.model)
         states = states_by_name(source, inventory, names)
     if is_collective:
         with fail_on_all_ranks(NOTHING_LOADED):
             share_sharded(states, inventory)
     with fail_on_all_ranks(NOTHING_LOADED, is_collective):
         importing = StateImport(run, states, updates)
-        snapshot = importing.snapshot(averages={}, epoch=0)
-        check(optimizer, snapshot, reset_mismatched, of_weights={})
+        snapshot = importing.snapshot(averages={}, epoch=0, grown={})
+        restore.check(optimizer, snapshot, reset_mismatched, of_weights={})
     with fail_on_all_ranks(PARTLY_LOADED, is_collective):
-        restore(optimizer, snapshot, importing.notes)
+        restore.restore(optimizer, snapshot, importing.notes)
 
 
 def _has_our_optimizer(tree: reader.Tree) -> bool:
-    """Only we store the groups as one value."""
-    saved = tree.get("optimizer")
-    return isinstance(saved, dict) and isinstance(saved.get("param_groups"), reader.Stored)
+    """We store the groups as one value, but torch's helpers make a list of them."""
+    groups = (
+        tree["optimizer"].get("param_groups") if isinstance(tree.get("optimizer"), dict) else None
+    )
+    is_from_helpers = isinstance(groups, list) and "manifest" in groups[0]
+    return is_from_helpers or isinstance(groups, reader.Stored)
 
 
 def _our_optimizer(tree: reader.Tree, path: str | os.PathLike[str]) -> Any:
@@ -180,18 +233,18 @@ def _our_optimizer(tree: reader.Tree, path: str | os.PathLike[str]) -> Any:
 
 
 def _snapshot_of_stored(
-    optimizer: Optimizer, state: reader.Tree, weights: Weights, grow_rows: bool
+    optimizer: Optimizer, state: reader.Tree, stored: by_rank.ForThisRank, names: Mapping[str, str]
 ) -> Snapshot:
     """Its large tensors stay on the disk until a stage reads them into its own."""
     if state_dict_hooks(optimizer, "load_state_dict_pre"):  # which may look at any of them
         state = materialised(state)
-    return snapshot_of(optimizer, state, grow_rows, in_model=set(map(plain_name, weights.saved)))
-
-
-@torch.no_grad()
-def _warn_of_ruined_weights(run: Run) -> None:
-    # A sum needs no memory, and is NaN if any of its terms is.
-    suspects = (weight for weight in run.dense if local(weight).sum().isnan())
-    if ruined := [run.names[weight] for weight in suspects if local(weight).isnan().any()]:
-        message = f"this checkpoint has NaN in {listing(ruined, 4)}"
-        run.recipe.warn("nonfinite", message, "keep an earlier one")
+    elif isinstance(state["param_groups"], list):
+        state["param_groups"] = materialised(state["param_groups"])
+    snapshot, run = restore.snapshot_of(optimizer, state), runner_of(optimizer).run
+    renaming.rename(snapshot, names)
+    for groups in stored.other_groups:  # pipeline stages may have had other layers than now
+        if set(run.names.values()) - snapshot.values["parameters"].keys():
+            other = format.from_state_dict(reader.with_small_values({"param_groups": groups}), run)
+            renaming.rename(other, names)
+            renaming.join(snapshot, other)
+    return snapshot

@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 
 from tzopt.checkpoint.aliasing import HeldStates
+from tzopt.checkpoint.background import BackgroundSave
 from tzopt.step.runner import StepRunner
 
 
 class RunnerOptimizer(torch.optim.Optimizer):
     _runner: StepRunner
     _held_states: HeldStates
+    _background: BackgroundSave
 
 
 def runner_of(optimizer: object) -> StepRunner:
@@ -19,6 +21,10 @@ def runner_of(optimizer: object) -> StepRunner:
 
 def held_states_of(optimizer: object) -> HeldStates:
     return _ours(optimizer)._held_states  # noqa: SLF001
+
+
+def background_save_of(optimizer: object) -> BackgroundSave:
+    return _ours(optimizer)._background  # noqa: SLF001
 
 
 def _ours(optimizer: object) -> RunnerOptimizer:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tzopt.catalog.sparse import is_row_state
@@ -49,10 +49,11 @@ def untrained_names(run: Run) -> list[str]:
     ]
 
 
-def find_misfits(run: Run, values: Mapping[str, Any]) -> Misfits:
-    """That a parameter trains in only one of the two runs is none."""
+def find_misfits(run: Run, values: Mapping[str, Any], elsewhere: Collection[str]) -> Misfits:
+    """It is none that a parameter trains in only one of the runs, or is on another rank."""
     then, now = values["parameters"], describe_parameters(run)
-    gone = then.keys() - now.keys() - set(untrained_names(run))
+    others = then.keys() - now.keys() - set(untrained_names(run))
+    gone = [name for name in others if plain_name(name) not in elsewhere]
     found = dict.fromkeys(gone, Misfit("in the checkpoint, but not in the model"))
     found |= dict.fromkeys(
         now.keys() - {*then, *values["untrained"]}, Misfit("not in the checkpoint")

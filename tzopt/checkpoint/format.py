@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import json
 from collections import OrderedDict
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,31 +15,58 @@ import torch.distributed as dist
 
 from tzopt.checkpoint import older_formats
 from tzopt.checkpoint.fit import describe_parameters, untrained_names
+from tzopt.checkpoint.storage.unpickling import load_value
 from tzopt.distributed.ranks import is_first_rank, let_gloo_finish_at_exit, own_rank, rank_count
 from tzopt.model.param_groups import options_of
 from tzopt.model.tensors import is_dtensor, map_tensors
-from tzopt.snapshot import CheckpointError, Entry, SavedGroup, Snapshot, plain
+from tzopt.snapshot import WINDOW_KEY, CheckpointError, Entry, SavedGroup, Snapshot, plain
 from tzopt.step.run import Run
 
 VERSION = 3
 
 
+class _ByName(dict[Any, Entry]):
+    """torch's helpers look each key up in a table that turns numbers into names, and names into
+    numbers. So they put each entry back under its number, which we take for its name again.
+    """
+
+    def __init__(self, entries: Mapping[str, Entry], names: list[str]) -> None:
+        super().__init__(entries)
+        self._names = names
+
+    def __setitem__(self, key: Any, entry: Entry) -> None:
+        super().__setitem__(self._names[key] if isinstance(key, int) else key, entry)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())
+
+
 def to_state_dict(snapshot: Snapshot, run: Run) -> dict[str, Any]:
-    # The manifest is the same on every rank, since a distributed checkpoint keeps only one rank's.
     manifest = {"format": VERSION, **snapshot.values, **_describe(run)}
     manifest["groups"] = [group.values for group in snapshot.groups]
+    window = snapshot.tensors.pop(WINDOW_KEY, None)
+    if "window" in manifest:
+        manifest["window"]["has_unsharded"] = bool(window)
+    if snapshot.tensors:  # as text, since torch's helpers bring back only the keys that they expect
+        torch.save(snapshot.tensors, stream := io.BytesIO())
+        manifest["tensors"] = base64.b64encode(stream.getvalue()).decode()
+    names = [name for group in snapshot.groups for name in group.parameters]
+    # Given names, the helpers insist on an entry for each, and on groups of nothing but parameters.
+    is_plain = snapshot.entries.keys() == set(names) and not run.inventory.tables
+    numbers = iter(range(len(names)))
     groups = [
-        {"params": list(saved.parameters), "name": live.options.get("name"), **saved.options}
-        | {"param_names": list(saved.parameters)}
+        {"params": [next(numbers) if is_plain else name for name in saved.parameters]}
+        | {"name": live.options.get("name"), **saved.options, "param_names": saved.parameters}
         for saved, live in zip(snapshot.groups, run.groups, strict=True)
     ]
-    # Inside a group, since torch's state-dict helpers keep only `state` and `param_groups`.
-    groups[0]["manifest"] = json.dumps(manifest)
-    if snapshot.tensors:
-        groups[0]["tensors"] = snapshot.tensors
+    # Inside a group, since the helpers keep only `state` and `param_groups`.
+    groups[0] |= {"manifest": json.dumps(manifest), **({"window": window} if window else {})}
+    entries = _ByName(snapshot.entries, names) if is_plain else snapshot.entries
     # A distributed checkpoint stores a tuple whole, so it loads whatever the groups are now.
-    state: dict[str, Any] = OrderedDict(state=snapshot.entries, param_groups=tuple(groups))
+    state: dict[str, Any] = OrderedDict(state=entries, param_groups=tuple(groups))
     state["format"] = torch.tensor(VERSION)
+    if manifest.get("window", {}).get("is_sharded"):
+        state["window"] = torch.tensor(True)
     if share := share_of(run):
         vars(state)["share"] = share  # `torch.save` keeps an attribute; a distributed one does not
         # On a rank that lacks a shard, torch's loader trips over any mapping with no tensor in it.
@@ -60,16 +90,24 @@ def _describe(run: Run) -> dict[str, Any]:
 
 def from_state_dict(state: Mapping[str, Any], run: Run) -> Snapshot:
     manifest, groups = _manifest_of(state), state["param_groups"]
-    # torch's state-dict helpers put numbers in place of the names.
-    names = {
-        key: name
-        for group in groups
-        for key, name in zip(group["params"], group["param_names"], strict=True)
-    }
+    # torch's helpers may put numbers in place of the names, and drop `param_names`.
+    members = [list(group.get("param_names", group["params"])) for group in groups]
+    names = dict(zip(chain(*(group["params"] for group in groups)), chain(*members), strict=True))
+    names |= {str(key): name for key, name in names.items()}  # as a folder has them
     entries = {names.get(key, key): entry for key, entry in state.get("state", {}).items()}
-    saved_groups = [SavedGroup(list(group["param_names"]), options_of(group)) for group in groups]
-    share = getattr(state, "share", None)
-    snapshot = Snapshot(manifest, entries, saved_groups, groups[0].get("tensors", {}), share)
+    saved_groups = [
+        SavedGroup(n, options_of(group)) for n, group in zip(members, groups, strict=True)
+    ]
+    tensors = {}
+    if text := manifest.pop("tensors", None):
+        tensors = load_value(io.BytesIO(base64.b64decode(text)), "the manifest", weights_only=True)
+    if "window" in groups[0]:
+        tensors[WINDOW_KEY] = groups[0]["window"]
+    snapshot = Snapshot(manifest, entries, saved_groups, tensors, getattr(state, "share", None))
+    if window := manifest.get("window"):
+        has_shards = "window" in state or any(WINDOW_KEY in entry for entry in entries.values())
+        has_rest = WINDOW_KEY in tensors or not window["has_unsharded"]
+        window["is_whole"] = has_rest and (has_shards or not window.get("is_sharded"))
     if manifest["format"] < VERSION:
         older_formats.migrate(snapshot, [group["name"] for group in groups], run)
     for group, values in zip(saved_groups, manifest.pop("groups"), strict=True):
@@ -104,6 +142,7 @@ def share_of(run: Run) -> tuple[int, int] | None:
         run.recipe.shards_state
         or any(table.pieces for table in run.inventory.tables)
         or any(map(is_dtensor, run.dense))
+        or run.layout.has_unlike_ranks
     )
     return (own_rank(), rank_count()) if is_split and rank_count() > 1 else None
 

@@ -37,10 +37,8 @@ def refuse_load_among_averages(model: nn.Module) -> None:
         raise CheckpointError("leaving `averaged_weights()` would undo this load: load outside it")
 
 
-def snapshot_of(
-    optimizer: Optimizer, state: Mapping[str, Any], grow_rows: bool, in_model: Collection[str] = ()
-) -> Snapshot:
-    """That of one of our state dicts, with its misfits. `in_model` were saved as weights."""
+def snapshot_of(optimizer: Optimizer, state: Mapping[str, Any]) -> Snapshot:
+    """That of one of our state dicts."""
     runner = runner_of(optimizer)
     refuse_overwritten(state)
     state = copy.copy(state)
@@ -50,19 +48,39 @@ def snapshot_of(
     snapshot = format.from_state_dict(state, runner.run)
     if (share := snapshot.share) and tuple(share) != format.share_of(runner.run):
         raise CheckpointError(f"this is only rank {share[0]}'s share of {share[1]}: {_USE_DCP}")
-    _catch_up_with(snapshot, runner)
-    snapshot.values["untrained"] += [
-        n for n in runner.run.names.values() if plain_name(n) in in_model
-    ]
-    snapshot.misfits = fit.find_misfits(runner.run, snapshot.values)
-    snapshot.grown = fit.take_grown(snapshot.misfits) if grow_rows else ()
-    described = snapshot.values["parameters"]
-    if extra := snapshot.entries.keys() - described.keys() - set(runner.run.names.values()):
-        raise CheckpointError(
-            f"the checkpoint is damaged: {listing(extra)} are not in its manifest"
-        )
-    snapshot.fresh = {name for name in runner.run.names.values() if name not in described}
     return snapshot
+
+
+def fit_to_model(
+    optimizer: Optimizer, snapshot: Snapshot, grow_rows: bool, elsewhere: Collection[str] = ()
+) -> None:
+    """Find its misfits, and what starts afresh. Other ranks have the parameters `elsewhere`."""
+    runner = runner_of(optimizer)
+    _catch_up_with(snapshot, runner)
+    snapshot.misfits = fit.find_misfits(runner.run, snapshot.values, elsewhere)
+    snapshot.grown = fit.take_grown(snapshot.misfits) if grow_rows else ()
+    described, trained = snapshot.values["parameters"], set(runner.run.names.values())
+    strays = snapshot.entries.keys() - described.keys() - trained
+    if strays := {name for name in strays if plain_name(name) not in elsewhere}:
+        raise CheckpointError(
+            f"the checkpoint is damaged: {listing(strays)} are not in its manifest"
+        )
+    snapshot.fresh = trained - described.keys()
+    _check_window(snapshot, runner.run)
+
+
+def _check_window(snapshot: Snapshot, run: Run) -> None:
+    if (window := snapshot.values.get("window")) is None:
+        return
+    gradients = f"the gradients of {window['micro_batches']} micro-batches"
+    if not run.recipe.accumulates:
+        snapshot.notes.append(f"without {gradients}, since the config no longer accumulates")
+    elif not window["is_whole"]:
+        message = f"the checkpoint has {gradients}, which this way of loading does not read"
+        run.recipe.warn("lost-state", message, "use `tzopt.load_checkpoint`")
+    else:
+        return
+    del snapshot.values["window"]
 
 
 def _catch_up_with(snapshot: Snapshot, runner: StepRunner) -> None:

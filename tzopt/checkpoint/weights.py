@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain, repeat, takewhile
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from tzopt.checkpoint.fit import Misfits, list_misfits, other_shape, take_grown
 from tzopt.checkpoint.storage.reader import Stored, StoredTensor, Tree, with_small_values
-from tzopt.distributed.ranks import is_first_rank
+from tzopt.diagnostics import listing
+from tzopt.distributed.ranks import from_every_rank, is_first_rank
 from tzopt.model.copying import Copy, fill, make_room
 from tzopt.model.wrappers import embedding_names, plain_name, unwrappings
 from tzopt.snapshot import CheckpointError, Misfit
@@ -20,19 +21,31 @@ logger = logging.getLogger("tzopt")
 
 
 class Weights:
-    def __init__(self, tree: Tree, model: nn.Module, grow_rows: bool) -> None:
+    def __init__(self, tree: Tree, model: nn.Module, names: Mapping[str, str]) -> None:
+        """`names` renames the saved ones."""
         # A bare `dcp.save` keeps a wrapper's prefix.
         keys = {name for branch in _branches(tree) for name in branch}
         inside_out = reversed(unwrappings(model))
         self._model = max(inside_out, key=lambda m: len(keys & m.state_dict().keys()))
         self._live = self._model.state_dict()
         self._embeddings = embedding_names(model)
-        self.saved = _find(tree, self._live)
+        self.saved = _find(tree, self._live, names)
         """By the model's names."""
+        self.misfits: Misfits = {}
+        self.grown: dict[str, tuple[int, ...]] = {}
+        """The saved shapes of the embeddings that have more rows now."""
+        self.elsewhere: set[str] = set()
+        """The plain names that only other ranks have."""
+
+    def fit_to_model(self, grow_rows: bool) -> None:
+        """On every rank."""
+        mine = set(map(plain_name, self._live))
+        self.elsewhere = set.union(*from_every_rank(mine)) - mine
+        self.saved = {n: v for n, v in self.saved.items() if plain_name(n) not in self.elsewhere}
         names = {**self.saved, **self._live}
-        self.misfits: Misfits = {name: misfit for name in names if (misfit := self._misfit(name))}
+        self.misfits = {name: misfit for name in names if (misfit := self._misfit(name))}
         if grow_rows:
-            take_grown(self.misfits)
+            self.grown = {name: tuple(self.saved[name].shape) for name in take_grown(self.misfits)}
 
     def _misfit(self, name: str) -> Misfit | None:
         if name not in self._live:
@@ -74,12 +87,12 @@ def _with_empty_dicts(saved: Any, live: Any) -> Any:
     return live if saved is None and isinstance(live, dict) and not live else saved
 
 
-def _find(tree: Tree, live: dict[str, Any]) -> dict[str, Any]:
+def _find(tree: Tree, live: dict[str, Any], renamed: Mapping[str, str]) -> dict[str, Any]:
     """Whichever part has most of the model's names, with or without those of its wrappers."""
     ours = {plain_name(name): name for name in live}
 
     def shared(branch: Tree) -> int:
-        return sum(plain_name(name) in ours for name in branch)
+        return sum(plain_name(renamed.get(name, name)) in ours for name in branch)
 
     usual = tree.get("model", {})
     best = max([usual, *_branches(tree)], key=shared)
@@ -89,10 +102,20 @@ def _find(tree: Tree, live: dict[str, Any]) -> dict[str, Any]:
             best = _the_one_called_model(tree, rivals)
         # It may share its dict with an optimizer and some counters.
         best = {n: v for n, v in best.items() if plain_name(n) in ours or getattr(v, "shape", None)}
+    if unknown := renamed.keys() - best.keys() - set(_state_names(tree)):
+        raise CheckpointError(
+            f"`names` has {listing(sorted(unknown))}, which the checkpoint has not"
+        )
+    best = {renamed.get(name, name): value for name, value in best.items()}
     return {
         name if name in live else ours.get(plain_name(name), name): value
         for name, value in best.items()
     }
+
+
+def _state_names(tree: Tree) -> Iterator[str]:
+    """An import's `names` may also say which parameter a numbered entry is for."""
+    return (name for branch in _dicts(tree) for name in branch)
 
 
 def _the_one_called_model(tree: Tree, rivals: list[Tree]) -> Tree:

@@ -16,7 +16,7 @@ from tzopt.dense.instance import DenseInstance, arguments_of, differences
 from tzopt.diagnostics import Report
 from tzopt.groups import LiveGroup
 from tzopt.model.param_groups import ParamGroup
-from tzopt.model.tensors import dtype_named
+from tzopt.model.tensors import dtype_named, map_tensors
 from tzopt.plan.facts import ParameterFacts
 from tzopt.plugins import state as plugin_state
 from tzopt.plugins import trials
@@ -67,12 +67,31 @@ class PluginInstance(DenseInstance):
         return set(inspect.signature(self._cls).parameters)
 
     @property
-    def has_loose_state(self) -> bool:
-        """Whether it keeps state that belongs to no parameter."""
-        state, held = self.optimizer.state, vars(self.optimizer).values()
+    def has_inner_state(self) -> bool:
+        held = vars(self.optimizer).values()
         inner = (other for other in held if isinstance(other, torch.optim.Optimizer))
-        has_inner_state = any(other.state and other.state is not state for other in inner)
-        return has_inner_state or any(isinstance(key, str) for key in state)
+        return any(other.state and other.state is not self.optimizer.state for other in inner)
+
+    def loose_state(self) -> dict[str, Any]:
+        """What it keeps for no parameter: tensors in its attributes, and entries under a name."""
+        held: Any = vars(self.optimizer).items()
+        state: Any = self.optimizer.state.items()
+        found = {
+            "attributes": {name: value for name, value in held if type(value) is Tensor},
+            "state": {key: value for key, value in state if isinstance(key, str)},
+        }
+        return dict(map_tensors(Tensor.cpu, found)) if any(found.values()) else {}
+
+    def set_loose_state(self, saved: Mapping[str, Any]) -> None:
+        holders: dict[str, Any] = {
+            "attributes": vars(self.optimizer),
+            "state": self.optimizer.state,
+        }
+        for kind, values in copy.deepcopy(saved).items():
+            for key, value in values.items():
+                like = holders[kind].get(key)
+                device = (like if isinstance(like, Tensor) else next(iter(self._group_of))).device
+                holders[kind][key] = map_tensors(partial(Tensor.to, device=device), value)
 
     def changed_attributes(self) -> dict[str, Any]:
         """Some count their steps in an attribute, which no state dict has."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from tzopt.dense.instance import DenseInstance
 from tzopt.model.copying import Copy, fill, fits, make_room
 from tzopt.model.tensors import is_packed, unpack
-from tzopt.snapshot import RESERVED_KEYS, CheckpointError, Entry, Snapshot, escaped, unescaped
+from tzopt.snapshot import CheckpointError, Entry, Snapshot, escaped, is_reserved, unescaped
 
 
 def save(instance: DenseInstance, snapshot: Snapshot) -> None:
@@ -72,7 +72,7 @@ def _started(instance: DenseInstance, snapshot: Snapshot) -> dict[Tensor, Entry]
     names = {p: instance.names[p] for p in instance.owned}
     saved = {p: snapshot.entries.get(n, {}) for p, n in names.items() if n not in snapshot.fresh}
     return {
-        parameter: {key: value for key, value in entry.items() if key not in RESERVED_KEYS}
+        parameter: {key: value for key, value in entry.items() if not is_reserved(key)}
         for parameter, entry in saved.items()
         if entry.get("started", True)
     }

@@ -12,7 +12,7 @@ WARNINGS = (
     *("unknown-setting", "default-lr", "unlikely-value", "no-effect", "run-length", "above-lr"),
     *("hidden-rule", "octal", "backspace", "wasted-state", "unseen-plugin", "changed-meaning"),
     *("no-match", "rounds-away", "left-to-trainer", "inexact"),
-    *("overruled", "undriven", "nonfinite", "interrupted", "lost-state"),
+    *("overruled", "undriven", "nonfinite", "interrupted", "lost-state", "drift"),
 )
 # Stored configs may allow `unaveraged`, which nothing reports.
 ALLOWABLE = (*WARNINGS, *LIFTABLE, "unaveraged")

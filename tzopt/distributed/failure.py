@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from torch.distributed.checkpoint import CheckpointException
 
@@ -23,9 +23,7 @@ def fail_on_all_ranks(failure: str, is_collective: bool = True) -> Iterator[None
     """
     error, message = None, None
     try:
-        with warnings.catch_warnings():
-            # torch warns that one process is one process, and of its own `ShardedTensor`.
-            warnings.filterwarnings("ignore", "torch.distributed is disabled|Please use DTensor")
+        with _without_torchs_warnings() if is_collective else nullcontext():
             yield
     except (Exception, CheckpointException) as raised:
         error = _first_cause(raised)
@@ -33,13 +31,24 @@ def fail_on_all_ranks(failure: str, is_collective: bool = True) -> Iterator[None
             raise error from None
         is_ours = isinstance(error, CheckpointError)
         message = str(error) if is_ours else f"{failure}: {type(error).__name__}: {error}"
-    messages = from_every_rank(message) if is_collective else [message]
+    try:
+        messages = from_every_rank(message) if is_collective else [message]
+    except RuntimeError as lost:
+        raise CheckpointError(f"{failure}: another rank has died or hangs: {lost}") from lost
     if isinstance(error, Warning):  # the caller has asked for warnings to be errors
         raise error
     for rank, first in enumerate(messages):
         if first is not None:
             place = "" if all(messages) else f"on rank {rank}: "
             raise CheckpointError(place + first) from error
+
+
+@contextmanager
+def _without_torchs_warnings() -> Iterator[None]:
+    """It warns that one process is one process, and of its own `ShardedTensor`."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled|Please use DTensor")
+        yield
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from tzopt.distributed.layout import Split
-from tzopt.model.batches import batches, blocks, wide_dtype
+from tzopt.distributed.layout import Groups
+from tzopt.model.batches import batches, blocks, upload, wide_dtype
 from tzopt.model.tensors import is_half, local
 
 UNCOUNTED = ""
@@ -25,21 +25,31 @@ class Share(NamedTuple):
 
     owner: str
     """A rule's name, or just its side where no rule's own norm is wanted."""
-    split: Split
+    split: Groups
     device: torch.device
     tensors: list[Tensor]
+
+
+class Stages(NamedTuple):
+    """The ranks that have other layers, and every owner that any of them may have."""
+
+    groups: Groups = ()
+    owners: Sequence[str] = ()
 
 
 class Norms:
     """Of some shares, each times `factor`. Measuring never waits for a device unless `may_wait`."""
 
-    def __init__(self, shares: Sequence[Share], order: float, factor: float, may_wait: bool):
-        self._owners, self._order = [share.owner for share in shares], order
-        norms = _measure(shares, order)
+    def __init__(
+        self, shares: Sequence[Share], stages: Stages, order: float, factor: float, may_wait: bool
+    ) -> None:
+        self._owners = stages.owners if stages.groups else [share.owner for share in shares]
+        self._order = order
+        norms = _measure(shares, stages, order)
         if may_wait or norms.is_cpu:
             norms = norms.cpu().double()
             if not norms.isfinite().all():
-                norms = _without_overflow(shares, order)
+                norms = _without_overflow(shares, stages, order)
         self._norms = norms * factor
 
     def are_finite(self) -> bool:
@@ -57,28 +67,33 @@ class Norms:
         return {owner: float(norm) for owner, norm in norms.items() if norm is not None}
 
 
-def _without_overflow(shares: Sequence[Share], order: float) -> Tensor:
+def _without_overflow(shares: Sequence[Share], stages: Stages, order: float) -> Tensor:
     """The powers of finite values may overflow, but not once the largest of them is 1."""
-    largest = _measure(shares, math.inf).cpu().double()
+    largest = _measure(shares, stages, math.inf).cpu().double()
     if not largest.isfinite().all():
         return largest
     top = float(largest.max())
     shrunk = [share._replace(tensors=[t / top for t in share.tensors]) for share in shares]
-    return _measure(shrunk, order).cpu().double() * top
+    return _measure(shrunk, stages, order).cpu().double() * top
 
 
-def _measure(shares: Sequence[Share], order: float) -> Tensor:
-    """One value for each share, the same on every rank."""
+def _measure(shares: Sequence[Share], stages: Stages, order: float) -> Tensor:
+    """One value for each share, or in a pipeline for each owner, the same on every rank."""
     norms = [_local_norm(share, order) for share in shares]
     for split in dict.fromkeys(share.split for share in shares if share.split):
         indices = [index for index, share in enumerate(shares) if share.split == split]
         mine = torch.stack([norms[index].float() for index in indices])
         for index, norm in zip(indices, _over_ranks(mine, split, order), strict=True):
             norms[index] = norm
-    return torch.stack([norm.to(norms[0].device) for norm in norms] or [torch.zeros(())])
+    found = torch.stack([norm.to(norms[0].device) for norm in norms] or [torch.zeros(())])
+    if not stages.groups:
+        return found
+    is_of = [[share.owner == owner for share in shares] or [False] for owner in stages.owners]
+    by_owner = found.double().where(upload(is_of, found.device, torch.bool), 0)
+    return _over_ranks(vector_norm(by_owner, order, dim=1), stages.groups, order)
 
 
-def _over_ranks(norms: Tensor, split: Split, order: float) -> Tensor:
+def _over_ranks(norms: Tensor, split: Groups, order: float) -> Tensor:
     """The norms of whole tensors, from those of this rank's parts."""
     # Gathered rather than reduced: a maximum over ranks may lose a NaN, and a power overflow.
     for ranks in split:
@@ -86,7 +101,7 @@ def _over_ranks(norms: Tensor, split: Split, order: float) -> Tensor:
     return norms
 
 
-def norm_of_each(gradients: Sequence[Tensor], split: Split, order: float) -> Tensor:
+def norm_of_each(gradients: Sequence[Tensor], split: Groups, order: float) -> Tensor:
     """Of the whole tensors, which are on one device and have one split."""
     values = [_values_of(gradient) for gradient in gradients]
     found: dict[Tensor, Tensor] = {}

@@ -121,8 +121,9 @@ class LightningCallback(Callback):
             run, states = runner_of(optimizer).run, checkpoint.get("optimizer_states")
             if _has_modes(run) and not self._has_loaded_to_evaluate:
                 optimizer.eval()  # the checkpoint has the live weights, but copies of the groups
-                if states:
-                    states[index] = optimizer.state_dict()
+            if states and (_has_modes(run) or run.clock.micro_batches):
+                runner_of(optimizer).share_window()
+                states[index] = optimizer.state_dict()
             if states and run.recipe.shards_state:
                 states[index] = with_every_share(states[index])
             if (average := run.stage(Average)) and not self._has_loaded_to_evaluate:

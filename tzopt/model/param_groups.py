@@ -8,7 +8,7 @@ from torch import Tensor
 
 ParamGroup = dict[str, Any]
 
-NOT_OPTIONS = ("params", "param_names", "name", "manifest", "tensors")
+NOT_OPTIONS = ("params", "param_names", "name", "manifest", "window")
 KERNEL_OPTIONS = ("fused", "foreach", "capturable", "differentiable")
 """These choose how an update is computed, and do not change its result."""
 

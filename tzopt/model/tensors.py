@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor
 
+from tzopt.torch_internals import dtensor
+
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
@@ -35,10 +37,7 @@ def sharded_as(shard: Tensor, like: Tensor) -> Tensor:
     """The reverse of `local`."""
     if not is_dtensor(like):
         return shard
-    from torch.distributed.tensor import DTensor
-
-    layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
-    return DTensor.from_local(shard, like.device_mesh, like.placements, **layout)
+    return dtensor(shard, like.device_mesh, like.placements, like)
 
 
 def is_packed(value: object) -> bool:

@@ -18,6 +18,19 @@ _EMBEDDINGS = (
 )
 
 
+class Stages(nn.ModuleList):
+    """Several parts of one model. `model/stages.py` makes it."""
+
+    are_numbered = False
+
+    def prefix_of(self, number: str) -> str:
+        return f"{number}." if self.are_numbered else ""
+
+
+def stages_of(model: nn.Module) -> list[nn.Module]:
+    return list(model) if isinstance(model, Stages) else [model]
+
+
 class BufferSlot(NamedTuple):
     """A module may replace its buffer, as `model.to` does, so we keep its place instead."""
 
@@ -68,6 +81,7 @@ def walk(visit: Visit, is_leaf: Callable[[nn.Module], bool]) -> Iterator[Visit]:
         for name, child in torch_internals.direct_children(module).items():
             if child is not None and child not in parents:
                 inner = path if name == wrapped else f"{path}{name}."
+                inner = module.prefix_of(name) if isinstance(module, Stages) else inner
                 yield from walk(Visit(child, inner, ranks, parents), is_leaf)
 
 
@@ -90,6 +104,9 @@ def plain_name(name: str) -> str:
 
 def embedding_names(model: nn.Module) -> set[str]:
     """The weights that have a row for each id, and those tied to them, by their plain names."""
+    if isinstance(model, Stages):
+        parts = ((model.prefix_of(str(index)), stage) for index, stage in enumerate(model))
+        return {prefix + name for prefix, stage in parts for name in embedding_names(stage)}
     modules = [module for module in model.modules() if is_a(module, *_EMBEDDINGS)]
     weights = {id(weight) for module in modules for weight in module.parameters()}
     named = model.named_parameters(remove_duplicate=False)

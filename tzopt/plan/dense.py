@@ -35,7 +35,7 @@ def plan_dense(
         owned[owner.rule.name].append(parameter.as_optimized(recipe.updates_in_fp32))
     final = {rule.name: _with_kernel(rule, owned[rule.name]) for rule in rules}
     exempt, assignments = _exempt_from_decay(recipe, model, report), []
-    factors = layer_factors(recipe, list(model.traits), report)
+    factors = layer_factors(recipe, model.stages, report)
     for rule in rules:
         _check_matrices(rule, owned[rule.name], report)
     check_compiled_rules(recipe, owned, report)
@@ -108,7 +108,8 @@ def _state_bytes(
         spec.state_dtype(parameter.dtype, recipe.half_precision) != parameter.dtype
     )
     if spec.is_plugin:
-        return model.measure_plugin_state(base_of(rule, recipe), rule, seen)
+        measure = model.measure_plugin_state
+        return measure(base_of(rule, recipe), rule, seen) if measure else None
     return spec.state_bytes(rule.settings, seen.shape, seen.itemsize)
 
 

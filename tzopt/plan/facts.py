@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tzopt.catalog.dense import HALVES
@@ -68,20 +69,30 @@ class SelfUpdating(NamedTuple):
     tables: tuple[str, ...] = ()
 
 
+class StageFacts(NamedTuple):
+    traits: Mapping[str, Traits]
+    """Under each name of each parameter, trainable or not, in the model's order."""
+    is_here: bool = True
+
+
 @dataclass(frozen=True)
 class ModelFacts:
     parameters: Sequence[ParameterFacts] = ()
     """The dense parameters that require a gradient."""
     tables: Sequence[TableFacts] = ()
     untrainable: Sequence[str] = ()
-    measure_plugin_state: Callable[[Rule, Rule, ParameterFacts], int | None] = lambda *_: None
+    measure_plugin_state: Callable[[Rule, Rule, ParameterFacts], int | None] | None = None
     """The bytes for a parameter, under an instance made from one rule and in a group of another."""
     buffers: Sequence[ParameterFacts] = ()
     """Those that `ema.buffers` would average."""
     renormalised: Sequence[str] = ()
     """The weights of embeddings with `max_norm`, which a lookup changes."""
     self_updating: Sequence[SelfUpdating] = ()
-    traits: Mapping[str, Traits] = field(default_factory=dict)
-    """Under each name of each parameter, trainable or not, in the model's order."""
+    stages: Sequence[StageFacts] = ()
+    """One, or in a pipeline those of every rank."""
     redrawn: Sequence[str] = ()
     """Sharded managed-collision tables, whose evicted rows TorchRec draws anew."""
+
+    @cached_property
+    def traits(self) -> dict[str, Traits]:
+        return {name: traits for stage in self.stages for name, traits in stage.traits.items()}

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 
 from tzopt.diagnostics import Report, listing, quote
+from tzopt.plan.facts import StageFacts
 from tzopt.resolve.recipe import Recipe
 
 
-def layer_factors(recipe: Recipe, names: Sequence[str], report: Report) -> dict[str, float]:
-    """By name, for all of the model's parameters, given in its order."""
+def layer_factors(recipe: Recipe, stages: Sequence[StageFacts], report: Report) -> dict[str, float]:
+    """By name, for all parameters of this rank's stages."""
     if recipe.layer_decay is None:
         return {}
     decay, lists = recipe.layer_decay
+    names = [name for stage in stages for name in stage.traits]
     for index, wanted in enumerate(lists):
         if not any(_block_of(name, [wanted]) for name in names):
             known = {n[: dot.start()]: None for n in names for dot in re.finditer(r"\.\d+\.", n)}
@@ -24,16 +27,34 @@ def layer_factors(recipe: Recipe, names: Sequence[str], report: Report) -> dict[
                 f"the model has no list of blocks {quote(wanted, 200)}",
                 f"it has {listing(outermost, 8)}" if outermost else "it has none: remove this",
             )
-    block_of = {name: _block_of(name, lists) for name in names}
+    # Two stages may each number their blocks from 0.
+    block_of = {
+        (place, name): (block := _block_of(name, lists)) and (place, block)
+        for place in _in_order(stages, lists)
+        for name in stages[place].traits
+    }
     blocks = {block: i for i, block in enumerate(dict.fromkeys(filter(None, block_of.values())))}
     factors, passed = {}, 0
-    for name, block in block_of.items():
-        if block:
-            passed = max(passed, blocks[block] + 1)
+    for (place, name), found in block_of.items():
+        if found:
+            passed = max(passed, blocks[found] + 1)
         # Outside the blocks, it goes with the next one; but before them all, it is one deeper.
-        depth = blocks[block] if block else passed or -1
-        factors[name] = decay ** (len(blocks) - depth)
+        depth = blocks[found] if found else passed or -1
+        if stages[place].is_here:
+            factors[name] = decay ** (len(blocks) - depth)
     return factors
+
+
+def _in_order(stages: Sequence[StageFacts], lists: Sequence[str]) -> list[int]:
+    """By their first blocks, since a schedule may give stages to ranks in any order."""
+
+    def start(place: int) -> tuple[float, ...]:
+        blocks = filter(None, (_block_of(name, lists) for name in stages[place].traits))
+        pairs = (block.rpartition(".") for block in blocks)
+        outside = (math.inf if place else -1,)  # such as the head, or the embedding
+        return min(((lists.index(name), int(index)) for name, _, index in pairs), default=outside)
+
+    return sorted(range(len(stages)), key=start)
 
 
 def _block_of(name: str, lists: Sequence[str]) -> str | None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from tzopt.catalog.choices import ClippingType, UpdateMode
 from tzopt.diagnostics import Report, listing
 from tzopt.diagnostics.places import MODEL
 from tzopt.diagnostics.report import blaming
-from tzopt.plan.assignment import Assignment
+from tzopt.plan.assignment import Assignment, Group
 from tzopt.plan.dense import fp32_bytes, plan_dense
 from tzopt.plan.facts import ModelFacts, TableFacts
 from tzopt.plan.grouping import group
@@ -49,6 +50,16 @@ def make_plan(recipe: Recipe, model: ModelFacts, report: Report) -> Plan:
         buffers = (buffer for buffer in model.buffers if averaging.takes_buffer(buffer.names[0]))
         plan = replace(plan, averaged_buffer_bytes=sum(map(fp32_bytes, buffers)))
     return replace(plan, groups=groups, instances=instances, diagnostics=(*report.diagnostics,))
+
+
+def restricted(plan: Plan, names: Collection[str]) -> Plan:
+    """The part of a pipeline's Plan that is about these parameters."""
+    plan = replace(plan, assignments=tuple(a for a in plan.assignments if a.name in names))
+    groups, instances = group(plan)
+    trained = [rule for rule in plan.rules if not rule.frozen]
+    if not groups and trained:  # a stage with nothing to train still has a clock and a vote
+        groups = (Group(trained[0].name, trained[0], ()),)
+    return replace(plan, groups=groups, instances=instances)
 
 
 def plan_without_model(recipe: Recipe, device: str) -> Plan:

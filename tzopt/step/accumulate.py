@@ -9,11 +9,15 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from tzopt import torch_internals
+from tzopt.dense.gradients import Correction
 from tzopt.distributed.ddp import averaged_by
 from tzopt.distributed.unsynced import UnsyncedSums
 from tzopt.inventory import Successors
 from tzopt.model.batches import batches, shards, wide_copies, wide_dtype, widened
-from tzopt.model.copying import placed_like
+from tzopt.model.copying import fill, fits, placed_like
+from tzopt.model.tensors import is_dtensor
+from tzopt.snapshot import WINDOW_KEY, Snapshot
+from tzopt.step.loss_scale import rescaling
 from tzopt.step.run import Run
 from tzopt.step.stage import MicroBatch, Stage, Update
 
@@ -50,13 +54,14 @@ class Accumulate(Stage):
         return [parameter for parameter in self.run.dense if parameter in averaged]
 
     def _follow_ddp(self) -> None:
-        for wrapper in self.run.layout.wrappers[len(self._unsynced) :]:
+        for wrapper in self.run.ddp.wrappers[len(self._unsynced) :]:
             self._unsynced.append(UnsyncedSums(wrapper, self._dense_in(wrapper), self._sums))
 
     def is_unsynced(self) -> bool:
         """Whether the last backward pass left each rank with a gradient of its own."""
         self._follow_ddp()
-        is_in_ddp = any(not sums.is_syncing for sums in self._unsynced)
+        shared = (sums for sums in self._unsynced if sums.wrapper.process_group.size() > 1)
+        is_in_ddp = any(not sums.is_syncing for sums in shared)
         return is_in_ddp or torch_internals.fsdp_holds_gradients(self.run.inventory.fsdp_modules)
 
     def zero_grad(self) -> None:
@@ -99,13 +104,38 @@ class Accumulate(Stage):
             parameter.grad = None
 
     def warn_of_losses(self) -> None:
-        if taken := self.run.clock.micro_batches:
+        fsdp_modules = self.run.inventory.fsdp_modules
+        is_apart = any(sums.differ_by_rank for sums in self._unsynced)
+        if is_apart or torch_internals.fsdp_holds_gradients(fsdp_modules):
             self.run.recipe.warn(
                 "lost-state",
-                f"the state is taken after {taken} of the {self.run.recipe.accumulation_steps} "
-                "micro-batches of an update, and their gradients are not in it",
-                "save just after an update",
+                "the state is taken in mid-window, while each rank has gradients of its own",
+                "use `tzopt.save_checkpoint`, which shares them first",
             )
+
+    def save(self, snapshot: Snapshot) -> None:
+        for parameter, total in self._sums.items():
+            name = self.run.names[parameter]
+            if is_dtensor(total):
+                snapshot.entries.setdefault(name, {})[WINDOW_KEY] = total
+                snapshot.values["window"]["is_sharded"] = True
+            else:
+                snapshot.tensors.setdefault(WINDOW_KEY, {})[name] = total.to_dense()
+
+    def load(self, snapshot: Snapshot) -> None:
+        if not self.run.clock.micro_batches:
+            return
+        copies, unsharded = [], snapshot.tensors.get(WINDOW_KEY, {})
+        for parameter in self.run.dense:
+            name = self.run.names[parameter]
+            saved = snapshot.entries.get(name, {}).get(WINDOW_KEY, unsharded.get(name))
+            if name not in snapshot.misfits and fits(saved, parameter, name in snapshot.grown):
+                self._sums[parameter] = torch.zeros_like(parameter, dtype=wide_dtype(parameter))
+                copies.append((saved, self._sums[parameter]))
+        fill(copies)
+        Correction(rescaling(self.run, snapshot)).apply(self._sums)
+        for sums in self._unsynced:
+            sums.doubt()
 
     def _add_gradients(self, unscale: float) -> None:
         found = {p: gradient for p in self.run.dense if (gradient := p.grad) is not None}

@@ -41,7 +41,9 @@ class AccumulateOnce(Stage):
 
     @classmethod
     def is_needed(cls, run: Run) -> bool:
-        return run.recipe.accumulates and "accumulates-twice" not in run.recipe.allowed
+        is_meant = "accumulates-twice" in run.recipe.allowed
+        # A pipeline's schedule makes many backward passes of one batch.
+        return run.recipe.accumulates and not (is_meant or run.layout.stages)
 
     def _watch_output(self, place: int, _: Any, __: Any, output: Any) -> None:
         for tensor in tensors_in(output):

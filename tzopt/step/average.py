@@ -15,7 +15,7 @@ from tzopt.inventory import Successors
 from tzopt.model.batches import batches, copy_all, shards, wide_dtype, widened
 from tzopt.model.copying import fill_over, fits, placed_like
 from tzopt.model.hooks import Hook
-from tzopt.model.wrappers import BufferSlot, unwrappings
+from tzopt.model.wrappers import BufferSlot, stages_of, unwrappings
 from tzopt.snapshot import Snapshot
 from tzopt.step.dense_update import DenseUpdate
 from tzopt.step.run import Run
@@ -28,8 +28,12 @@ Key = Tensor | BufferSlot
 
 def shows_averages(model: nn.Module) -> bool:
     """Whether it is inside the `averaged_weights()` of any optimizer."""
-    mark = vars(unwrappings(model)[-1]).get(_SHOWS_AVERAGES)
+    mark = _marks(model).get(_SHOWS_AVERAGES)
     return bool(mark and mark())
+
+
+def _marks(model: nn.Module) -> dict[str, Any]:
+    return vars(unwrappings(stages_of(model)[0])[-1])
 
 
 class Average(Stage):
@@ -46,6 +50,8 @@ class Average(Stage):
         self._hooks: list[RemovableHandle] = []
         self._last_decay: float | None = None
         self.is_swapped_in = False
+        self._trained: dict[Tensor, Tensor] = {}
+        """What the model had before the averages were swapped in."""
 
     @classmethod
     def is_needed(cls, run: Run) -> bool:
@@ -144,12 +150,17 @@ class Average(Stage):
             return {}
         return {"decay/ema": self._decay() if self._last_decay is None else self._last_decay}
 
+    def state_of(self, parameter: Tensor) -> dict[str, Tensor] | None:
+        return {"ema": self._averages[parameter]} if parameter in self._averages else None
+
     def warn_of_losses(self) -> None:
         if self.is_swapped_in:
             message = (
                 "inside `averaged_weights()` the model has the averages: it will not resume exactly"
             )
-            self.run.recipe.warn("lost-state", message, "save outside it")
+            self.run.recipe.warn(
+                "lost-state", message, "save outside it, or with `tzopt.save_checkpoint`"
+            )
 
     def save(self, snapshot: Snapshot) -> None:
         names, unstarted = self.run.names, self._unstarted
@@ -209,11 +220,11 @@ class Average(Stage):
             return
         inventory = self.run.inventory
         inventory.reshard()
-        marks = vars(unwrappings(inventory.model)[-1])
+        marks = _marks(inventory.model)
         buffers = {slot: slot.get() for slot in inventory.buffers}
         before = {t: t.detach().clone() for t in (*self.run.dense, *buffers.values())}
         try:
-            self.is_swapped_in = True
+            self.is_swapped_in, self._trained = True, before
             marks[_SHOWS_AVERAGES] = Hook(lambda: True)  # a copy of the model is not marked
             _write(self._started())
             yield
@@ -223,7 +234,23 @@ class Average(Stage):
             _write(before)
             for slot, tensor in buffers.items():
                 slot.put_back(tensor)
+            self.is_swapped_in, self._trained = False, {}
+
+    @contextmanager
+    def swapped_out(self) -> Iterator[None]:
+        """Inside, the model has the trained weights, even within `swapped_in`."""
+        if not self.is_swapped_in:
+            yield
+            return
+        self.run.inventory.reshard()
+        shown = {tensor: tensor.detach().clone() for tensor in self._trained}
+        try:
             self.is_swapped_in = False
+            _write(self._trained)
+            yield
+        finally:
+            _write(shown)
+            self.is_swapped_in = True
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_hooks": []}

@@ -42,12 +42,15 @@ class Clock:
             "skipped_updates": [self.skipped, self.skipped_in_a_row],
             "earlier_updates": self.earlier_updates,
         }
+        if self.micro_batches:
+            snapshot.values["window"] = {"micro_batches": self.micro_batches}
 
     def load(self, snapshot: Snapshot) -> None:
         values = snapshot.values
         self.updates, self.epoch, self.steps = values["updates"], values["epoch"], values["steps"]
         self.skipped, self.skipped_in_a_row = values.get("skipped_updates", (0, 0))
         self.earlier_updates = values.get("earlier_updates", 0)
+        self.micro_batches = values.get("window", {}).get("micro_batches", 0)
         if snapshot.restarts_schedules:
             self.earlier_updates += self.updates
             self.updates = self.epoch = self.steps = 0

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from tzopt.catalog.choices import HalfPrecision
@@ -48,9 +48,8 @@ class DenseUpdate(Stage):
         self._mode: str | None = None
         self._sharding = None
         if run.recipe.shards_state:
-            ranks = next((wrapper.process_group for wrapper in run.layout.wrappers), None)
             span = run.recipe.at("dense_optimizer", "enable_state_sharding")
-            self._sharding = StateSharding(ranks, span)
+            self._sharding = StateSharding(span)
 
     @classmethod
     def is_needed(cls, run: Run) -> bool:
@@ -69,7 +68,7 @@ class DenseUpdate(Stage):
         if sharding:
             sharding.follow_model(successors)
             for of_instance in groups.values():
-                sharding.share_out(of_instance)
+                sharding.share_out(of_instance, run.layout, run.inventory.left_by_ddp)
         self._owned = {
             p: i for p, i in self.instance_of.items() if not sharding or sharding.is_mine(p)
         }
@@ -128,7 +127,7 @@ class DenseUpdate(Stage):
     def review(self, report: Report) -> None:
         for instance in self.instances:
             instance.review(report)
-        for plugin in self.plugins if self._sharding and len(self._sharding.members) > 1 else ():
+        for plugin in self.plugins if self._sharding and self._sharding.is_shared_out else ():
             if plugin.couples_parameters:
                 name = type(plugin.optimizer).__name__
                 message = f"`{name}` looks at all its parameters together, but a rank has only some"
@@ -146,14 +145,8 @@ class DenseUpdate(Stage):
         return None if is_native else "half-precision weights, but for `half_precision: NATIVE`"
 
     def check_step(self, batch: MicroBatch) -> None:
-        for wrapper in self.run.layout.wrappers if self._sharding else ():
-            assert self._sharding
-            if dist.get_process_group_ranks(wrapper.process_group) != self._sharding.members:
-                message = "the state is sharded over other ranks than those of the model's DDP"
-                span = self.run.recipe.at("dense_optimizer", "enable_state_sharding")
-                raise config_error(
-                    "wrong-order", message, "give `tzopt.build` the DDP wrapper", span
-                )
+        if self._sharding:
+            self._sharding.check_copies_are_equal(self.run.names)
 
     def gather(self, update: Update) -> None:
         if update.are_in_place:
@@ -215,14 +208,17 @@ class DenseUpdate(Stage):
         torch.clear_autocast_cache()
         self._mode = mode
 
-    def state_of(self, parameter: Tensor) -> Entry | None:
-        return self._owned[parameter].state_of(parameter) if parameter in self._owned else None
+    def state_of(self, parameter: Tensor) -> MutableMapping[str, Any] | None:
+        entry = self._owned[parameter].state_of(parameter) if parameter in self._owned else {}
+        if (master := self.precision.masters.get(parameter)) is not None:
+            return ChainMap(entry, {_MASTER: master.detach()})
+        return entry if parameter in self.instance_of else None
 
     def warn_of_losses(self) -> None:
-        for plugin in (plugin for plugin in self.plugins if plugin.has_loose_state):
+        for plugin in (plugin for plugin in self.plugins if plugin.has_inner_state):
             name = type(plugin.optimizer).__name__
-            message = f"`{name}` keeps state that belongs to no parameter, and that is not saved"
-            self.run.recipe.warn("lost-state", message, "a resume will not be exact")
+            message = f"`{name}` holds another optimizer, whose state is not saved"
+            self.run.recipe.warn("lost-state", message, "give the inner one its own `state`")
 
     def save(self, snapshot: Snapshot) -> None:
         for instance in self.instances:
@@ -231,9 +227,10 @@ class DenseUpdate(Stage):
             snapshot.entries.setdefault(self.run.names[parameter], {})[_MASTER] = master.detach()
         for plugin in self.plugins:
             for group in plugin.groups:
-                snapshot.groups[self.run.groups.index(group)].values["attributes"] = (
-                    plugin.changed_attributes()
-                )
+                saved = snapshot.groups[self.run.groups.index(group)]
+                saved.values["attributes"] = plugin.changed_attributes()
+                if saved.parameters and (loose := plugin.loose_state()):
+                    snapshot.tensors.setdefault("plugins", {})[saved.parameters[0]] = loose
 
     def find_missing(self, snapshot: Snapshot) -> Iterator[str]:
         for instance in self.instances:
@@ -252,6 +249,8 @@ class DenseUpdate(Stage):
             names = (self.run.names[p] for group in plugin.groups for p in group.parameters)
             saved = snapshot.group_of(name for name in names if name not in snapshot.fresh)
             plugin.set_attributes(saved.values.get("attributes", {}) if saved else {})
+            first = saved.parameters[0] if saved else ""
+            plugin.set_loose_state(snapshot.tensors.get("plugins", {}).get(first, {}))
 
     def _saved_masters(self, snapshot: Snapshot) -> dict[Tensor, Tensor]:
         """There are none from a run without master weights."""

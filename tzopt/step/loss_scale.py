@@ -10,6 +10,8 @@ import sys
 import torch
 from torch import Tensor
 
+from tzopt.distributed.layout import largest
+from tzopt.resolve.recipe import LossScaling
 from tzopt.snapshot import Snapshot
 from tzopt.step.run import Run
 from tzopt.step.stage import MicroBatch, Skip, Stage, Update
@@ -45,7 +47,8 @@ class LossScale(Stage):
         return self.scaled(loss)
 
     def check_step(self, batch: MicroBatch) -> None:
-        if not self._was_applied:
+        # Only the last stage of a pipeline has a loss.
+        if not largest([self._was_applied], self.run.layout.stages)[0]:
             raise RuntimeError(
                 "the config has a `grad_scaler`, but this step's loss was not scaled: call "
                 "`optimizer.scale(loss).backward()`, or remove it and let the host scale"
@@ -75,7 +78,18 @@ class LossScale(Stage):
         snapshot.values["loss_scale"] = [self.scale, self._good_updates, self._settings.init_scale]
 
     def load(self, snapshot: Snapshot) -> None:
-        start = self._settings.init_scale
-        scale, self._good_updates, old_start = snapshot.values.get("loss_scale", (start, 0, start))
-        lowest = min(self._settings.min_scale, start)
-        self.scale = max(scale, lowest) if old_start == start else start
+        self.scale = _scale_after_load(self._settings, snapshot)
+        self._good_updates = snapshot.values.get("loss_scale", (1, 0))[1]
+
+
+def _scale_after_load(settings: LossScaling, snapshot: Snapshot) -> float:
+    start = settings.init_scale
+    scale, _, old_start = snapshot.values.get("loss_scale", (start, 0, start))
+    return float(max(scale, min(settings.min_scale, start)) if old_start == start else start)
+
+
+def rescaling(run: Run, snapshot: Snapshot) -> float:
+    """What brings the gradients of a saved window to the scale that the run goes on with."""
+    settings = run.recipe.loss_scaling
+    scale = _scale_after_load(settings, snapshot) if settings else 1.0
+    return scale / float(snapshot.values.get("loss_scale", [1])[0])

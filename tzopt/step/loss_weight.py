@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from tzopt.distributed.layout import largest, mean
 from tzopt.snapshot import Snapshot
 from tzopt.step.run import Run
 from tzopt.step.stage import MicroBatch, Skip, Stage, Update
@@ -26,6 +27,8 @@ class LossWeight(Stage):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._unit: float | None = None
+        self._has_loss = False
+        self._usual: float | None = None
         self._passes: list[float] = []
         self._taken: list[float | None] = [None] * run.clock.micro_batches
         """The weight of each micro-batch so far."""
@@ -33,17 +36,19 @@ class LossWeight(Stage):
 
     @classmethod
     def is_needed(cls, run: Run) -> bool:
-        return False  # until `scale` gets a weight
+        # Or once `scale` gets a weight, which in a pipeline only the last stage would know.
+        return bool(run.layout.stages)
 
     def weigh(self, loss: Tensor, weight: float) -> Tensor:
         if not 0 <= weight < math.inf:
             raise ValueError(f"`weight` is {weight}: give the number of tokens or examples")
+        self._has_loss = True
         if self.run.recipe.accumulates:
             self._refuse_tables_that_act_early("accumulation")
-            self._unit = self._unit or _power_of_two(self.run.layout.mean(weight))
+            self._unit = self._unit or _power_of_two(self._mean(weight))
             counted = weight
         else:
-            counted = self.run.layout.mean(weight)
+            counted = self._mean(weight)
             self._unit = counted if self._tables_act_early else self._unit or counted
         weighted = loss * (weight / self._unit if self._unit else 0.0)
         if weight == 0:  # the mean of nothing is NaN, and so would be 0 times its gradient
@@ -53,6 +58,9 @@ class LossWeight(Stage):
         share = counted / self._unit if self._unit and not self.run.recipe.accumulates else counted
         weighted.register_hook(partial(self._count, share))
         return weighted
+
+    def _mean(self, value: float) -> float:
+        return mean(value, self.run.layout.in_this_stage())
 
     def _count(self, weight: float, _: Tensor) -> None:
         if self._passes:
@@ -76,27 +84,37 @@ class LossWeight(Stage):
         self._passes = []
 
     def collect(self, batch: MicroBatch) -> None:
+        if self.run.layout.stages and not self._passes and not self._has_loss:
+            self._taken = [None] * len(self._taken)  # a load has given it the last stage's
         self._taken.append(sum(self._passes) if self._passes else None)
         self._forget_passes()
         if len({weight is None for weight in self._taken}) > 1:
             raise RuntimeError("give `scale` a `weight` on every micro-batch, or on none")
 
-    def prepare(self, update: Update) -> None:
+    def gather(self, update: Update) -> None:
+        """Only the mean weight counts, over the micro-batches and the ranks."""
         weights = [weight for weight in self._taken if weight is not None]
-        if not weights:
-            return
-        total = sum(weights)
-        if self.run.recipe.accumulates and (unit := self._unit):
-            total = self.run.layout.mean(total)
-            self._unit = _power_of_two(total / len(weights)) or unit
-            total /= unit
-        if total:
-            update.divisor *= total / len(weights)  # so far, each micro-batch has counted as 1
-        else:
+        usual = sum(weights) / len(weights) if weights else -1
+        if weights and self.run.recipe.accumulates:
+            usual = self._mean(usual)
+        # In a pipeline, only the last stage has had any.
+        usual, unit = largest([usual, self._unit or 0], self.run.layout.stages)
+        self._usual = None if usual < 0 else usual
+        if self.run.recipe.accumulates:
+            self._unit = unit or None
+            self._taken = [self._usual if weights else None] * len(self._taken)
+
+    def prepare(self, update: Update) -> None:
+        if self._usual == 0:
             update.skip = Skip.EMPTY
+        elif self._usual and self.run.recipe.accumulates and self._unit:
+            update.divisor *= self._usual / self._unit  # so far, each micro-batch has counted as 1
+            self._unit = _power_of_two(self._usual)
+        elif self._usual:
+            update.divisor *= self._usual
 
     def clear_window(self) -> None:
-        self._taken = []
+        self._taken, self._usual = [], None
         self._forget_passes()
         if not self.run.recipe.accumulates:
             self._unit = None
@@ -109,10 +127,15 @@ class LossWeight(Stage):
     def save(self, snapshot: Snapshot) -> None:
         if self.run.recipe.accumulates:
             snapshot.values["weight_unit"] = self._unit
+        weights = [self._usual if weight is None else weight for weight in self._taken]
+        if any(weight is not None for weight in weights):
+            snapshot.values["window"]["weights"] = weights
 
     def load(self, snapshot: Snapshot) -> None:
         if self.run.recipe.accumulates:
             self._unit = snapshot.values.get("weight_unit")
+        unweighted = [None] * self.run.clock.micro_batches
+        self._taken = snapshot.values.get("window", {}).get("weights", unweighted)
 
 
 def _power_of_two(near: float) -> float | None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 
 from torch import Tensor
 
-from tzopt.distributed.layout import Split
-from tzopt.distributed.norms import Norms, Share
+from tzopt.distributed.layout import Groups, mesh_groups
+from tzopt.distributed.norms import UNCOUNTED, Norms, Share, Stages, norm_of_each
 from tzopt.inventory import Successors
+from tzopt.model.batches import batches
 from tzopt.snapshot import Snapshot
 from tzopt.step.run import Run
 from tzopt.step.stage import Stage, Update
@@ -20,33 +22,52 @@ class MeasureNorm(Stage):
 
     @classmethod
     def is_needed(cls, run: Run) -> bool:
-        recipe, clipping = run.recipe, run.recipe.clipping
-        clips_by_total = recipe.clips_by_norm and clipping and not clipping.per_tensor
-        return bool(recipe.checks_gradients or recipe.tracks_norms or clips_by_total)
+        return run.recipe.measures_norm
 
     def closure_obstacle(self) -> str | None:
         return "`track_grad_norms`" if self.run.recipe.tracks_norms else None
 
     def follow_model(self, successors: Successors) -> None:
-        run = self.run
-        self._shares: defaultdict[tuple[str, Split], list[Tensor]] = defaultdict(list)
+        run, recipe = self.run, self.run.recipe
+        clipping = recipe.clipping if recipe.clips_by_norm else None
+        self._order = clipping.norm_type if clipping else 2
+        self._is_per_tensor = bool(clipping and clipping.per_tensor)
+        self._shares: defaultdict[tuple[str, Groups], list[Tensor]] = defaultdict(list)
         for group in (group for group in run.groups if group.planned.rule.side == "dense"):
-            owner = group.planned.rule.name if run.recipe.tracks_norms else "dense"
+            rule = group.planned.rule
+            # Each stage of a pipeline has callers' groups of its own.
+            is_tracked = recipe.tracks_norms and not (rule.is_callers and run.layout.stages)
             for split, parameters in run.layout.by_split(group.parameters).items():
-                self._shares[owner, split] += parameters
+                self._shares[rule.name if is_tracked else "dense", split] += parameters
+        rules = (rule for rule in recipe.rules if not (rule.frozen or rule.is_callers))
+        owners = [rule.name if recipe.tracks_norms else rule.side for rule in rules]
+        self._stages = Stages(run.layout.stages, [*dict.fromkeys([UNCOUNTED, *owners])])
 
     def prepare(self, update: Update) -> None:
-        recipe, gradients = self.run.recipe, update.gradients
-        shares = [
-            Share(*key, parameters[0].device, [gradients[p] for p in parameters if p in gradients])
-            for key, parameters in self._shares.items()
-        ]
-        order = recipe.clipping.norm_type if recipe.clipping and recipe.clips_by_norm else 2
-        norms = Norms(shares + update.tables, order, 1 / update.divisor, recipe.checks_gradients)
+        recipe, shares = self.run.recipe, []
+        for (owner, split), parameters in self._shares.items():
+            gradients = {p: update.gradients[p] for p in parameters if p in update.gradients}
+            tensors = list(gradients.values())
+            if self._is_per_tensor:  # the total is then the norm of those norms
+                tensors = self._measure_each(gradients, update)
+                split = self.run.layout.apart_over(parameters[0])
+            shares.append(Share(owner, split, parameters[0].device, tensors))
+        shares += update.tables
+        norms = Norms(
+            shares, self._stages, self._order, 1 / update.divisor, recipe.checks_gradients
+        )
         is_dense_alone = recipe.clips_by_norm and not recipe.clips_tables
         self._norm = update.norm = norms.total(_is_dense) if is_dense_alone else norms.total()
         self._norms = norms if recipe.tracks_norms else None
         update.is_finite = not recipe.checks_gradients or norms.are_finite()
+
+    def _measure_each(self, gradients: dict[Tensor, Tensor], update: Update) -> list[Tensor]:
+        found = []
+        for batch in batches(gradients, math.inf):
+            shards = mesh_groups(batch[0], is_replicated=False)
+            found.append(norm_of_each([gradients[p] for p in batch], shards, self._order))
+            update.norms_by_tensor.append((batch, found[-1] * (1 / update.divisor)))
+        return found
 
     def metrics(self) -> dict[str, float | Tensor]:
         by_rule = self._norms.by_owner() if self._norms else {}

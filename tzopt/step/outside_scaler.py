@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tzopt.snapshot import Snapshot
 from tzopt.step.accumulate import Accumulate
 from tzopt.step.run import Run
 from tzopt.step.stage import MicroBatch, Skip, Stage, Update
@@ -26,6 +27,11 @@ class OutsideScaler(Stage):
                 "without gradient sync, as under `no_sync()`, the ranks' `GradScaler`s would "
                 f"disagree after an overflow. Synchronise every micro-batch, or {_USE_OURS}"
             )
+        if self.run.layout.has_unlike_ranks:
+            raise RuntimeError(
+                "with pipeline stages or experts, the ranks' `GradScaler`s would disagree after an "
+                f"overflow. Instead, {_USE_OURS}"
+            )
         if self.run.recipe.loss_scaling:
             raise RuntimeError("both the config's `grad_scaler` and a `GradScaler` scale: keep one")
         if tables and (problem := tables.outside_scaler_problem()):
@@ -43,3 +49,10 @@ class OutsideScaler(Stage):
 
     def clear_window(self) -> None:
         self._unscale, self._overflowed = 1.0, False
+
+    def save(self, snapshot: Snapshot) -> None:
+        if self._overflowed:
+            snapshot.values["window"]["overflowed"] = True
+
+    def load(self, snapshot: Snapshot) -> None:
+        self._overflowed = snapshot.values.get("window", {}).get("overflowed", False)

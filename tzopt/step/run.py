@@ -11,13 +11,14 @@ from torch import Tensor
 
 from tzopt.diagnostics import Report, config_error
 from tzopt.distributed.ddp import DdpFinder
+from tzopt.distributed.declaration import Declaration
 from tzopt.distributed.layout import Layout, Ranks
 from tzopt.groups import LiveGroup
 from tzopt.inventory import Inventory, Successors
 from tzopt.model.param_groups import ParamGroup
 from tzopt.plan.assignment import Group
 from tzopt.plan.plan import Plan
-from tzopt.planning import GivenGroup, plan_for
+from tzopt.planning import GivenGroup, facts_of_stages, plan_for
 from tzopt.resolve.recipe import Recipe
 from tzopt.step.clock import Clock
 
@@ -28,9 +29,15 @@ class Run:
     """Stages only read it. The runner moves its clock, and has it follow the model."""
 
     def __init__(
-        self, recipe: Recipe, inventory: Inventory, given: list[GivenGroup], report: Report
+        self,
+        recipe: Recipe,
+        inventory: Inventory,
+        given: list[GivenGroup],
+        declaration: Declaration,
+        report: Report,
     ) -> None:
-        self._recipe_as_written = recipe
+        self._recipe_as_written, self.declaration = recipe, declaration
+        self._stage_facts = facts_of_stages(inventory, declaration)
         self.clock = Clock()
         self.ddp = DdpFinder(inventory.model, inventory.ddp_wrappers)
         self.stages: dict[type, Any] = {}
@@ -40,7 +47,7 @@ class Run:
         self.late_joiners: list[Tensor] = []
         """The parameters that were thawed, added or replaced after the build."""
         self._warned: set[str] = set()
-        plan = plan_for(recipe, given, inventory, report)
+        plan = plan_for(recipe, given, inventory, self._stage_facts, report)
         if not plan.groups:
             message = "there is nothing to train: no parameter, or only frozen ones"
             raise config_error("untrained", message, "unfreeze some", recipe.written.span)
@@ -56,7 +63,8 @@ class Run:
             group._replace(parameters=[successors.get(p, p) for p in group.parameters])
             for group in (*self.given, *added)
         ]
-        self._adopt(plan_for(self._recipe_as_written, given, inventory, report), inventory, given)
+        plan = plan_for(self._recipe_as_written, given, inventory, self._stage_facts, report)
+        self._adopt(plan, inventory, given)
         joiners = {*self.late_joiners, *(p for p in self.names if p not in trained)}
         self.late_joiners = [parameter for parameter in self.names if parameter in joiners]
         return successors
@@ -81,7 +89,9 @@ class Run:
             for table in inventory.tables
             if table.is_in_kernel and table.ranks
         ]
-        self.layout = Layout(self.ddp, self.dense, of_tables)
+        self.layout = Layout(
+            self.ddp, self.declaration, [*inventory.trainable, *inventory.untrainable], of_tables
+        )
 
     def _regroup(self, planned: dict[object, Group], tensors: dict[str, Tensor]) -> None:
         """Schedulers know a group by its place, so new ones come last, and empty ones stay."""
@@ -90,7 +100,8 @@ class Run:
             group.planned = planned.pop(_key(group.planned), emptied)
         for new in planned.values():
             rate: Any = new.rule.curve()(0) * new.lr_factor
-            if isinstance(like := self._given_rate(tensors[new.parameters[0]]), Tensor):
+            like = self._given_rate(tensors[new.parameters[0]]) if new.parameters else None
+            if isinstance(like, Tensor):
                 rate = torch.full_like(like, rate)  # compiled code reads it without recompiling
             self.groups.append(LiveGroup(new, {"params": [], "name": new.name, "lr": rate}, []))
             self.param_groups.append(self.groups[-1].options)

@@ -25,6 +25,8 @@ class RunLength(Stage):
         clock, recipe = self.run.clock, self.run.recipe
         if self._needs_epochs and not (clock.epoch or clock.epochs_are_driven):
             self._check_epochs_end()
+            if clock.steps + 1 == recipe.steps and recipe.epochs is None:
+                self._report_epoch_0("this is the last of `num_steps`")
         if self._has_just_resumed:
             self._has_just_resumed = False
             self._check_schedules_go_on()
@@ -77,12 +79,16 @@ class RunLength(Stage):
         stays_at_0 = any(map(curve, (0, now // 2))) and not any(map(curve, (now, 2 * now + 1)))
         return bool(is_past_run or stays_at_0)
 
+    def _report_epoch_0(self, when: str) -> None:
+        if waiting := [rule.name for rule in self._rules() if rule.needs_epochs]:
+            message = f"{when}, and {listing(waiting)} is still in epoch 0"
+            self.run.warn_once("undriven", message, "call `optimizer.end_epoch()`")
+
     def _report_overrun(self, over: str) -> None:
+        if not self.run.clock.epoch and self.run.recipe.epochs:
+            self._report_epoch_0(over)
         for rule in self._rules():
-            if rule.needs_epochs and not self.run.clock.epoch:
-                message = f"{over}, and `{rule.name}` is still in epoch 0"
-                self.run.warn_once("undriven", message, "call `optimizer.end_epoch()`")
-            elif rule.schedule and rule.lr and rule.lr_scale and not self._rate(rule.name):
+            if rule.schedule and rule.lr and rule.lr_scale and not self._rate(rule.name):
                 field = "num_epochs" if rule.schedule.by_epoch else "num_steps"
                 message = f"{over}, and the rate of `{rule.name}` is 0"
                 self.run.warn_once("run-length", message, f"raise `{field}`")

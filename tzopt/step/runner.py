@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -13,10 +14,11 @@ from tzopt.diagnostics import Report, config_error
 from tzopt.inventory import Successors
 from tzopt.model.param_groups import options_of
 from tzopt.planning import GivenGroup
-from tzopt.snapshot import Entry, SavedGroup, Snapshot
+from tzopt.snapshot import SavedGroup, Snapshot
 from tzopt.step.accumulate import Accumulate
 from tzopt.step.accumulate_once import AccumulateOnce
 from tzopt.step.average import Average
+from tzopt.step.check_copies import CheckCopies
 from tzopt.step.clamp import Clamp
 from tzopt.step.clip import Clip
 from tzopt.step.dense_update import DenseUpdate
@@ -36,6 +38,7 @@ from tzopt.step.saved_groups import SavedGroups
 from tzopt.step.schedules import Schedules
 from tzopt.step.skip_nonfinite import SkipNonfinite
 from tzopt.step.stage import MicroBatch, Skip, Stage, Update
+from tzopt.step.sum_partials import SumPartials
 from tzopt.step.table_update import TableUpdate
 
 ORDER: tuple[type[Stage], ...] = (
@@ -43,6 +46,7 @@ ORDER: tuple[type[Stage], ...] = (
     RunLength,
     AccumulateOnce,
     OutsideScaler,
+    SumPartials,
     Accumulate,
     LateJoiners,
     LossWeight,
@@ -57,6 +61,7 @@ ORDER: tuple[type[Stage], ...] = (
     Clamp,
     Average,
     Reshard,
+    CheckCopies,
     SavedGroups,
     Plateaus,
     Schedules,
@@ -113,6 +118,7 @@ class StepRunner:
     @torch.no_grad()
     def _follow_plan(self, successors: Successors, report: Report) -> None:
         run = self.run
+        self._wrappers_planned_for = len(run.ddp.wrappers)
         for kind in ORDER:
             if kind not in run.stages and kind.is_needed(run):
                 run.stages[kind] = kind(run)
@@ -129,6 +135,8 @@ class StepRunner:
 
     def _look_for_ddp(self) -> None:
         self._looks_for_ddp = self.run.ddp.keeps_looking()
+        if len(self.run.ddp.wrappers) != self._wrappers_planned_for:
+            self.replan()
         for kind in ORDER:
             if kind.is_needed(self.run):
                 self.require(kind)
@@ -171,7 +179,7 @@ class StepRunner:
             clock.steps += 1
             clock.micro_batches += 1
             self._call("collect", batch)
-            if clock.micro_batches == recipe.accumulation_steps or clock.steps == recipe.steps:
+            if clock.micro_batches >= recipe.accumulation_steps or clock.steps == recipe.steps:
                 self._update(update)
         except BaseException:
             self._recover()
@@ -295,8 +303,21 @@ class StepRunner:
             found |= of_stage
         return {name: float(value) for name, value in found.items()}
 
-    def state_of(self, parameter: Tensor) -> Entry:
-        return next((entry for entry in self._call("state_of", parameter) if entry is not None), {})
+    def state_of(self, parameter: Tensor) -> MutableMapping[str, Any]:
+        """A write goes to the optimizer's own part, which comes first."""
+        parts = [entry for entry in self._call("state_of", parameter) if entry is not None]
+        return ChainMap(*parts) if len(parts) > 1 else next(iter(parts), {})
+
+    @torch.no_grad()
+    def share_window(self) -> None:
+        """On every rank, before a save: make the gradients so far the same on any layout."""
+        self.follow_model()
+        if self.run.clock.micro_batches:
+            self._call("gather", Update())
+
+    @property
+    def is_half_applied(self) -> bool:
+        return self._is_half_applied
 
     def warn_of_losses(self) -> None:
         self._warn_if_half_applied(forget=False)
@@ -316,8 +337,11 @@ class StepRunner:
 
     @torch.no_grad()
     def load(self, snapshot: Snapshot) -> None:
-        if snapshot.values.get("weight_unit"):
+        window = snapshot.values.get("window", {})
+        if snapshot.values.get("weight_unit") or "weights" in window:
             self.require(LossWeight)
+        if window.get("overflowed"):
+            self.require(OutsideScaler)
         self._clear_window()
         self._call("abandon")
         self._is_half_applied = False

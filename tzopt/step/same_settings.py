@@ -1,10 +1,11 @@
-"""Ranks with different settings would drift apart, and nothing else would notice."""
+"""Ranks with different settings would drift apart, and unknown ones may hold other layers."""
 
 from __future__ import annotations
 
 import zlib
 
 from tzopt.diagnostics import config_error, quote
+from tzopt.distributed.layout import differ
 from tzopt.distributed.ranks import own_rank, rank_count
 from tzopt.step.run import Run
 from tzopt.step.stage import MicroBatch, Stage
@@ -27,16 +28,32 @@ class SameSettings(Stage):
             return
         aspects = self._aspects()
         digests = [zlib.crc32(text.encode(errors="replace")) for text in aspects.values()]
-        for name, differs in zip(aspects, self.run.layout.differ_in(digests), strict=True):
-            if differs:
+        differs = differ(digests, self.run.layout.everyone())
+        for name, is_different in zip(aspects, differs, strict=True):
+            if is_different:
                 mine = f"rank {own_rank()} has {quote(aspects[name], 300)}"
                 help = "give every rank the same config, `num_steps` and checkpoint"
                 raise config_error("conflict", f"the ranks differ in {name}; {mine}", help)
+        self._check_every_rank_is_known()
         self._has_checked = True
+
+    def _check_every_rank_is_known(self) -> None:
+        run, recipe = self.run, self.run.recipe
+        if run.declaration.is_given or not (recipe.clips_by_norm or recipe.layer_decay):
+            return
+        if unknown := run.layout.count_unknown_ranks():
+            needy = "clipping by norm" if recipe.clips_by_norm else "`layer_decay`"
+            raise config_error(
+                "missing",
+                f"{needy} needs the whole model, and no wrapper or mesh says what {unknown} of the "
+                f"{rank_count()} ranks hold",
+                "give `tzopt.build` the pipeline's ranks as `split_over=group`, or `split_over=()` "
+                "if this rank's model is whole",
+            )
 
     def _aspects(self) -> dict[str, str]:
         recipe, clock = self.run.recipe, self.run.clock
-        rules = recipe.rules
+        rules = [r for r in recipe.rules if not (r.is_callers and self.run.layout.stages)]
         settings = {k: v for k, v in recipe.settings.items() if k not in _FREE_TO_DIFFER}
         last_window = recipe.accumulates and recipe.steps
         aspects = {

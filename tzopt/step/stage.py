@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -14,7 +14,7 @@ from tzopt.dense.gradients import Correction
 from tzopt.diagnostics import Report
 from tzopt.distributed.norms import Share
 from tzopt.inventory import Successors
-from tzopt.snapshot import Entry, Snapshot
+from tzopt.snapshot import Snapshot
 from tzopt.step.run import Run
 
 
@@ -51,6 +51,8 @@ class Update:
     clipped_tables: Correction | None = None
     """These two include `divisor`, and take its place."""
     norm: Tensor | None = None
+    norms_by_tensor: list[tuple[list[Tensor], Tensor]] = field(default_factory=list)
+    """For `per_tensor` clipping: some parameters, with a vector of their gradients' norms."""
     is_finite: bool = True
     """As far as it was measured."""
     overflowed: bool = False
@@ -105,7 +107,7 @@ class Stage:
     # Each update.
 
     def gather(self, update: Update) -> None:
-        """Put what was collected into the update."""
+        """Put what was collected into the update. A save calls it too, and must lose nothing."""
 
     def prepare(self, update: Update) -> None:
         """Change no weight. If it sets `update.skip`, the next call to any stage is `finish`."""
@@ -127,7 +129,7 @@ class Stage:
     def metrics(self) -> Mapping[str, float | Tensor]:
         return {}
 
-    def state_of(self, parameter: Tensor) -> Entry | None:
+    def state_of(self, parameter: Tensor) -> MutableMapping[str, Any] | None:
         """For `optimizer.state`."""
         return None
 

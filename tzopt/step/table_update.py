@@ -11,14 +11,14 @@ from torch import Tensor
 from tzopt.catalog.choices import UpdateMode
 from tzopt.dense.gradients import Correction
 from tzopt.diagnostics import Report, config_error, listing
-from tzopt.distributed.layout import Ranks, Split
+from tzopt.distributed.layout import Groups, Ranks
 from tzopt.distributed.norms import UNCOUNTED, Share
 from tzopt.groups import LiveGroup
 from tzopt.inventory import Successors
 from tzopt.model.param_groups import options_of
 from tzopt.resolve.rule import Rule
 from tzopt.snapshot import Entry, Snapshot
-from tzopt.step.loss_scale import LossScale
+from tzopt.step.loss_scale import LossScale, rescaling
 from tzopt.step.run import Run
 from tzopt.step.schedules import Schedules
 from tzopt.step.stage import MicroBatch, Stage, Update
@@ -193,7 +193,7 @@ class TableUpdate(Stage):
         recipe = self.run.recipe
         shows_norm = recipe.skips_tables_too or recipe.loss_scaling
         is_measured = recipe.tracks_norms or recipe.clips_tables or shows_norm
-        shares: dict[tuple[str, Split, torch.device], list[Tensor]] = {}
+        shares: dict[tuple[str, Groups, torch.device], list[Tensor]] = {}
         places = {}
         for table in self.trained:
             assignment, device = self._assignments[table], torch.device(table.facts.device)
@@ -256,9 +256,15 @@ class TableUpdate(Stage):
         for table, entry in state.entries_of(self.updaters).items():
             if entry:
                 snapshot.entries[table.facts.parameter] = entry
+        if self.run.clock.micro_batches:
+            state.save_window(self.updaters, snapshot)
+            if any(table.pieces and table.world_size > 1 for table in self.trained):
+                snapshot.values["window"]["is_sharded"] = True
 
     def find_missing(self, snapshot: Snapshot) -> Iterable[str]:
         return state.find_missing(self.updaters, snapshot)
 
     def load(self, snapshot: Snapshot) -> None:
         state.load(self.updaters, self.trained, snapshot)
+        if self.run.clock.micro_batches:
+            state.load_window(self.updaters, snapshot, rescaling(self.run, snapshot))

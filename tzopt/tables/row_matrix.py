@@ -15,6 +15,7 @@ from tzopt.algorithms.rounding import first_counter, round_at_random
 from tzopt.catalog.optimizer import Settings
 from tzopt.catalog.sparse import is_row_state
 from tzopt.model.batches import wide_dtype
+from tzopt.model.copying import copy_piece
 from tzopt.model.tensors import is_half
 from tzopt.resolve.rule import Rule
 from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, mean_over_ranks, sum_by_row
@@ -24,6 +25,10 @@ from tzopt.tables.table import Offset, Shard, Table
 # How many values of each operand are updated at once. On a CPU they stay in the cache through a
 # whole formula; elsewhere the limit only bounds the memory of the gathered rows.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**16, 2**25
+
+
+WaitingRows = tuple[Tensor, int, Tensor]
+"""Gradients in a checkpoint: rows of the whole table, the first column, and the values."""
 
 
 class Member(NamedTuple):
@@ -79,6 +84,33 @@ class RowMatrix:
             total = sum_by_row(ids, values, self.storage.rows)
         self.pending = [total]
         return total
+
+    def waiting(self) -> Iterator[tuple[Member, WaitingRows]]:
+        """What is pending for each member."""
+        if (gradient := self.gradient()) is None:
+            return
+        for member, first in zip(self.members, self.storage.first_rows, strict=True):
+            inside = (gradient.ids >= first) & (gradient.ids < first + len(member.weight))
+            row, column = member.offset
+            ids, values = gradient.ids[inside] - first + row, gradient.values[inside]
+            yield member, (ids.cpu(), column, values.cpu())
+
+    def add_waiting(self, table: Table, saved: WaitingRows, factor: float) -> None:
+        """The part of it that falls into our members, however the table was sharded then."""
+        (ids, start, values), device = saved, self.storage.cells.device
+        for member, first in zip(self.members, self.storage.first_rows, strict=True):
+            (row, column), (rows, width) = member.offset, member.weight.shape
+            inside = (ids >= row) & (ids < row + rows)
+            if (
+                member.table is table
+                and start < column + width
+                and column < start + values.shape[1]
+            ):
+                part = values.new_zeros(int(inside.sum()), width, dtype=self._dtype)
+                copy_piece(values[inside], (0, start - column), part)
+                self.add(
+                    RowGradient((ids[inside] - row + first).to(device), part.to(device)), factor
+                )
 
     def without(self, tables: Collection[Table], gradient: AnyRowGradient) -> RowGradient:
         ids, values = gradient.summed()

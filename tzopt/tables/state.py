@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,7 +11,8 @@ from torch import Tensor
 from tzopt.catalog.sparse import is_row_state
 from tzopt.diagnostics import listing
 from tzopt.model.copying import Copy, fill, fits
-from tzopt.snapshot import Entry, Snapshot
+from tzopt.snapshot import WINDOW_KEY, Entry, Snapshot, is_reserved
+from tzopt.tables.at_step import AtStep
 from tzopt.tables.table import Offset, Piece, Shard, Table
 from tzopt.tables.updater import Updater
 from tzopt.torch_internals import sharded_tensor
@@ -47,7 +49,8 @@ def find_missing(updaters: Sequence[Updater], snapshot: Snapshot) -> list[str]:
 
 def load(updaters: Sequence[Updater], tables: Sequence[Table], snapshot: Snapshot) -> None:
     """`tables` are all that train, in the same order on every rank: some copies are collective."""
-    saved = {t: snapshot.entries.get(t.facts.parameter, {}) for t in tables}
+    entries = {table: snapshot.entries.get(table.facts.parameter, {}) for table in tables}
+    saved = {t: {k: v for k, v in entries[t].items() if not is_reserved(k)} for t in tables}
     for updater in updaters:
         updater.has_stale_state = False
         taken = [table for table in updater.tables if saved.get(table)]
@@ -68,6 +71,26 @@ def load(updaters: Sequence[Updater], tables: Sequence[Table], snapshot: Snapsho
             view = _as_torchrec_has_it if len(entry[key].shape) == 1 else _assemble
             copies.append((entry[key], view(table, key, shards[table]) if shards[table] else None))
     fill(copies)
+
+
+def save_window(updaters: Sequence[Updater], snapshot: Snapshot) -> None:
+    matrices = (m for updater in updaters if isinstance(updater, AtStep) for m in updater.matrices)
+    for (table, offset, _), rows in (pair for matrix in matrices for pair in matrix.waiting()):
+        if table.pieces and table.world_size > 1:
+            snapshot.entries.setdefault(table.facts.parameter, {})[f"{WINDOW_KEY} {offset}"] = rows
+        else:
+            unsharded = snapshot.tensors.setdefault(WINDOW_KEY, {})
+            unsharded.setdefault(table.facts.parameter, []).append(rows)
+
+
+def load_window(updaters: Sequence[Updater], snapshot: Snapshot, factor: float) -> None:
+    for updater in (updater for updater in updaters if isinstance(updater, AtStep)):
+        for table in (t for t in updater.tables if t.facts.parameter not in snapshot.misfits):
+            entry = snapshot.entries.get(table.facts.parameter, {})
+            saved = [rows for key, rows in entry.items() if key.startswith(WINDOW_KEY)]
+            saved += snapshot.tensors.get(WINDOW_KEY, {}).get(table.facts.parameter, [])
+            for matrix, rows in itertools.product(updater.matrices, saved):
+                matrix.add_waiting(table, rows, factor)
 
 
 def _shards_by_table(updaters: Sequence[Updater]) -> defaultdict[Table, list[Shard]]:

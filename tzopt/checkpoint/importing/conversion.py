@@ -26,9 +26,10 @@ def step_of(state: Entry) -> int | None:
     return next((int(count) for count in counts if not getattr(count, "shape", None)), None)
 
 
-def for_dense(rule: Rule, state: Entry, parameter: Any, sketch: Entry | None) -> Entry:
+def for_dense(
+    rule: Rule, whole: Shape, state: Entry, parameter: Any, sketch: Entry | None
+) -> Entry:
     """`sketch` is the form of a plugin's state, which is taken as it is."""
-    whole = tuple(parameter.shape)
     if sketch is None:
         shapes = rule.dense_spec.state(rule.settings, whole)
         state = {key: value for key, value in state.items() if key not in _BOOKKEEPING}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tzopt.checkpoint.storage import reader
-from tzopt.checkpoint.storage.folder import local_folder
+from tzopt.checkpoint.storage.location import Location
 from tzopt.model.copying import materialised
 
 
@@ -41,5 +41,5 @@ def averages_in(tree: reader.Tree) -> dict[str, Any]:
 
 
 def epoch_in(path: str | os.PathLike[str]) -> int:
-    file = local_folder(path) / "dataloader_state.json"
-    return int(json.loads(file.read_bytes()).get("__epochs_completed__", 0)) if file.exists() else 0
+    file = Location.of(path) / "dataloader_state.json"
+    return int(json.loads(file.read()).get("__epochs_completed__", 0)) if file.is_file() else 0

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tzopt.catalog.optimizer import Shape
 from tzopt.checkpoint.fit import describe_parameters
 from tzopt.checkpoint.importing import conversion
 from tzopt.checkpoint.importing.foreign import ForeignState
@@ -38,9 +39,12 @@ class StateImport:
         self._updates = _clock(updates, self._steps)
         self._has_averages = False
 
-    def snapshot(self, averages: Mapping[str, Any], epoch: int) -> Snapshot:
-        """`averages` are those of the dense weights that have one."""
-        run, snapshot = self._run, Snapshot()
+    def snapshot(
+        self, averages: Mapping[str, Any], epoch: int, grown: Mapping[str, Shape]
+    ) -> Snapshot:
+        """`averages` are of dense weights. `grown` has the old shapes of embeddings."""
+        run, snapshot = self._run, Snapshot(grown=grown)
+        self._grown = grown
         steps = self._updates * run.recipe.accumulation_steps
         snapshot.values = {
             "updates": self._updates,
@@ -72,17 +76,21 @@ class StateImport:
         if foreign is None or not foreign.state:
             self._check_may_lack_state(name)
             return {"started": False}
-        rule, shape = group.planned.rule, tuple(described["shape"])
+        rule, shape = group.planned.rule, self._grown.get(name, tuple(described["shape"]))
         step = conversion.step_of(foreign.state)
         # A fused kernel saves none. Its moments are as old as the others, whatever the clock.
         step = max([self._updates, *self._steps]) if step is None else step
+        if name in self._grown and (group in self._plugins or described["column_shards"] > 1):
+            raise conversion.Unconvertible("has grown, which its state cannot")
         if rule.side == "sparse":
             entry = conversion.for_table(rule, shape, foreign.state, described["column_shards"])
             return entry | ({"step": step} if rule.sparse_spec.counts_steps else {})
         if plugin := self._plugins.get(group):
-            entry = conversion.for_dense(rule, foreign.state, parameter, plugin.sketch(parameter))
+            entry = conversion.for_dense(
+                rule, shape, foreign.state, parameter, plugin.sketch(parameter)
+            )
             return {escaped(key): value for key, value in entry.items()}
-        entry = conversion.for_dense(rule, foreign.state, parameter, None)
+        entry = conversion.for_dense(rule, shape, foreign.state, parameter, None)
         return entry | ({"step": torch.tensor(step)} if rule.dense_spec.step_bytes else {})
 
     def _check_may_lack_state(self, name: str) -> None:
@@ -118,7 +126,11 @@ class StateImport:
 
     def _add_averages(self, snapshot: Snapshot, averages: Mapping[str, Any]) -> None:
         shapes = {self._run.names[parameter]: parameter.shape for parameter in self._run.dense}
-        taken = [n for n in shapes if n in averages and averages[n].shape == shapes[n]]
+        taken = [
+            n
+            for n in shapes
+            if n in averages and averages[n].shape == self._grown.get(n, shapes[n])
+        ]
         for name in taken:
             snapshot.entries.setdefault(name, {})["ema"] = averages[name]
         snapshot.values["ema_unstarted"] = sorted(shapes.keys() - taken)

@@ -1,13 +1,13 @@
-"""A torch.distributed.checkpoint on disk, held open, checked, and read into live tensors."""
+"""A torch.distributed.checkpoint held open, checked, and read into live tensors."""
 
 from __future__ import annotations
 
+import io
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -17,7 +17,8 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.futures import Future
 
 from tzopt.checkpoint.storage import index
-from tzopt.checkpoint.storage.folder import local_folder
+from tzopt.checkpoint.storage.location import Location
+from tzopt.checkpoint.storage.unpickling import load_value
 from tzopt.distributed.failure import fail_on_all_ranks
 from tzopt.distributed.ranks import from_every_rank, own_rank, rank_count
 from tzopt.model.copying import Copy, RemoteTensor
@@ -27,7 +28,8 @@ Tree = dict[str, Any]
 """What was saved, nested as it was, with a `Stored` for each value."""
 
 _MOST_OPEN_FILES = 256  # well within the usual limit of 1024
-_BLOCK_BYTES = 2**20
+_BLOCK_BYTES = 2**22
+_INDEXES = (index.NAME, f"model/{index.NAME}")
 _TORCHEASYREC_FOLDERS = ("model", "optimizer", "dense_ema")
 
 
@@ -50,12 +52,12 @@ class StoredTensor(Stored, RemoteTensor):
 
 
 @contextmanager
-def opened(path: str | os.PathLike[str]) -> Iterator[Tree]:
-    """On every rank. A save into the folder meanwhile does not change what is read."""
+def opened(path: str | os.PathLike[str], weights_only: bool) -> Iterator[Tree]:
+    """On every rank. On a disk, a save into the folder meanwhile does not change what is read."""
     with ExitStack() as files:
         with fail_on_all_ranks(f"{os.fspath(path)} cannot be read"):
-            places = _folders_of(local_folder(path))
-            folders = {name: _Folder(place, files) for name, place in places.items()}
+            places = _folders_of(Location.of(path))
+            folders = {name: _Folder(place, files, weights_only) for name, place in places.items()}
             trees = {name: folder.tree() for name, folder in folders.items()}
         if len(set(from_every_rank(tuple(f.identity for f in folders.values())))) > 1:
             raise CheckpointError(
@@ -66,8 +68,9 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Tree]:
 
 
 def verify(tree: Any) -> None:
-    """On every rank, each of which holds its share of these values against their checksums."""
+    """On every rank. Each checks the values that only some need, and a share of the rest."""
     keys = {(stored.folder, stored.key) for stored in _leaves(tree)}
+    shared = set.intersection(*from_every_rank({key for _, key in keys}))
     items = [
         (folder, item)
         for folder in sorted({folder for folder, _ in keys}, key=lambda folder: folder.path.name)
@@ -76,7 +79,8 @@ def verify(tree: Any) -> None:
     ]
     items.sort(key=lambda pair: pair[0].place_of(pair[1]).length)
     with fail_on_all_ranks("the checkpoint cannot be read"):
-        for folder, item in items[own_rank() :: rank_count()]:
+        of_all = [pair for pair in items if pair[1].fqn in shared][own_rank() :: rank_count()]
+        for folder, item in of_all + [pair for pair in items if pair[1].fqn not in shared]:
             folder.verify(item)
 
 
@@ -115,54 +119,67 @@ def _replace_leaves(tree: Any, values: dict[Stored, Any]) -> Any:
     return values.get(tree, tree) if isinstance(tree, Stored) else tree
 
 
-def _folders_of(path: Path) -> dict[str, Path]:
+def _folders_of(path: Location) -> dict[str, Location]:
     """By their names in the tree. TorchEasyRec saves the parts of a checkpoint apart."""
     if (path / index.NAME).is_file():
         return {"": path}
-    if (path / "dynamicemb").exists():
+    names = path.names()
+    if "dynamicemb" in names:
         raise CheckpointError(f"{path} has dynamic embeddings, which tzopt does not train")
     if (path / "model" / index.NAME).is_file():
-        return {name: path / name for name in _TORCHEASYREC_FOLDERS if (path / name).is_dir()}
-    inner = [*path.glob(f"*/{index.NAME}"), *(p.parent for p in path.glob(f"*/model/{index.NAME}"))]
-    newest = max(inner, key=lambda found: found.stat().st_mtime).parent if inner else None
-    hint = f": name one of those inside it, such as {newest}" if newest else ""
+        return {name: path / name for name in _TORCHEASYREC_FOLDERS if name in names}
+    indexes = ((name, path / name / inner) for name in names for inner in _INDEXES)
+    times = {name: path.filesystem.modified(file.path) for name, file in indexes if file.is_file()}
+    hint = (
+        f": name one of those inside it, such as {path / max(times, key=times.__getitem__)}"
+        if times
+        else ""
+    )
     if path.is_file():
         hint = ": read a file with `torch.load`, and see `optimizer.import_state`"
     raise CheckpointError(f"there is no checkpoint in {path}{hint}")
 
 
 class _Folder(FileSystem):
-    """An open file outlives its name, so a save cannot take it away."""
+    """On a disk an open file outlives its name, so a save cannot take it away."""
 
-    def __init__(self, path: Path, files: ExitStack) -> None:
-        self.path, data = path, (path / index.NAME).read_bytes()
+    def __init__(self, path: Location, files: ExitStack, weights_only: bool) -> None:
+        self.path, self._weights_only = path, weights_only
+        data = (path / index.NAME).read()
         self.identity = zlib.adler32(data)
         try:
             self.index = index.Index.from_bytes(data)
+            sizes = self.index.file_sizes()
         except Exception as error:  # a damaged pickle may raise anything
             raise self._damaged(f"its index cannot be read, as {error}") from error
-        ends: dict[str, int] = {}
-        for place in self.index.metadata.storage_data.values():
-            end = place.offset + place.length
-            ends[place.relative_path] = max(end, ends.get(place.relative_path, 0))
-        try:
-            self._open = self._open_files(ends, files)
-        except FileNotFoundError as error:
-            if (path / index.NAME).read_bytes() != data:
-                raise CheckpointError(
-                    f"another job has just saved into {path}: try again"
-                ) from None
-            raise self._damaged(f"{error.filename} is missing") from None
+        self._open: dict[str, IO[bytes]] = {}
+        for name, size in sizes.items():
+            try:
+                if (path / name).size() < size:
+                    raise self._damaged(f"{name} is cut short")
+                if path.is_local and len(self._open) < _MOST_OPEN_FILES:
+                    self._open[name] = files.enter_context((path / name).open("rb"))
+            except FileNotFoundError:
+                if (path / index.NAME).read() != data:
+                    message = f"another job has just saved into {path}: try again"
+                    raise CheckpointError(message) from None
+                raise self._damaged(f"{path / name} is missing") from None
 
-    def _open_files(self, ends: dict[str, int], files: ExitStack) -> dict[Path, IO[bytes]]:
-        for name, end in ends.items():
-            if (self.path / name).stat().st_size < end:
-                raise self._damaged(f"{name} is cut short")
-        held = [self.path / name for name in ends][:_MOST_OPEN_FILES]
-        return {file: files.enter_context(file.open("rb")) for file in held}
+    def read(self, item: MetadataIndex) -> Iterator[bytes]:
+        """In blocks."""
+        place = self.place_of(item)
+        with self.create_stream(place.relative_path, "rb") as file:
+            file.seek(place.offset)
+            for left in range(place.length, 0, -_BLOCK_BYTES):
+                yield file.read(min(left, _BLOCK_BYTES))
+
+    def concat_path(self, path: Any, suffix: str) -> str:
+        return suffix
 
     def create_stream(self, path: Any, mode: str) -> AbstractContextManager[Any]:  # type: ignore[override]
-        return nullcontext(self._open[path]) if path in self._open else open(path, mode)
+        return (
+            nullcontext(self._open[path]) if path in self._open else (self.path / path).open(mode)
+        )
 
     def tree(self) -> Tree:
         tree: Tree = {}
@@ -179,10 +196,8 @@ class _Folder(FileSystem):
 
     def verify(self, item: MetadataIndex) -> None:
         place, checksum = self.place_of(item), 0
-        with self.create_stream(self.path / place.relative_path, "rb") as file:
-            file.seek(place.offset)
-            for left in range(place.length, 0, -_BLOCK_BYTES):
-                checksum = zlib.crc32(file.read(min(left, _BLOCK_BYTES)), checksum)
+        for block in self.read(item):
+            checksum = zlib.crc32(block, checksum)
         if checksum != self.index.checksums[item]:
             raise self._damaged(f"`{item.fqn}` in {place.relative_path} does not have its checksum")
 
@@ -194,7 +209,7 @@ class _Folder(FileSystem):
             if isinstance(item, dcp.TensorStorageMetadata):
                 items[key] = replace(item, size=values[key].size())
         reader = _Reader(self, replace(self.index.metadata, state_dict_metadata=items))
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner = _Planner(self._weights_only)
         dcp.load(values, storage_reader=reader, planner=planner, no_dist=True)
         return values
 
@@ -204,9 +219,19 @@ class _Folder(FileSystem):
         )
 
 
+class _Planner(dcp.DefaultLoadPlanner):
+    def __init__(self, weights_only: bool) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._weights_only = weights_only
+
+    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
+        key = read_item.dest_index.fqn
+        self.state_dict[key] = load_value(value, key, self._weights_only)
+
+
 class _Reader(dcp.FileSystemReader):
     def __init__(self, folder: _Folder, metadata: dcp.Metadata) -> None:
-        super().__init__(folder.path)
+        super().__init__(".")
         self.fs, self._metadata = folder, metadata
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:

@@ -1,138 +1,127 @@
-"""Writing torch.distributed.checkpoint's format in small pieces, each with a checksum.
-
-torch's own writer keeps a copy of each tensor until its whole file is done, and its reader needs
-room for a whole stored item.
-"""
+"""A save on all ranks. The folder has its old checkpoint until the new one is whole."""
 
 from __future__ import annotations
 
-import io
+import json
 import os
-import zlib
-from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
-import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
-from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
-
-from tzopt.checkpoint.storage.folder import Save, local_folder
-from tzopt.checkpoint.storage.index import Index
+from tzopt.checkpoint.storage import index
+from tzopt.checkpoint.storage.disk import DiskSave
+from tzopt.checkpoint.storage.location import Location
+from tzopt.checkpoint.storage.pieces import Pieces, Receipt
+from tzopt.checkpoint.storage.save import Save, check_is_free, new_stamp
+from tzopt.checkpoint.storage.store import StoreSave
 from tzopt.distributed.failure import fail_on_all_ranks
-from tzopt.distributed.ranks import from_every_rank, is_first_rank, own_rank
-from tzopt.torch_internals import storage_info
+from tzopt.distributed.ranks import from_every_rank, is_first_rank, own_rank, rank_count
+from tzopt.snapshot import CheckpointError
 
-_PIECE_BYTES = 4 * 2**20
-_MOST_PIECES = 32  # of one shard, since torch holds each piece against each other one
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 30 * 60
+"""How long a save in the background waits for the other ranks, as long as a collective would."""
 
 
-def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
-    """On every rank. The folder has its old checkpoint until the new one is whole."""
-    failure, proposed = f"nothing was saved in {os.fspath(path)}", None
-    with fail_on_all_ranks(failure):
-        folder = local_folder(path)
-        if is_first_rank():
-            proposed = Save.into(folder)
-    agreed = from_every_rank(proposed)[0]
-    assert agreed
-    save = replace(agreed, folder=folder)  # a rank may see the disk under another path
-    try:
-        with fail_on_all_ranks(failure):
+class Writer:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        """On every rank. It changes nothing yet."""
+        self._failure = f"nothing was saved in {os.fspath(path)}"
+        self._rank, self._ranks = own_rank(), range(rank_count())
+        proposed = None
+        with self.failing_together():
+            folder = Location.of(path)
             if is_first_rank():
-                save.begin()
-        with fail_on_all_ranks(failure):
-            save.check_claim()
-        with fail_on_all_ranks(failure):
-            index = _write_files(save, state)
-        with fail_on_all_ranks(failure):
-            if index:
-                save.commit(index.to_bytes())
-    except BaseException:
-        if is_first_rank():
-            save.abandon()
-        raise
+                check_is_free(folder)
+                proposed = new_stamp(), os.path.exists(folder.path), (folder / index.NAME).is_file()
+        with self.failing_together():
+            agreed = from_every_rank(proposed)[0]
+        assert agreed
+        stamp, exists, self.would_replace = agreed
+        self._save: Save = (
+            DiskSave(folder, stamp, not exists) if folder.is_local else StoreSave(folder, stamp)
+        )
+
+    def failing_together(self) -> AbstractContextManager[None]:
+        return fail_on_all_ranks(self._failure)
+
+    def write(self, state: dict[str, Any], weights_only: bool) -> None:
+        with self._abandoning_on_failure():
+            pieces = self._begin(state, weights_only)
+            with self.failing_together():
+                receipt = self._write_file(pieces)
+            with self.failing_together():
+                receipts = from_every_rank(receipt)
+                if self._rank == 0:
+                    self._commit(pieces, receipts)
+
+    def prepare(self, state: dict[str, Any], weights_only: bool) -> Callable[[], None]:
+        """It copies the state, and returns the rest of the work, which needs no collective."""
+        with self._abandoning_on_failure():
+            pieces = self._begin(state, weights_only)
+            with self.failing_together():
+                pieces.copy()
+        return partial(self._write_alone, pieces)
+
+    def _begin(self, state: dict[str, Any], weights_only: bool) -> Pieces:
+        with self.failing_together():
+            pieces = Pieces(state, weights_only)
+        with self.failing_together():
+            if self._rank == 0:
+                self._save.begin()
+        with self.failing_together():
+            self._save.check_claim()
+        return pieces
+
+    def _write_file(self, pieces: Pieces) -> Receipt:
+        try:
+            return pieces.write(self._save.file_of(self._rank))
+        finally:
+            self._save.check_claim()  # its loss would be the cause of any other error
+
+    def _commit(self, pieces: Pieces, receipts: list[Receipt]) -> None:
+        files = [self._save.file_of(rank).name for rank in self._ranks]
+        self._save.commit(pieces.index(files, receipts).to_bytes())
+
+    def _write_alone(self, pieces: Pieces) -> None:
+        """Training has the process groups, and may destroy them. So ranks talk through files."""
+        save = self._save
+        with self._abandoning_on_failure(), fail_on_all_ranks(self._failure, is_collective=False):
+            receipt = self._write_file(pieces)
+            if self._rank == 0:
+                receipts = [_wait_for(partial(self._read_receipt, r)) for r in self._ranks[1:]]
+                save.remove([save.receipt_of(rank).name for rank in self._ranks[1:]])
+                self._commit(pieces, [receipt, *receipts])
+                return
+            save.receipt_of(self._rank).write(json.dumps(receipt).encode())
+            _wait_for(lambda: None if save.is_under_way() else True)
+            if not save.has_taken_effect():
+                save.check_claim()
+
+    def _read_receipt(self, rank: int) -> Receipt | None:
+        self._save.check_claim()
+        try:
+            receipt: Receipt = json.loads(self._save.receipt_of(rank).read())
+        except (FileNotFoundError, ValueError):  # it is not there yet, or not whole
+            return None
+        return receipt
+
+    @contextmanager
+    def _abandoning_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._save.abandon()
+            raise
 
 
-def _write_files(save: Save, state: dict[str, Any]) -> Index | None:
-    """Returns their index, on the first rank."""
-    writer = _Writer(save.file_of(own_rank()))
-    try:
-        dcp.save(state, storage_writer=writer, planner=_InPieces())
-    finally:
-        save.check_claim()  # its loss would be the cause of any other error
-    return writer.index
-
-
-class _InPieces(dcp.DefaultSavePlanner):
-    """It stores a large tensor as if it were sharded by rows."""
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        plan = super().create_local_plan()
-        self._rows: dict[MetadataIndex, tuple[WriteItem, slice]] = {}
-        self.plan = replace(plan, items=[p for item in plan.items for p in self._pieces(item)])
-        return self.plan
-
-    def _pieces(self, item: WriteItem) -> Iterator[WriteItem]:
-        whole = item.tensor_data
-        size = whole.chunk.sizes.numel() * whole.properties.dtype.itemsize if whole else 0
-        if whole is None or size <= _PIECE_BYTES:
-            yield item
-            return
-        (first, *offsets), (rows, *sizes) = whole.chunk.offsets, whole.chunk.sizes
-        step = -(-rows // min(_MOST_PIECES, -(-size // _PIECE_BYTES)))
-        for start in range(0, rows, step):
-            chunk = ChunkStorageMetadata(
-                torch.Size([first + start, *offsets]), torch.Size([min(step, rows - start), *sizes])
-            )
-            index = MetadataIndex(item.index.fqn, chunk.offsets)
-            self._rows[index] = item, slice(start, start + step)
-            yield WriteItem(index, WriteItemType.SHARD, tensor_data=replace(whole, chunk=chunk))
-
-    def resolve_data(self, write_item: WriteItem) -> Any:
-        whole, rows = self._rows.get(write_item.index, (write_item, None))
-        data: Any = super().resolve_data(whole)
-        return data if rows is None else data[rows]
-
-
-class _Writer(dcp.FileSystemWriter):
-    """It writes this rank's file. On the first rank, `index` then describes them all."""
-
-    def __init__(self, file: Path) -> None:
-        super().__init__(file.parent)
-        self._file = file
-        self.index: Index | None = None
-
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan  # the base would make the folder, and warn of the old checkpoint
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        results = []
-        with open(self._file, "wb") as file:
-            for item in plan.items:
-                with _as_stream(planner.resolve_data(item)).getbuffer() as data:
-                    place = storage_info(self._file.name, file.tell(), len(data))
-                    results.append(WriteResult(item.index, len(data), (place, zlib.crc32(data))))
-                    file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        done: Future[list[WriteResult]] = Future()
-        done.set_result(results)
-        return done
-
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        stored = {result.index: result.storage_data for of_rank in results for result in of_rank}
-        metadata.storage_data = {item: place for item, (place, _) in stored.items()}
-        self.index = Index(metadata, {item: checksum for item, (_, checksum) in stored.items()})
-
-
-def _as_stream(data: torch.Tensor | io.BytesIO) -> io.BytesIO:
-    if isinstance(data, io.BytesIO):
-        return data
-    stream = io.BytesIO()
-    torch.save(data.detach().to("cpu", copy=True), stream)  # a view would bring all of its storage
-    return stream
+def _wait_for(look: Callable[[], T | None]) -> T:
+    start = time.monotonic()
+    while (found := look()) is None:
+        if (waited := time.monotonic() - start) > PATIENCE_SECONDS:
+            raise CheckpointError(f"another rank has not done its part of a save in {waited:.0f} s")
+        time.sleep(min(0.01 + waited / 10, 2))
+    return found

@@ -1,0 +1,60 @@
+"""Reading pickles without calling anything that they name."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any
+
+import numpy
+import torch
+
+from tzopt.snapshot import CheckpointError
+from tzopt.torch_internals import NAMES_IN_AN_INDEX
+
+_PLAIN_NAMES = {
+    "torch": {"Size"},
+    "collections": {"OrderedDict"},
+    "pathlib": {"PosixPath", "WindowsPath"},
+    "pathlib._local": {"PosixPath", "WindowsPath"},
+}
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not (is_dtype or name in (_PLAIN_NAMES | NAMES_IN_AN_INDEX).get(module, ())):
+            raise pickle.UnpicklingError(f"it names `{module}.{name}`, which no index needs")
+        return super().find_class(module, name)
+
+
+def load_index(data: bytes) -> Any:
+    return _IndexUnpickler(io.BytesIO(data)).load()
+
+
+def load_value(stream: io.BytesIO, name: str, weights_only: bool) -> Any:
+    """With `weights_only`, it may hold plain data, tensors, and numpy's arrays and scalars."""
+    if not weights_only:
+        return torch.load(stream, weights_only=False)
+    allowed = [item for item in _numpys() if item not in torch.serialization.get_safe_globals()]
+    with torch.serialization.safe_globals(allowed):
+        try:
+            return torch.load(stream, weights_only=True, map_location="cpu")
+        except pickle.UnpicklingError as error:
+            stream.seek(0)
+            found = torch.serialization.get_unsafe_globals_in_checkpoint(stream)
+            what = f"objects that are made by calling {', '.join(sorted(found))}"
+            raise CheckpointError(
+                f"`{name}` holds {what if found else 'more than plain data'}. Use plain data, "
+                "tensors and numpy's arrays; or, if you trust the checkpoint, pass "
+                "`weights_only=False` to the save and to the load"
+            ) from error
+
+
+def _numpys() -> list[Any]:
+    makers = [numpy.empty(0).__reduce__()[0], numpy.float32(0).__reduce__()[0]]
+    # numpy 2 has moved them, and a checkpoint may be from either.
+    homes = ("numpy.core.multiarray", "numpy._core.multiarray")
+    named = [(maker, f"{home}.{maker.__name__}") for maker in makers for home in homes]  # type: ignore[union-attr]
+    dtypes = {type(numpy.dtype(code)) for code in numpy.typecodes["All"] if code not in "OV"}
+    return [*named, numpy.ndarray, numpy.dtype, *dtypes]
