@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+import tzopt
+
 _TOLERANCE = 1e-3
 
 
@@ -25,3 +27,8 @@ def require_same_change(
                 f"weights of shape {tuple(first.shape)} moved by {change:g}, "
                 f"and the two sides are {error:g} apart"
             )
+
+
+def unguarded(text: str) -> tzopt.TrainConfig:
+    """For a peer that does not look for NaN either."""
+    return tzopt.loads(f"{text} on_nonfinite: APPLY")

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 import tzopt
-from benchmarks.agreement import require_same_change
+from benchmarks.agreement import require_same_change, unguarded
 from benchmarks.figures import Figure
 from benchmarks.memory import peak_figure, state_figure
-from benchmarks.timing import race
+from benchmarks.timing import Work, race
 
 _ATTENTION = [(512, 512)] * 4 + [(512,)]
 _FEED_FORWARD = [(2048, 512), (512, 2048), (512,)]
@@ -40,6 +41,34 @@ def adamw() -> Iterator[Figure]:
     times = race(ours.step, fused.step, rounds=63)
     yield Figure(work, "`AdamW(fused=True)`", "cost", 1.05, "s", *times)
     yield peak_figure(work, "`AdamW(fused=True)`", ours.step, fused.step)
+
+
+def guarded_adamw() -> Iterator[Figure]:
+    """The default, which skips a gradient that is not finite."""
+    clipping = 'grad_clipping { clipping_type: "norm" max_gradient: 1 }'
+    for rest, work, peer in (
+        ("", "AdamW step with its guard", "a norm, a test and `AdamW(fused=True)`"),
+        (clipping, "The same with clipping", "`clip_grad_norm_`, a test and `AdamW(fused=True)`"),
+    ):
+        config = tzopt.loads(f"dense_optimizer {{ adamw_optimizer {{ lr: 0.001 }} }} {rest}")
+        ours, twin = tzopt.build(config, model := t5_small()), t5_small()
+        race(ours.step, _guarded_by_hand(twin, bool(rest)), rounds=2, warmup=0)
+        require_same_change(t5_small(), model, twin)
+        theirs = _guarded_by_hand(model, bool(rest), ours.state)
+        yield Figure(work, peer, "cost", 1.05, "s", *race(ours.step, theirs, rounds=31))
+
+
+def _guarded_by_hand(model: nn.ParameterList, clips: bool, state: Any = ()) -> Work:
+    fused = torch.optim.AdamW(model, lr=0.001, weight_decay=0, fused=True)
+    fused.state.update(state)
+    gradients = [weight.grad for weight in model]
+
+    def step() -> None:
+        norm = nn.utils.clip_grad_norm_(model, 1.0) if clips else nn.utils.get_total_norm(gradients)
+        if norm.isfinite():
+            fused.step()
+
+    return step
 
 
 def adafactor() -> Iterator[Figure]:
@@ -78,7 +107,7 @@ def built(
     optimizer: str, shapes: Shapes = SHAPES
 ) -> tuple[nn.ParameterList, torch.optim.Optimizer]:
     model = t5_small(shapes)
-    return model, tzopt.build(tzopt.loads(f"dense_optimizer {{ {optimizer} }}"), model)
+    return model, tzopt.build(unguarded(f"dense_optimizer {{ {optimizer} }}"), model)
 
 
 def t5_small(shapes: Shapes = SHAPES) -> nn.ParameterList:

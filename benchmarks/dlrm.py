@@ -21,13 +21,13 @@ from benchmarks.timing import Work, race
 
 _NUMBERS, _TABLES, _ROWS, _DIM, _BATCH = 13, 26, 50_000, 64, 512
 _CONFIG = """
-sparse_optimizer { adagrad_optimizer { lr: 0.01 } update: IN_BACKWARD }
+sparse_optimizer { adagrad_optimizer { lr: 0.01 } }
 dense_optimizer { adam_optimizer { lr: 0.001 } }
 """
 
 
 def whole_step() -> Iterator[Figure]:
-    work, peer = "DLRM step, 26 tables, IN_BACKWARD", "the same by hand, with fused Adam"
+    work, peer = "DLRM step, 26 tables, with its guard", "by hand, with fused Adam and no guard"
     config = tzopt.loads(_CONFIG)
     model, twin = sharded.by_tzopt(_dlrm(), config), sharded.by_hand(_dlrm(), lr=0.01)
     start = sharded.give_same_weights(model, twin)
@@ -37,7 +37,7 @@ def whole_step() -> Iterator[Figure]:
     theirs = _training(twin, torch.optim.Adam(dense, lr=0.001, fused=True), batches)
     race(ours, theirs, rounds=3, warmup=0)
     require_same_change(start, sharded.weights(model), sharded.weights(twin))
-    yield Figure(work, peer, "cost", 1.03, "s", *race(ours, theirs, rounds=61))
+    yield Figure(work, peer, "cost", 1.05, "s", *race(ours, theirs, rounds=61))
     yield peak_figure("DLRM step", peer, ours, theirs)
 
 

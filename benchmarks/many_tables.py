@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import tzopt
-from benchmarks.agreement import require_same_change
+from benchmarks.agreement import require_same_change, unguarded
 from benchmarks.figures import Figure
 from benchmarks.tables import ADAGRAD, skewed_ids, training
 from benchmarks.timing import Work, race
@@ -20,7 +20,7 @@ _TABLES, _ROWS, _IDS, _BATCHES = 200, 10_000, 512, 8
 def sharded_tables() -> Iterator[Figure]:
     from benchmarks import sharded
 
-    config, widths = tzopt.loads(ADAGRAD), [(8, 16, 32)[n % 3] for n in range(_TABLES)]
+    config, widths = unguarded(ADAGRAD), [(8, 16, 32)[n % 3] for n in range(_TABLES)]
     batches = [sharded.jagged(ids) for ids in _batches()]
     model = sharded.by_tzopt(sharded.Pooling(_ROWS, widths), config)
     twin = sharded.by_hand(sharded.Pooling(_ROWS, widths), lr=0.01)
@@ -36,7 +36,7 @@ def sharded_tables() -> Iterator[Figure]:
 def plain_tables() -> Iterator[Figure]:
     start, model, twin = (_tables() for _ in range(3))
     gradients = [_gradients(start, ids) for ids in _batches()]
-    ours = _stepping(model, tzopt.build(tzopt.loads(ADAGRAD), model), gradients)
+    ours = _stepping(model, tzopt.build(unguarded(ADAGRAD), model), gradients)
     theirs = _stepping(twin, torch.optim.Adagrad(twin.parameters(), 0.01, eps=1e-8), gradients)
     race(ours, theirs, rounds=3, warmup=0)
     require_same_change(start.parameters(), model.parameters(), twin.parameters())

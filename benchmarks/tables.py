@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import tzopt
-from benchmarks.agreement import require_same_change
+from benchmarks.agreement import require_same_change, unguarded
 from benchmarks.figures import Figure
 from benchmarks.memory import peak_figure, state_figure
 from benchmarks.timing import Work, race
@@ -24,7 +24,7 @@ ADAGRAD = "sparse_optimizer { adagrad_optimizer { lr: 0.01 } update: AT_STEP }"
 def sparse_adam() -> Iterator[Figure]:
     work, peer = "Sparse Adam: forward, backward, step", "`SparseAdam`"
     table, twin, batches = _table(_ROWS), _table(_ROWS), _batches(_ROWS)
-    optimizer = tzopt.build(tzopt.loads(_ADAM), table)
+    optimizer = tzopt.build(unguarded(_ADAM), table)
     yield state_figure("Sparse Adam", optimizer, 2 * _ROWS * _DIM)
     ours = training(table, optimizer, batches)
     theirs = training(twin, torch.optim.SparseAdam(twin.parameters(), lr=0.01), batches)
@@ -38,7 +38,7 @@ def at_step_adagrad() -> Iterator[Figure]:
     from benchmarks import sharded
 
     work, peer = "Sharded AT_STEP Adagrad", "FBGEMM's fused Adagrad"
-    config, batches = tzopt.loads(ADAGRAD), [sharded.jagged(b[None]) for b in _batches(_ROWS)]
+    config, batches = unguarded(ADAGRAD), [sharded.jagged(b[None]) for b in _batches(_ROWS)]
     model = sharded.by_tzopt(sharded.Pooling(_ROWS, [_DIM]), config)
     twin = sharded.by_hand(sharded.Pooling(_ROWS, [_DIM]), lr=0.01)
     start = sharded.give_same_weights(model, twin)
@@ -53,7 +53,7 @@ def at_step_adagrad() -> Iterator[Figure]:
 
 def ten_times_the_rows() -> Iterator[Figure]:
     batches, tables = _batches(_ROWS // 10), [_table(_ROWS), _table(_ROWS // 10)]
-    steps = [training(t, tzopt.build(tzopt.loads(_ADAM), t), batches) for t in tables]
+    steps = [training(t, tzopt.build(unguarded(_ADAM), t), batches) for t in tables]
     work, peer = "AT_STEP Adam on 1M rows", "100,000 rows, the same ids"
     yield Figure(work, peer, "cost", 1.3, "s", *race(*steps, rounds=63))
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import tzopt
-from benchmarks.agreement import require_same_change
+from benchmarks.agreement import require_same_change, unguarded
 from benchmarks.figures import Figure
 from benchmarks.timing import race
 
@@ -23,7 +23,7 @@ def many_rules() -> Iterator[Figure]:
     rates = [0.001 * 0.98**block for block in range(100)]
     rules = " ".join(f'part_optimizers {{ module: "{n}" lr: {lr} }}' for n, lr in enumerate(rates))
     start, model, twin = (_blocks(100) for _ in range(3))
-    ours = tzopt.build(tzopt.loads(f"dense_optimizer {{ {_ADAMW} {_COSINE} {rules} }}"), model)
+    ours = tzopt.build(unguarded(f"dense_optimizer {{ {_ADAMW} {_COSINE} {rules} }}"), model)
     groups = [{"params": b.parameters(), "lr": lr} for b, lr in zip(twin, rates, strict=True)]
     theirs = _ScheduledAdamW(groups)
     race(ours.step, theirs.step, rounds=3, warmup=0)
@@ -34,7 +34,7 @@ def many_rules() -> Iterator[Figure]:
 
 def small_model() -> Iterator[Figure]:
     start, model, twin = (_blocks(2) for _ in range(3))
-    ours = tzopt.build(tzopt.loads(f"dense_optimizer {{ {_ADAMW} {_COSINE} }}"), model)
+    ours = tzopt.build(unguarded(f"dense_optimizer {{ {_ADAMW} {_COSINE} }}"), model)
     theirs = _ScheduledAdamW([{"params": twin.parameters()}])
     race(ours.step, theirs.step, rounds=3, warmup=0)
     require_same_change(start.parameters(), model.parameters(), twin.parameters())
@@ -44,7 +44,7 @@ def small_model() -> Iterator[Figure]:
 
 def accumulation() -> Iterator[Figure]:
     start, model, twin = (_layers(16) for _ in range(3))
-    config = tzopt.loads(f"dense_optimizer {{ {_ADAMW} }} gradient_accumulation_steps: {_WINDOW}")
+    config = unguarded(f"dense_optimizer {{ {_ADAMW} }} gradient_accumulation_steps: {_WINDOW}")
     optimizer, by_hand = tzopt.build(config, model), _adamw(twin.parameters())
     micro_batches = torch.randn(_WINDOW, 8, 1024)
 
@@ -69,7 +69,7 @@ def accumulation() -> Iterator[Figure]:
 def master_weights() -> Iterator[Figure]:
     start, model, twin = (_with_gradients(_layers(24).bfloat16()) for _ in range(3))
     clipping = 'grad_clipping { clipping_type: "norm" max_gradient: 1 }'
-    config = tzopt.loads(f"dense_optimizer {{ {_ADAMW} half_precision: MASTER_WEIGHTS }}{clipping}")
+    config = unguarded(f"dense_optimizer {{ {_ADAMW} half_precision: MASTER_WEIGHTS }}{clipping}")
     ours, halves = tzopt.build(config, model), list(twin.parameters())
     copies = [half.detach().float() for half in halves]
     for copy in copies:

@@ -135,8 +135,14 @@ class Inventory:
 
     def is_outdated(self) -> bool:
         """Whether a parameter has been added, replaced, renamed, thawed, cast or moved since."""
-        is_replaced = any(map(is_not, self._members_now(), self._members))
-        return is_replaced or self._forms_now() != self._forms
+        members = self._members_now()
+        if any(map(is_not, members, self._members)):
+            # Offloading may swap the frozen weights at every step, which is nothing to us.
+            pairs = zip(members, self._members, strict=False)
+            changed = ((new, old) for new, old in pairs if new is not old)
+            if any(old not in self.untrainable or _may_train(new) for new, old in changed):
+                return True
+        return self._forms_now() != self._forms
 
     def traits_by_stage(self) -> list[dict[str, Traits]]:
         """Under each name that the rules see, in the model's order."""
@@ -159,6 +165,10 @@ class Inventory:
 
     def floating_buffers(self) -> dict[BufferSlot, str]:
         return {slot: name for slot, name in self.buffers.items() if slot.get().is_floating_point()}
+
+
+def _may_train(member: object) -> bool:
+    return not isinstance(member, Tensor) or member.requires_grad
 
 
 def _continued(known: Table | None, found: Table) -> Table:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import uuid
 
 import fsspec
@@ -124,6 +125,29 @@ def test_a_damaged_object_is_found_before_anything_changes(url, damage):
             tzopt.load_checkpoint(url, model, optimizer)
         assert_same(weights_of(model), weights_of(make_model()), 0)
         file.write(clean)
+
+
+def test_a_misspelt_bucket_is_not_made(server):
+    with pytest.raises(tzopt.CheckpointError, match="bucket does not exist"):
+        save("s3://buckit/run", 1)
+    assert fsspec.filesystem("s3").ls("", refresh=True) == ["bucket"]
+
+
+def test_of_two_jobs_that_overlap_one_is_saved_whole(place, monkeypatch):
+    save(place, 1)
+    may_write, original = threading.Event(), Location.open
+    with monkeypatch.context() as patch:
+        patch.setattr(Location, "open", lambda *args: may_write.wait() and original(*args))
+        slow = save(place, 2, wait=False)
+        time.sleep(0.05)
+    save(place, 3)
+    may_write.set()
+    survivor = 3
+    with contextlib.suppress(tzopt.CheckpointError):
+        slow.result()
+        survivor = 2
+    assert updates_in(place) == survivor
+    assert len(names_in(place)) == 2
 
 
 def killed_after_writes(port, url, count):

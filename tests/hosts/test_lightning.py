@@ -133,11 +133,14 @@ def test_it_logs_once_for_each_of_lightnings_windows(tmp_path):
     assert [float(row[header.index("updates")]) for row in rows] == [1, 2]
 
 
-def test_a_checkpoint_that_cannot_have_the_averages_is_reported(tmp_path):
-    trainer = make_trainer(tmp_path, 1)
+def test_a_checkpoint_of_the_weights_alone_has_the_averages(tmp_path):
+    module, trainer = Module(ADAM + "ema { decay: 0.1 }"), make_trainer(tmp_path, 1)
     trainer.checkpoint_callback.save_weights_only = True
-    with pytest.warns(tzopt.ConfigWarning, match="`save_weights_only` has the weights that train"):
-        trainer.fit(Module(ADAM + "ema { decay: 0.1 }"), loader())
+    trainer.fit(module, loader())
+    saved = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)
+    with trainer.optimizers[0].averaged_weights():
+        assert_same(saved["averaged_state_dict"], module.state_dict(), 0)
+    assert "optimizer_states" not in saved
 
 
 def test_a_checkpoint_of_loaded_weights_has_no_averages_of_others(tmp_path):

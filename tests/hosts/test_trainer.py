@@ -165,8 +165,11 @@ def test_fsdp2_on_two_ranks(two_ranks, tmp_path):
     assert two_ranks(on_two_ranks, tmp_path, "", options) == [True, True]
 
 
-def test_it_evaluates_with_the_averages_and_saves_them(tmp_path):
+@pytest.mark.parametrize("save_only_model", [False, True])
+@pytest.mark.parametrize("takes_the_worst", [False, True])  # which is an earlier one
+def test_it_evaluates_with_the_averages_and_saves_them(tmp_path, save_only_model, takes_the_worst):
     options = {"save_strategy": "epoch", "eval_strategy": "epoch", "load_best_model_at_end": True}
+    options |= {"save_only_model": save_only_model, "greater_is_better": takes_the_worst}
     trainer = ours(tmp_path, config("ema { decay: 0.5 }"), **options)
     weights, loss = trained(trainer), trainer.evaluate()["eval_loss"]
     best, averaged = trainer.state.best_model_checkpoint, llama()

@@ -216,3 +216,13 @@ class TestLoading:
         tzopt.save_checkpoint(tmp_path, model, optimizer)
         tzopt.load_checkpoint(tmp_path, fresh, resumed := build(ADAM, fresh))
         assert_same(train(fresh, resumed, LATER), train(model, optimizer, LATER), 0)
+
+
+def test_frozen_weights_that_are_swapped_cost_no_new_plan_until_they_thaw():
+    optimizer = build(ADAM, model := with_frozen_encoder())
+    plan, model.encoder.bias = optimizer.plan, nn.Parameter(torch.zeros(5), requires_grad=False)
+    train(model, optimizer, FIRST)
+    assert optimizer.plan is plan
+    model.encoder.bias.requires_grad = True
+    train(model, optimizer, FIRST)
+    assert model.encoder.bias.all()

@@ -17,6 +17,9 @@ from tzopt.model.tensors import is_half, local
 UNCOUNTED = ""
 """The owner of a share that is only checked for NaN, and is part of no norm."""
 
+Norm = float | Tensor
+"""A tensor only while it is still on an accelerator."""
+
 _ROW = 2**12
 
 
@@ -44,23 +47,28 @@ class Norms:
         self, shares: Sequence[Share], stages: Stages, order: float, factor: float, may_wait: bool
     ) -> None:
         self._owners = stages.owners if stages.groups else [share.owner for share in shares]
-        self._order = order
+        self._order, self.are_finite = order, True
         norms = _measure(shares, stages, order)
-        if may_wait or norms.is_cpu:
-            norms = norms.cpu().double()
-            if not norms.isfinite().all():
-                norms = _without_overflow(shares, stages, order)
-        self._norms = norms * factor
+        self._norms: Sequence[Any]
+        if not (may_wait or norms.is_cpu):
+            self._norms = (norms * factor).unbind()
+            return
+        values = norms.tolist()  # far quicker to work with than tensors of one value
+        if not all(map(math.isfinite, values)):
+            values = _without_overflow(shares, stages, order).tolist()
+        self._norms = [value * factor for value in values]
+        self.are_finite = all(map(math.isfinite, self._norms))
 
-    def are_finite(self) -> bool:
-        return bool(self._norms.isfinite().all())
-
-    def total(self, counts: Callable[[str], bool] = UNCOUNTED.__ne__) -> Tensor | None:
+    def total(self, counts: Callable[[str], bool] = UNCOUNTED.__ne__) -> Norm | None:
         """Over the owners that count, if there are any."""
         chosen = [n for owner, n in zip(self._owners, self._norms, strict=False) if counts(owner)]
-        if len(chosen) > 1:
+        if len(chosen) < 2:
+            return chosen[0] if chosen else None
+        if isinstance(chosen[0], Tensor):
             return vector_norm(torch.stack(chosen), self._order)  # type: ignore[no-any-return]
-        return chosen[0] if chosen else None
+        return float(
+            vector_norm(torch.tensor(chosen, dtype=torch.float64, device="cpu"), self._order)
+        )
 
     def by_owner(self) -> dict[str, float]:
         norms = {owner: self.total(owner.__eq__) for owner in self._owners if owner != UNCOUNTED}
@@ -85,7 +93,10 @@ def _measure(shares: Sequence[Share], stages: Stages, order: float) -> Tensor:
         mine = torch.stack([norms[index].float() for index in indices])
         for index, norm in zip(indices, _over_ranks(mine, split, order), strict=True):
             norms[index] = norm
-    found = torch.stack([norm.to(norms[0].device) for norm in norms] or [torch.zeros(())])
+    if len(norms) == 1:
+        found = norms[0].view(1)
+    else:
+        found = torch.stack([norm.to(norms[0].device) for norm in norms] or [torch.zeros(())])
     if not stages.groups:
         return found
     is_of = [[share.owner == owner for share in shares] or [False] for owner in stages.owners]
@@ -141,11 +152,12 @@ def _norm_by_rows(tensor: Tensor, order: float, options: dict[str, Any]) -> Tens
 
 
 def _local_norm(share: Share, order: float) -> Tensor:
-    tensors = map(_values_of, share.tensors)
+    tensors = filter(Tensor.numel, map(_values_of, share.tensors))
     norms = [
         torch.stack(list(_norms_of_batch(batch, order))).to(share.device)
-        for batch in batches((tensor for tensor in tensors if tensor.numel()), math.inf)
+        for batch in batches(tensors, math.inf)
     ]
     if not norms:
         return torch.zeros((), device=share.device)
-    return vector_norm(torch.cat(norms), order)  # type: ignore[no-any-return]
+    joined = norms[0] if len(norms) == 1 else torch.cat(norms)
+    return vector_norm(joined, order)  # type: ignore[no-any-return]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from tzopt.checkpoint.base import runner_of
 from tzopt.checkpoint.format import is_ours, with_every_share
 from tzopt.diagnostics import config_error
 from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, ours_among, unwrapped
+from tzopt.model.hooks import override
 from tzopt.optimizer import Optimizer
 from tzopt.step.average import Average
 from tzopt.step.dense_update import DenseUpdate
@@ -48,6 +50,7 @@ class LightningCallback(Callback):
         steps = trainer.estimated_stepping_batches
         is_known = math.isfinite(steps) and steps > 0 and module.automatic_optimization
         self._import_plain_state(trainer)
+        override(module, "on_save_checkpoint", partial(self._on_any_save, trainer, module))
         self._has_loaded_to_evaluate = False
         for runner in map(runner_of, ours_among(trainer.optimizers)):
             run = runner.run
@@ -59,7 +62,6 @@ class LightningCallback(Callback):
             ):
                 help = "use the config's `grad_clipping`, with `include_tables` if you like"
                 raise config_error("unsupported", "Lightning cannot clip a table's values", help)
-            _check_savers(trainer, run)
             runner.reach_epoch(trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
@@ -113,6 +115,14 @@ class LightningCallback(Callback):
     on_test_start = on_predict_start = on_validation_start
     on_predict_end = on_exception = on_test_end
 
+    def _on_any_save(
+        self, trainer: Any, module: Any, original: Callable[..., None], checkpoint: dict[str, Any]
+    ) -> None:
+        """Lightning shows a checkpoint of the weights alone to the module, and to no callback."""
+        if "optimizer_states" not in checkpoint and trainer is module.trainer:
+            self.on_save_checkpoint(trainer, module, checkpoint)
+        original(checkpoint)
+
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         averaged: dict[str, Any] = {}
         for index, optimizer in enumerate(map(unwrapped, trainer.optimizers)):
@@ -159,19 +169,6 @@ class LightningCallback(Callback):
             trainer.callback_metrics.update({n: torch.tensor(v) for n, v in metrics.items()})
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=max(trainer.global_step - 1, 0))
-
-
-def _check_savers(trainer: Any, run: Run) -> None:
-    """Lightning shows a checkpoint of the weights alone to no callback."""
-    if not any(getattr(saver, "save_weights_only", False) for saver in trainer.callbacks):
-        return
-    if run.recipe.averaging or _has_modes(run):
-        run.recipe.warn(
-            "lost-state",
-            "a checkpoint with `save_weights_only` has the weights that train, not the averages "
-            "that are evaluated",
-            "set it to False",
-        )
 
 
 def _has_modes(run: Run) -> bool:

@@ -20,6 +20,7 @@ from tzopt.hosts.trainer_arguments import check_later_changes, take_over_argumen
 from tzopt.hosts.trainer_callback import EpochCallback, TrainerCallback
 from tzopt.optimizer import Optimizer
 from tzopt.resolve.recipe import Recipe
+from tzopt.step.average import Average
 
 _AVERAGES = "ema"
 
@@ -163,13 +164,17 @@ class TrainerMixin:
             self._recipe.warn("lost-state", message, "save without `save_only_model`")
 
     def _load_best_model(self) -> None:
+        """It was the averages that were best, and the checkpoint may have no optimizer."""
+        ours, best = self.tzopt_optimizer, self.state.best_model_checkpoint
+        average = runner_of(ours).run.stage(Average) if ours else None
+        if ours and average and not trainer_state.load(self, ours, best):
+            try:
+                self.state.best_model_checkpoint = os.path.join(best, _AVERAGES)
+                self._base._load_best_model()
+            finally:
+                self.state.best_model_checkpoint = best
+            average.take_from_model()
         self._base._load_best_model()
-        best = self.state.best_model_checkpoint
-        # It was the averages that were best.
-        ours = self.tzopt_optimizer
-        if ours and self._recipe.averaging and not trainer_state.load(self, ours, best):
-            message = "the averages are still the last update's"
-            self._recipe.warn("lost-state", message, f"the best are in {best}/{_AVERAGES}")
 
 
 def _check_recipe(recipe: Recipe) -> None:

@@ -41,6 +41,9 @@ def batches(tensors: Iterable[_Tensor], most: float | None = None) -> Iterator[l
     alike = defaultdict(list)
     for tensor in tensors:
         alike[tensor.device, tensor.dtype].append(tensor)
+    if most == math.inf:
+        yield from alike.values()
+        return
     for members in alike.values():
         limit, batch, size = most or batch_size(members[0]), list[_Tensor](), 0
         for tensor in members:

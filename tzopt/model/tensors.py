@@ -25,7 +25,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 def is_dtensor(tensor: Tensor) -> TypeGuard[DTensor]:
     # Not isinstance: DTensor is slow to import, and missing from builds without distributed.
-    return hasattr(tensor, "placements")
+    return type(tensor) is not Tensor and hasattr(tensor, "placements")
 
 
 def local(tensor: Tensor) -> Tensor:

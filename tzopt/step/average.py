@@ -120,6 +120,12 @@ class Average(Stage):
         self._move(self._live(), update.masters, decay)
         self._updates += 1
 
+    @torch.no_grad()
+    def take_from_model(self) -> None:
+        """For a host that has loaded saved averages into it."""
+        self._unstarted = set(self._averages)
+        self._start(self._averages)
+
     def _decay(self) -> float:
         """For the next update, before any ramp."""
         decay, schedule = self._settings.decay, self._settings.varying_decay

@@ -35,9 +35,12 @@ class Clip(Stage):
             clipped = Correction(factors=factors)
         elif update.norm is None:  # it has nothing to clip
             return
+        elif isinstance(update.norm, Tensor):
+            clipped = Correction(self._shrinking(update.norm).mul_(factor))
         else:
-            both = self._shrinking(update.norm).mul_(factor)
-            clipped = Correction(float(both) if both.is_cpu else both)
+            clipped = Correction(
+                min(self._settings.max_gradient / (update.norm + 1e-6), 1) * factor
+            )
         update.clipped_dense = clipped
         update.clipped_tables = clipped if self._settings.include_tables else None
 

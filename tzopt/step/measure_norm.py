@@ -8,7 +8,7 @@ from collections import defaultdict
 from torch import Tensor
 
 from tzopt.distributed.layout import Groups, mesh_groups
-from tzopt.distributed.norms import UNCOUNTED, Norms, Share, Stages, norm_of_each
+from tzopt.distributed.norms import UNCOUNTED, Norm, Norms, Share, Stages, norm_of_each
 from tzopt.inventory import Successors
 from tzopt.model.batches import batches
 from tzopt.snapshot import Snapshot
@@ -18,7 +18,7 @@ from tzopt.step.stage import Stage, Update
 
 class MeasureNorm(Stage):
     _norms: Norms | None = None
-    _norm: Tensor | None = None
+    _norm: Norm | None = None
 
     @classmethod
     def is_needed(cls, run: Run) -> bool:
@@ -46,10 +46,11 @@ class MeasureNorm(Stage):
     def prepare(self, update: Update) -> None:
         recipe, shares = self.run.recipe, []
         for (owner, split), parameters in self._shares.items():
-            gradients = {p: update.gradients[p] for p in parameters if p in update.gradients}
-            tensors = list(gradients.values())
+            tensors = [g for g in map(update.gradients.get, parameters) if g is not None]
             if self._is_per_tensor:  # the total is then the norm of those norms
-                tensors = self._measure_each(gradients, update)
+                tensors = self._measure_each(
+                    [p for p in parameters if p in update.gradients], update
+                )
                 split = self.run.layout.apart_over(parameters[0])
             shares.append(Share(owner, split, parameters[0].device, tensors))
         shares += update.tables
@@ -59,13 +60,13 @@ class MeasureNorm(Stage):
         is_dense_alone = recipe.clips_by_norm and not recipe.clips_tables
         self._norm = update.norm = norms.total(_is_dense) if is_dense_alone else norms.total()
         self._norms = norms if recipe.tracks_norms else None
-        update.is_finite = not recipe.checks_gradients or norms.are_finite()
+        update.is_finite = not recipe.checks_gradients or norms.are_finite
 
-    def _measure_each(self, gradients: dict[Tensor, Tensor], update: Update) -> list[Tensor]:
+    def _measure_each(self, parameters: list[Tensor], update: Update) -> list[Tensor]:
         found = []
-        for batch in batches(gradients, math.inf):
+        for batch in batches(parameters, math.inf):
             shards = mesh_groups(batch[0], is_replicated=False)
-            found.append(norm_of_each([gradients[p] for p in batch], shards, self._order))
+            found.append(norm_of_each([update.gradients[p] for p in batch], shards, self._order))
             update.norms_by_tensor.append((batch, found[-1] * (1 / update.divisor)))
         return found
 

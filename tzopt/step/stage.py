@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from tzopt.dense.gradients import Correction
 from tzopt.diagnostics import Report
-from tzopt.distributed.norms import Share
+from tzopt.distributed.norms import Norm, Share
 from tzopt.inventory import Successors
 from tzopt.snapshot import Snapshot
 from tzopt.step.run import Run
@@ -50,7 +50,7 @@ class Update:
     clipped_dense: Correction | None = None
     clipped_tables: Correction | None = None
     """These two include `divisor`, and take its place."""
-    norm: Tensor | None = None
+    norm: Norm | None = None
     norms_by_tensor: list[tuple[list[Tensor], Tensor]] = field(default_factory=list)
     """For `per_tensor` clipping: some parameters, with a vector of their gradients' norms."""
     is_finite: bool = True

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 from torch import nn
 
 from tzopt.model.hooks import Hook
@@ -14,29 +10,6 @@ from tzopt.torch_internals import remove_hooks
 
 RETIRE = "_tzopt_retire"
 """The attribute of a module that tells its updater to let go."""
-
-
-class _Override(Hook):
-    """A copy is the module's own method."""
-
-    def __init__(self, module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-        self._module, self._name, self._around = module, name, function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        original = partial(getattr(type(self._module), self._name), self._module)
-        return self._around(original, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Override, (self._module, self._name, _call)
-
-
-def _call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **kwargs)
-
-
-def override(module: nn.Module, method: str, function: Callable[..., Any]) -> None:
-    """For a method that has no hooks. `function` gets the original, and then its arguments."""
-    vars(module)[method] = _Override(module, method, function)
 
 
 def detach(model: nn.Module) -> None:

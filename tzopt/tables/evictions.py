@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from tzopt.diagnostics import config_error
+from tzopt.model.hooks import override
 from tzopt.tables import internals
-from tzopt.tables.detach import override
 from tzopt.tables.table import Kernel, Table
 from tzopt.tables.updater import Updater
 

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from tzopt.diagnostics import listing
-from tzopt.model.hooks import Hook
+from tzopt.model.hooks import Hook, override
 from tzopt.resolve.recipe import Recipe
 from tzopt.tables import internals
-from tzopt.tables.detach import override
 from tzopt.tables.table import Kernel
 from tzopt.torch_internals import remove_hooks
 

@@ -55,7 +55,12 @@ class Location:
         return self.filesystem
 
     def is_file(self) -> bool:
-        return bool(self._fresh.isfile(self.path))
+        """fsspec's own `isfile` would take any failure of the store for a no."""
+        try:
+            path = os.path.realpath(self.path) if self.is_local else self.path
+            return bool(self._fresh.info(path)["type"] == "file")
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def names(self) -> list[str]:
         """Of what is directly inside. A folder that does not exist has none."""

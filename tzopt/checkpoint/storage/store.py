@@ -18,8 +18,9 @@ _LONGEST_SAVE_SECONDS = 24 * 3600
 
 class StoreSave(Save):
     def begin(self) -> None:
-        with contextlib.suppress(OSError):  # only stores with real folders need one
-            self.folder.filesystem.makedirs(self.folder.path, exist_ok=True)
+        # Only a store with real folders needs one. With its parents, s3fs would make the bucket.
+        with contextlib.suppress(OSError):
+            self.folder.filesystem.mkdir(self.folder.path, create_parents=False)
         self.claim.write(b"")
 
     def commit(self, new_index: bytes) -> None:
