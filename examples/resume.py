@@ -20,7 +20,7 @@ gradient_accumulation_steps: 2
 sparse_optimizer { adam_optimizer { lr: 0.05 } linear_decay_learning_rate { warmup_size: 50 } }
 dense_optimizer { adamw_optimizer { lr: 0.01 } cosine_annealing_learning_rate { warmup_size: 50 } }
 """
-SAVE_EVERY = 10  # a multiple of the accumulation window, so that no gradient is pending
+SAVE_EVERY = 25  # any step will do: a save in mid-window keeps the waiting gradients
 
 
 def main(checkpoint: Path) -> str:

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 import daily
+import mixture_of_experts as moe
 import muon
 import pytest
 import resume
@@ -132,8 +133,32 @@ def test_twhin_on_two_ranks():
 def test_a_killed_run_ends_with_the_same_weights(tmp_path, capsys):
     command = [sys.executable, "examples/resume.py", tmp_path / "killed"]
     with subprocess.Popen(command, cwd=ROOT, env=ONE_THREAD, stdout=subprocess.PIPE) as process:
-        next(line for line in process.stdout if line.startswith(b"step 50:"))
+        next(line for line in process.stdout if line.startswith(b"step 75:"))  # in mid-window
         process.kill()
     resumed = resume.main(tmp_path / "killed")
-    assert 50 <= int(re.match(r"resumed at step (\d+)", capsys.readouterr().out)[1]) < 400
+    assert 75 <= int(re.match(r"resumed at step (\d+)", capsys.readouterr().out)[1]) < 400
     assert resumed == resume.main(tmp_path / "whole")
+
+
+def test_experts_that_resume_on_another_layout_equal_one_process(tmp_path):
+    """It stops after 5 steps, which is in mid-window."""
+    on_four = TORCHRUN.replace("node 2", "node 4").split()
+    output = output_of(*on_four, "examples/mixture_of_experts.py", tmp_path / "run", "--steps=10")
+    assert "2 stages x 2, step 4:" in output and "4 stages x 1, step 9:" in output
+    tzopt.load_checkpoint(tmp_path / "run", resumed := moe.Transformer(), None)
+
+    model = moe.Transformer()
+    groups = [
+        {"params": [p], "lr": 0.001 if "router" in name else 0.01}
+        for name, p in model.named_parameters()
+    ]
+    optimizer = torch.optim.AdamW(groups, weight_decay=0.1, eps=1e-6)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+    for step in range(0, 10, 2):
+        rows = torch.cat([moe.batch_at(step), moe.batch_at(step + 1)])
+        optimizer.zero_grad()
+        moe.loss_of(model(rows[:, :-1]), rows[:, 1:]).backward()
+        assert nn.utils.clip_grad_norm_(model.parameters(), 0.5) > 0.5
+        optimizer.step()
+        scheduler.step()
+    torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
