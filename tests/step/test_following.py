@@ -226,3 +226,17 @@ def test_frozen_weights_that_are_swapped_cost_no_new_plan_until_they_thaw():
     model.encoder.bias.requires_grad = True
     train(model, optimizer, FIRST)
     assert model.encoder.bias.all()
+
+
+def test_a_rule_that_starts_to_train_late_has_had_its_plateaus_cuts():
+    rule = 'part_optimizers { module: "encoder" lr_scale: 0.5 }'
+    text = f"{ADAM} plateau_learning_rate {{ factor: 0.1 patience: 0 }} {rule}"
+    model = with_frozen_encoder()
+    first, resumed = (build(text, model, 'allow: "no-match"') for _ in range(2))
+    for _ in range(2):
+        first.report(1.0)
+    resumed.load_state_dict(first.state_dict())
+    model.encoder.requires_grad_(True)
+    for optimizer in first, resumed:
+        train(model, optimizer, FIRST)
+        assert optimizer.learning_rates() == pytest.approx({"dense": 0.01, "dense/encoder": 0.005})

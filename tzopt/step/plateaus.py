@@ -6,7 +6,7 @@ from dataclasses import astuple
 
 from tzopt.catalog.plateau import Progress
 from tzopt.diagnostics import listing
-from tzopt.groups import LiveGroup
+from tzopt.resolve.rule import Rule
 from tzopt.snapshot import Snapshot
 from tzopt.step.run import Run
 from tzopt.step.schedules import Schedules
@@ -25,17 +25,14 @@ class Plateaus(Stage):
     def is_needed(cls, run: Run) -> bool:
         return bool(run.recipe.plateaus)
 
-    def _rules(self) -> dict[str, list[LiveGroup]]:
-        by_rule = self.run.groups_by_rule().items()
-        return {name: groups for name, groups in by_rule if groups[0].planned.rule.plateaus}
+    def _rules(self) -> dict[str, Rule]:
+        """Also those that have no parameter yet, or none on this rank."""
+        return {rule.name: rule for rule in self.run.recipe.rules if rule.plateaus}
 
     def report(self, metric: float) -> None:
         with Schedules.of(self.run).moving():
-            for name, groups in self._rules().items():
-                schedule, progress = (
-                    groups[0].planned.rule.schedule,
-                    self._progress.setdefault(name, {}),
-                )
+            for name, rule in self._rules().items():
+                schedule, progress = rule.schedule, self._progress.setdefault(name, {})
                 assert schedule
                 place, part, t = schedule.part_at(self.run.clock.time(schedule.by_epoch))
                 if part.spec.follows_reports and t >= part.warmup_size:
@@ -61,10 +58,12 @@ class Plateaus(Stage):
                 }
 
     def load(self, snapshot: Snapshot) -> None:
-        self._progress = {}
-        for name, groups in self._rules().items():
-            saved = snapshot.group_of(n for group in groups for n in self.run.names_in(group))
-            if saved and "plateaus" in saved.values and not snapshot.restarts_schedules:
+        self._progress, by_rule = {}, self.run.groups_by_rule()
+        any_with_a_plateau = next((g for g in snapshot.groups if "plateaus" in g.values), None)
+        for name in () if snapshot.restarts_schedules else self._rules():
+            names = (n for group in by_rule.get(name, ()) for n in self.run.names_in(group))
+            saved = snapshot.group_of(names) or any_with_a_plateau
+            if saved and "plateaus" in saved.values:
                 places = saved.values["plateaus"].items()
                 self._progress[name] = {place: Progress(*values) for place, values in places}
         self._cut_rates()

@@ -24,6 +24,7 @@ class Schedules(Stage):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._rules: dict[str, _RuleCurves] = {}
+        self._cuts: dict[str, Mapping[str, int]] = {}
         self._last_settings: dict[str, float | Tensor] = {}
 
     @staticmethod
@@ -37,6 +38,7 @@ class Schedules(Stage):
         for name, groups in self.run.groups_by_rule().items():
             if name not in self._rules:
                 self._rules[name] = _RuleCurves(self.run, groups)
+                self._rules[name].cut(self._cuts.get(name, {}))
             self._rules[name].groups = groups
         self._follow_outside_scheduler()
         self._follow_clock()
@@ -62,7 +64,9 @@ class Schedules(Stage):
         self._follow_clock()
 
     def cut(self, rule: str, cuts: Mapping[str, int]) -> None:
-        self._rules[rule].cut(cuts)
+        self._cuts[rule] = cuts
+        if rule in self._rules:
+            self._rules[rule].cut(cuts)
 
     def current_rate(self, rule: str) -> float:
         return self._rules[rule].current_rate()
