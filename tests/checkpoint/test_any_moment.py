@@ -289,3 +289,11 @@ def test_a_curve_that_is_removed_gives_back_the_configs_value(setting):
     (new := pair(text)[1]).load_state_dict(old[1].state_dict())
     (group,) = new.param_groups
     assert (group["lr"], group["weight_decay"], group["betas"][0]) == (0.1, 0.2, 0.8)
+
+
+def test_a_folder_from_torchs_helpers_opens_under_any_key(tmp_path):
+    train(*(first := pair()), BATCHES[:2])
+    weights, state = helpers.get_state_dict(*first)
+    dcp.save({"net": weights, "optim": state}, checkpoint_id=tmp_path)
+    tzopt.load_checkpoint(tmp_path, *(second := pair()))
+    assert_same(train(*second, BATCHES), train(*first, BATCHES), 0)

@@ -160,7 +160,7 @@ def import_checkpoint(
     runner, model = runner_of(optimizer), as_one_model(model)
     renamed = {str(old): new for old, new in names.items()} if isinstance(names, Mapping) else {}
     with reader.opened(path, weights_only) as tree:
-        if _has_our_optimizer(tree) and updates is None and (renamed or names is None):
+        if _our_optimizers(tree) and updates is None and (renamed or names is None):
             options = reset_mismatched, restart_schedules, grow_rows
             load_checkpoint(
                 path, model, optimizer, *options, names=renamed, weights_only=weights_only
@@ -213,23 +213,26 @@ def import_state(
         restore.restore(optimizer, snapshot, importing.notes)
 
 
-def _has_our_optimizer(tree: reader.Tree) -> bool:
-    """We store the groups as one value, but torch's helpers make a list of them."""
-    groups = (
-        tree["optimizer"].get("param_groups") if isinstance(tree.get("optimizer"), dict) else None
-    )
-    is_from_helpers = isinstance(groups, list) and "manifest" in groups[0]
-    return is_from_helpers or isinstance(groups, reader.Stored)
+def _our_optimizers(tree: reader.Tree) -> dict[str, reader.Tree]:
+    """By key. We store the groups as one value, but torch's helpers make a list of them."""
+    found = {}
+    for key, branch in tree.items():
+        groups = branch.get("param_groups") if isinstance(branch, dict) else None
+        is_from_helpers = isinstance(groups, list) and groups and "manifest" in groups[0]
+        if is_from_helpers or isinstance(groups, reader.Stored):
+            found[key] = branch
+    return found
 
 
-def _our_optimizer(tree: reader.Tree, path: str | os.PathLike[str]) -> Any:
-    if not _has_our_optimizer(tree):
+def _our_optimizer(tree: reader.Tree, path: str | os.PathLike[str]) -> reader.Tree:
+    found = _our_optimizers(tree)
+    if len(found) != 1 and "optimizer" not in found:
         raise CheckpointError(
             f'{os.fspath(path)} has no optimizer from `tzopt.build` under "optimizer". To go on '
             "from another optimizer, use `tzopt.import_checkpoint`; to load the weights alone, "
             "give `None` for the optimizer"
         )
-    return tree["optimizer"]
+    return found.get("optimizer") or next(iter(found.values()))
 
 
 def _snapshot_of_stored(

@@ -6,7 +6,7 @@ import base64
 import io
 import json
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -30,7 +30,8 @@ class _ByName(dict[Any, Entry]):
     numbers. So they put each entry back under its number, which we take for its name again.
     """
 
-    def __init__(self, entries: Mapping[str, Entry], names: list[str]) -> None:
+    def __init__(self, entries: Mapping[str, Entry], names: Sequence[str] = ()) -> None:
+        """Hosts copy a dict by calling its class."""
         super().__init__(entries)
         self._names = names
 
