@@ -16,3 +16,7 @@ lint:
 breaking:
   use:
     - FILE
+    - FIELD_WIRE_COMPATIBLE_TYPE
+  except:
+    # A count may grow from 32 bits to 64: its stored values read the same.
+    - FIELD_SAME_TYPE

@@ -43,6 +43,7 @@ class OtherPromiseLR(tzopt.BaseLR):
 
 SGD = {"sgd_optimizer": {"lr": 0.001}}
 ADAM = {"adam_optimizer": {"lr": 0.1, "weight_decay": 0.1}}
+LINEAR = {"dense_optimizer": SGD | {"linear_decay_learning_rate": {}}}
 EPOCHS_WARMUP = {"warmup_size": 2, "warmup_learning_rate": 0.01}
 
 # The least that each message needs. An optimizer also gets an `lr`.
@@ -54,6 +55,7 @@ LEAST = {
     "PartOptimizer": {"module": ["head"], "lr": 0.05},
     "TableOptimizer": {"table": ["users"], "lr": 0.05},
     "EMAConfig": {"decay": 0.5},
+    "SkipSpikes": {"window": 4, "sigmas": 0.1},
     "GradClipping": {"clipping_type": "norm"},
     "SGDOptimizer": {"lr": 0.001},
     "FusedPartialRowWiseLAMBOptimizer": {"lr": 0.1, "weight_decay": 0.1},
@@ -116,6 +118,10 @@ CASES = {
     "num_steps": (STEPS + 4, {"dense_optimizer": SGD | {"linear_decay_learning_rate": {}}}),
     "num_epochs": (
         12, {"dense_optimizer": SGD | {"linear_decay_learning_rate": {"by_epoch": True}}}),
+    "num_tokens": (100, {"schedule_unit": "TOKENS", "num_tokens": 64} | LINEAR),
+    "schedule_unit": ("STEPS", {"gradient_accumulation_steps": 2} | LINEAR),
+    "window": (32,),
+    "sigmas": (1000,),
     "gradient_accumulation_steps": (2,),
     "partial_window": ("FLUSH", {"gradient_accumulation_steps": 4}),
     "on_nonfinite": ("APPLY", {"grad_clipping": {"clipping_type": "value"}}),
@@ -319,7 +325,7 @@ def through_build(config):
     optimizer = tzopt.build(config, model)
     for step in range(1, STEPS + 1):
         optimizer.zero_grad()
-        optimizer.scale(model(step)).backward()
+        optimizer.scale(model(step), 4 if config.num_tokens else None).backward()
         optimizer.step()
         if optimizer.plan.recipe.plateaus:
             optimizer.report(40 - 2 * min(step, 6))
@@ -448,7 +454,9 @@ def test_check_foretells_what_the_dispatcher_refuses_or_leaves_out(path):
     found = read(Source("<string>", texts[1]), (), [check_for_dispatcher]).report.diagnostics
     if path[0].name not in schema.BLOCKS:
         is_reported = any(f"apply `{path[0].name}`" in diagnostic.message for diagnostic in found)
-        assert is_reported != path[0].name.startswith(("num_", "allow"))
+        assert is_reported != path[0].name.startswith(
+            ("num_steps", "num_epochs", "schedule_unit", "allow")
+        )
     else:
         is_refused = outcome(through_dispatcher, texts[1])[0] is None
         assert is_refused == any(diagnostic.severity == "error" for diagnostic in found)

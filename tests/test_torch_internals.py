@@ -69,6 +69,7 @@ def test_the_active_ddp(one_rank):
 def test_the_gradients_that_fsdp2_holds_back(one_rank):
     model = wrap(make_model(), "fsdp")
     modules = [model, model.encoder]
+    assert internals.fsdp_rank_count(modules) == 1
     model.set_requires_gradient_sync(False)
     for settle in (internals.drop_fsdp_gradients, internals.reduce_fsdp_gradients):
         loss_of(model, BATCH).backward()

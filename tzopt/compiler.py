@@ -137,7 +137,8 @@ def build_recipe(
 ) -> Optimizer:
     check_is_materialised(inventory)
     for schedule in recipe.schedules:
-        remedy = "set it" if schedule.by_epoch else "set it in the file or in the call"
+        is_argument = schedule.length_field == "num_steps"
+        remedy = "set it in the file or in the call" if is_argument else "set it"
         check_length_is_known(schedule, remedy, report)
     check_attached(inventory.tables, report)
     return Optimizer(StepRunner(Run(recipe, inventory, groups, declaration, report), report))

@@ -19,6 +19,7 @@ from tzopt.model.param_groups import options_of
 from tzopt.plan.plan import Plan
 from tzopt.planning import given_groups
 from tzopt.step.average import Average
+from tzopt.step.count_tokens import CountTokens
 from tzopt.step.dense_update import DenseUpdate
 from tzopt.step.loss_scale import LossScale
 from tzopt.step.loss_weight import LossWeight
@@ -99,7 +100,7 @@ class Optimizer(RunnerOptimizer):
         """About the last update, for a logger. Only this call waits for the device.
 
         It has `updates`, `skipped_updates`, `lr/RULE`, and `SETTING/RULE` for one that varies;
-        `loss_scale` with a `grad_scaler`;
+        `loss_scale` with a `grad_scaler`; `tokens` under `schedule_unit: TOKENS`;
         `grad_norm` where the step measures it; and `grad_norm/RULE` with `track_grad_norms`.
         """
         return self._runner.metrics()
@@ -114,6 +115,8 @@ class Optimizer(RunnerOptimizer):
             loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
         if weight is not None and loss.requires_grad:
             loss = self._runner.require(LossWeight).weigh(loss, float(weight))
+            if tokens := self._run.stage(CountTokens):
+                tokens.add_in_backward(loss, float(weight))
         loss_scale = self._run.stage(LossScale)
         return loss_scale.scaled(loss) if loss_scale else loss
 
@@ -169,7 +172,7 @@ class Optimizer(RunnerOptimizer):
         run, recipe = self._run, self._run.recipe
         has_tables = len(run.names) > len(run.dense)
         has_fp16 = recipe.updates_in_fp32 and any(p.dtype is torch.float16 for p in run.dense)
-        decides_on_skips = recipe.skips_tables_too or recipe.loss_scaling is not None
+        decides_on_skips = bool(recipe.skips_tables_too or recipe.loss_scaling)
         needs_us = has_tables or has_fp16 or recipe.accumulates or run.layout.has_unlike_ranks
         return needs_us or decides_on_skips
 

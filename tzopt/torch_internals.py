@@ -130,6 +130,11 @@ def drop_fsdp_gradients(modules: Sequence[Any]) -> None:
             parameter.unsharded_accumulated_grad = parameter._unsharded_param.grad = None
 
 
+def fsdp_rank_count(modules: Sequence[Any]) -> int:
+    """Over how many ranks it averages gradients."""
+    return max((group.mesh_info.mesh.size() for group in _fsdp_groups(modules)), default=1)
+
+
 def _holds_gradient(parameter: Any) -> bool:
     unsharded = getattr(parameter, "_unsharded_param", None)
     has_plain = unsharded is not None and unsharded.grad is not None

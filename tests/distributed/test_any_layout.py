@@ -80,6 +80,9 @@ def draw(seed, choices, has_tables=False):
     rest = [f"num_steps: {STEPS} gradient_accumulation_steps: {window}", 'allow: "nonfinite"']
     rest += [maybe(rng, "grad_scaler { init_scale: 8 growth_interval: 2 }")]
     rest += [maybe(rng, "track_grad_norms: true"), 'allow: "run-length"']
+    weights = rng.choice([None, [rng.randrange(1, 9) for _ in range(STEPS)]])
+    units = ["schedule_unit: STEPS"] + ["schedule_unit: TOKENS num_tokens: 500"] * bool(weights)
+    rest += [maybe(rng, *units), maybe(rng, "skip_spikes { window: 4 sigmas: 0.5 }")]
     if has_tables:
         name = rng.choice(["sgd", "adagrad", "adam", "rmsprop"])
         rest += [f"sparse_optimizer {{ {recommender.SPARSE[name]} }}"]
@@ -100,7 +103,7 @@ def draw(seed, choices, has_tables=False):
         edit=rng.choice(REWORDINGS),
         halves_rate=not schedule and "LayerNorm" not in "".join(dense) and rng.random() < 0.5,
         bad_step=rng.choice([None, rng.randrange(STEPS)]),
-        weights=rng.choice([None, [rng.randrange(1, 9) for _ in range(STEPS)]]),
+        weights=weights,
         syncs=[window == 1 or rng.random() < 0.5 for _ in range(STEPS)],
         waits=rng.random() < 0.7,
     )
@@ -118,7 +121,7 @@ class TableJob:
         rank, size = rank_and_size()
         self.optimizer.zero_grad()
         loss = self.stages(batch[rank::size])
-        self.optimizer.scale(loss, weight if self.is_weighted else None).backward()
+        self.optimizer.scale(loss, weight * 4 / size if self.is_weighted else None).backward()
         self.optimizer.step()
 
     def weights(self):
@@ -156,7 +159,9 @@ def run(case, kind, folder=None):
         if job.optimizer.plan.recipe.plateaus and step % 2:
             job.optimizer.report(1.0)
     metrics = job.optimizer.metrics()
-    found = {key: metrics.get(key) for key in ("updates", "skipped_updates", "loss_scale")}
+    found = {
+        key: metrics.get(key) for key in ("updates", "skipped_updates", "loss_scale", "tokens")
+    }
     found |= {"grad_norm": metrics["grad_norm"]} if math.isfinite(metrics["grad_norm"]) else {}
     found |= job.weights()
     with job.optimizer.averaged_weights() if "ema" in case.text else contextlib.nullcontext():

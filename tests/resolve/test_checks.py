@@ -186,10 +186,12 @@ MISTAKES = [
     ("octal", dense(ADAM, "num_steps: ^0100"), "is 64"),
     ("backspace", rules(r'regex_pattern: ^"\ba" lr: 1'), r"`\\b`"),
     ("wasted-state", dense("adafactor_optimizer { lr: 1 beta1: ^0 }"), "leave it out"),
+    ("no-effect", dense(ADAM, "num_tokens: ^1000"), "`schedule_unit: TOKENS`"),
     (
-        "changed-meaning",
-        f"train_config {{ {schedule('^linear_decay', '')} gradient_accumulation_steps: 2 }}",
-        "counts batches",
+        "unlikely-value",
+        schedule("linear_decay", "warmup_size: ^2000")
+        + " schedule_unit: TOKENS num_tokens: 1000000000000",
+        "counts updates",
     ),
     (
         "changed-meaning",

@@ -67,7 +67,8 @@ def set_at_random(message, field, rng):
     elif schema.is_repeated(field):
         held.extend(LISTS.get(field.name) or [0.3, 0.2, 0.1][: 2 + hasattr(message, "factors")])
     else:
-        values = {field.TYPE_DOUBLE: [0, 0.1 + 0.2, 1e-7, 0.5], field.TYPE_UINT32: [1, 3, 20]}
+        values = {field.TYPE_DOUBLE: [0, 0.1 + 0.2, 1e-7, 0.5], field.TYPE_UINT32: [4, 7, 20]}
+        values[field.TYPE_UINT64] = [1, 3, 20]
         setattr(message, field.name, rng.choice(values.get(field.type, [0, 1])))
 
 

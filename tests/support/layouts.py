@@ -156,8 +156,9 @@ class Job:
 
     def step(self, batch, weight=1, syncs=True):
         inputs, targets = self.share(batch[0]), self.share(batch[1])
-        # A pipeline has two losses in each step.
-        self.weight, model = weight and weight / (2 if self.schedule else 1), self.stages[0]
+        # Each row has `weight` tokens, and a pipeline has two losses in each step.
+        self.weight = weight and weight * len(inputs) / (2 if self.schedule else 1)
+        model = self.stages[0]
         self.optimizer.zero_grad()
         if self.schedule:
             given = [inputs] if 0 in self.numbers else []

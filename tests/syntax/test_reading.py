@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import tzopt
 from tzopt.diagnostics import Source
+from tzopt.protos import train_pb2
 from tzopt.resolve.read import read
 from tzopt.syntax import schema
 
@@ -43,9 +44,11 @@ def scalars(draw, field):
         return draw(st.sampled_from([value.name, str(value.number)]))
     if field.type == field.TYPE_BOOL:
         return draw(st.sampled_from(["true", "false", "True", "False", "t", "f", "1", "0"]))
-    if field.type == field.TYPE_UINT32:
+    if field.type in (field.TYPE_UINT32, field.TYPE_UINT64):
         form = draw(st.sampled_from(["{}", "0x{:x}", "0{:o}", "+{}"]))
-        return form.format(draw(st.integers(1, int(limits.lt or 2**32) - 1)))
+        return form.format(
+            draw(st.integers(int(limits.gte or 1), int(limits.lt or limits.lte or 2**32) - 1))
+        )
     if field.type == field.TYPE_DOUBLE:
         low = 1.1 if limits.gt else 0.001
         is_negative = limits.HasField("lte") and limits.lte == 0
@@ -97,7 +100,11 @@ def test_valid_text_reads_as_protobuf_reads_it(text):
     assert config == wanted
     assert not [d for d in diagnostics if d.code in ("syntax", "unknown-field", "duplicate")]
     assert read_text(json_format.MessageToJson(wanted))[0] == wanted
-    if (dense := wanted.dense_optimizer).HasField("ema"):  # a pipeline's default is written out
+    # A pipeline's defaults are written out.
+    given = {field.name for field, _ in wanted.ListFields()}
+    if given & {"gradient_accumulation_steps", "grad_scaler"} and "schedule_unit" not in given:
+        wanted.schedule_unit = train_pb2.STEPS
+    if (dense := wanted.dense_optimizer).HasField("ema"):
         dense.ema.buffers = dense.ema.buffers
     assert read_text(f'model_dir: "}}" other {{ a: "{{" }} train_config {{{text}}}')[0] == wanted
 

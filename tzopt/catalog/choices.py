@@ -21,6 +21,12 @@ class OnNonfinite(Choice):
     RAISE = "RAISE"
 
 
+class ScheduleUnit(Choice):
+    UPDATES = "UPDATES"
+    STEPS = "STEPS"
+    TOKENS = "TOKENS"
+
+
 class UpdateMode(Choice):
     IN_BACKWARD = "IN_BACKWARD"
     AT_STEP = "AT_STEP"

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tzopt.catalog import plateau, segments  # noqa: F401 - they register their specs
+from tzopt.catalog.choices import ScheduleUnit
 from tzopt.catalog.curves import OPEN, SCHEDULES, Curve, ScheduleSpec, line, spell_open
 from tzopt.diagnostics import Section
 
@@ -37,6 +38,17 @@ class Schedule:
     """The field that was taken from that length, if one was."""
     written: Section = field(default_factory=Section, compare=False, repr=False)
     first_step: int = 0
+    unit: ScheduleUnit = ScheduleUnit.UPDATES
+    """What it counts, unless it is `by_epoch`."""
+
+    @property
+    def units(self) -> str:
+        return "epochs" if self.by_epoch else self.unit.lower()
+
+    @property
+    def length_field(self) -> str:
+        """The one that gives the run's length in what it counts."""
+        return "num_steps" if self.units == "updates" else f"num_{self.units}"
 
     @property
     def spec(self) -> ScheduleSpec:
@@ -137,7 +149,6 @@ class Schedule:
         return self._words() + (f", counted from {self.first_step}" if self.first_step else "")
 
     def _words(self) -> str:
-        unit = "epochs" if self.by_epoch else "updates"
         if self.phases:
             return "; ".join(
                 f"from {p.start}{'' if p.lr is None else f' at lr {p.lr:g}'}: {p.schedule}"
@@ -146,9 +157,9 @@ class Schedule:
         words = []
         if self.warmup_size:
             start = self.warmup_learning_rate
-            words.append(f"warm up from {start:g} for {spell_open(self.warmup_size)} {unit}")
+            words.append(f"warm up from {start:g} for {spell_open(self.warmup_size)} {self.units}")
         if self.hold_size:
-            words.append(f"hold for {self.hold_size} {unit}")
+            words.append(f"hold for {self.hold_size} {self.units}")
         name = self.kind.replace("_", " ")
         shown = self.spec.describe(dict(self.arguments))
         by_epoch = ", by epoch" if self.by_epoch and shown and not words else ""

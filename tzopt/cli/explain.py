@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
     plan = _plan(load_recipe(options.path, options), model, options.device)
     for rule in plan.rules:
         with users_code(f"the schedule of `{rule.name}` fails"):
-            RateTrace.of(rule, plan.updates, plan.recipe.epochs).samples_until(2**32)
+            RateTrace.of(rule, plan.recipe.length, plan.recipe.epochs).samples_until(2**32)
     screen = Screen.of_stdout()
     if model is not None and options.why is not None:
         summary = {"parameters": _why(options.why, model, plan)}

@@ -77,7 +77,7 @@ def _traces(path: str, options: argparse.Namespace) -> list[RateTrace]:
                 settings.append((rule, setting))
     if recipe.plateaus:
         warn(PLATEAU_NOTE)
-    traces = [RateTrace.of(rule, recipe.updates, recipe.epochs, name) for rule, name in settings]
+    traces = [RateTrace.of(rule, recipe.length, recipe.epochs, name) for rule, name in settings]
     if unfitted := [t for t in traces if any(schedule.is_open for schedule in t.schedules)]:
         needed = " ".join(dict.fromkeys(trace.option for trace in unfitted))
         raise ConfigError(

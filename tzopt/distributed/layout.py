@@ -141,6 +141,11 @@ class Layout:
         """They reach every rank that trains the model."""
         return self.in_this_stage() + self.stages
 
+    def count_readers(self, by_fsdp: int) -> int:
+        """How many ranks of this stage have batches of their own. A tensor's split has one."""
+        by_ddp = max((wrapper.process_group.size() for wrapper in self.wrappers), default=1)
+        return max([by_ddp * by_fsdp, *(ranks.group.size() for ranks in self._of_tables)])
+
     def count_unknown_ranks(self) -> int:
         """Those of the job that no wrapper, mesh or declaration accounts for."""
         is_known = [float(rank == own_rank()) for rank in range(rank_count())]

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tzopt.catalog.choices import AverageStart, HalfPrecision, OnNonfinite, Ramp, UpdateMode
+from tzopt.catalog.choices import (
+    AverageStart,
+    HalfPrecision,
+    OnNonfinite,
+    Ramp,
+    ScheduleUnit,
+    UpdateMode,
+)
 from tzopt.diagnostics import listing
 from tzopt.plan.assignment import Assignment
 from tzopt.plan.dense import base_of
@@ -34,6 +41,13 @@ def step_notes(recipe: Recipe) -> Iterator[str]:
     elif left := (recipe.steps or 0) % size:
         yield f"the last update is from the {left} calls that are left"
     yield f"a gradient that is not finite {_NONFINITE[recipe.on_nonfinite]}"
+    if spikes := recipe.spikes:
+        yield (
+            f"an update is skipped if its norm is {spikes.sigmas:g} standard deviations above the "
+            f"mean of the last {spikes.window}"
+        )
+    if recipe.unit is ScheduleUnit.TOKENS:
+        yield "schedules count the tokens that the loop gives to scale(loss, weight=n)"
     if recipe.settings.get("dense_optimizer.half_precision"):
         yield _precision_note(recipe)
     for rule in recipe.rules:

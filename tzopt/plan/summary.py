@@ -26,7 +26,7 @@ def summarize_owner(
 
 
 def summarize_rule(rule: Rule, recipe: Recipe) -> Summary:
-    trace = RateTrace.of(rule, recipe.updates, recipe.epochs)
+    trace = RateTrace.of(rule, recipe.length, recipe.epochs)
     try:
         rates: tuple[float | None, ...] = trace.first, trace.peak, trace.last
     except Exception:  # a plugin's curve may end before a run of guessed length does

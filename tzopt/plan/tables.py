@@ -107,7 +107,7 @@ def _obstacle(recipe: Recipe, rule: Rule, table: TableFacts) -> str | None:
     if recipe.loss_scaling:
         return "the fused kernel cannot unscale gradients"
     if recipe.skips_tables_too:
-        return "`on_nonfinite` needs every gradient before any update"
+        return f"{recipe.skips_tables_too} needs every gradient before any update"
     if recipe.rounds_tables_at_random and kernel_rounds_to_nearest(table):
         return "FBGEMM's CPU kernel has no `stochastic_rounding`"
     if recipe.clips_tables:

@@ -20,13 +20,17 @@ except AttributeError:
   tzopt_dot_protos_dot_schedule__pb2 = tzopt_dot_protos_dot_optimizer__pb2.tzopt.protos.schedule_pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tzopt/protos/train.proto\x12\x0ctzopt.protos\x1a\x1etzopt/protos/constraints.proto\x1a\x1ctzopt/protos/optimizer.proto\"\xf6\x03\n\x0bTrainConfig\x12\x37\n\x10sparse_optimizer\x18\x01 \x01(\x0b\x32\x1d.tzopt.protos.SparseOptimizer\x12\x35\n\x0f\x64\x65nse_optimizer\x18\x02 \x01(\x0b\x32\x1c.tzopt.protos.DenseOptimizer\x12\x11\n\tnum_steps\x18\x03 \x01(\r\x12\x12\n\nnum_epochs\x18\x04 \x01(\r\x12#\n\x1bgradient_accumulation_steps\x18\x05 \x01(\r\x12\x31\n\rgrad_clipping\x18\x06 \x01(\x0b\x32\x1a.tzopt.protos.GradClipping\x12-\n\x0bgrad_scaler\x18\x07 \x01(\x0b\x32\x18.tzopt.protos.GradScaler\x12:\n\x0epartial_window\x18\x08 \x01(\x0e\x32\x1b.tzopt.protos.PartialWindow:\x05\x43\x41RRY\x12/\n\x0con_nonfinite\x18\t \x01(\x0e\x32\x19.tzopt.protos.OnNonfinite\x12\x1b\n\x13max_skipped_updates\x18\n \x01(\r\x12\x1f\n\x10track_grad_norms\x18\x0b \x01(\x08:\x05\x66\x61lse\x12\r\n\x05\x61llow\x18\x0c \x03(\t\x12\x0f\n\x07\x65xtends\x18\r \x01(\t\"\xee\x01\n\x0cGradClipping\x12\x34\n\rclipping_type\x18\x01 \x01(\t:\x04noneB\x17\xaa\xfd\x1b\x13:\x04none:\x04norm:\x05value\x12&\n\x0cmax_gradient\x18\x02 \x01(\x01:\x01\x31\x42\r\xaa\xfd\x1b\t\x11\x00\x00\x00\x00\x00\x00\x00\x00\x12%\n\tnorm_type\x18\x03 \x01(\x01:\x01\x32\x42\x0f\xaa\xfd\x1b\x0b\x11\x00\x00\x00\x00\x00\x00\x00\x00(\x01\x12\x1f\n\x17\x65nable_global_grad_clip\x18\x04 \x01(\x08\x12\x1d\n\x0einclude_tables\x18\x05 \x01(\x08:\x05\x66\x61lse\x12\x19\n\nper_tensor\x18\x06 \x01(\x08:\x05\x66\x61lse\"\xec\x01\n\nGradScaler\x12(\n\ninit_scale\x18\x01 \x01(\x01:\x05\x36\x35\x35\x33\x36\x42\r\xaa\xfd\x1b\t\x11\x00\x00\x00\x00\x00\x00\x00\x00\x12\'\n\rgrowth_factor\x18\x02 \x01(\x01:\x01\x32\x42\r\xaa\xfd\x1b\t\x11\x00\x00\x00\x00\x00\x00\xf0?\x12\x33\n\x0e\x62\x61\x63koff_factor\x18\x03 \x01(\x01:\x03\x30.5B\x16\xaa\xfd\x1b\x12\x11\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12,\n\x0fgrowth_interval\x18\x04 \x01(\r:\x04\x32\x30\x30\x30\x42\r\xaa\xfd\x1b\t\x11\x00\x00\x00\x00\x00\x00\x00\x00\x12(\n\tmin_scale\x18\x05 \x01(\x01:\x06\x30.0001B\r\xaa\xfd\x1b\t\x11\x00\x00\x00\x00\x00\x00\x00\x00*%\n\rPartialWindow\x12\t\n\x05\x43\x41RRY\x10\x00\x12\t\n\x05\x46LUSH\x10\x01*-\n\x0bOnNonfinite\x12\t\n\x05\x41PPLY\x10\x00\x12\x08\n\x04SKIP\x10\x01\x12\t\n\x05RAISE\x10\x02')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tzopt/protos/train.proto\x12\x0ctzopt.protos\x1a\x1etzopt/protos/constraints.proto\x1a\x1ctzopt/protos/optimizer.proto\"\xf5\x04\n\x0bTrainConfig\x12\x37\n\x10sparse_optimizer\x18\x01 \x01(\x0b\x32\x1d.tzopt.protos.SparseOptimizer\x12\x35\n\x0f\x64\x65nse_optimizer\x18\x02 \x01(\x0b\x32\x1c.tzopt.protos.DenseOptimizer\x12\x11\n\tnum_steps\x18\x03 \x01(\r\x12\x12\n\nnum_epochs\x18\x04 \x01(\r\x12#\n\x1bgradient_accumulation_steps\x18\x05 \x01(\r\x12\x31\n\rgrad_clipping\x18\x06 \x01(\x0b\x32\x1a.tzopt.protos.GradClipping\x12-\n\x0bgrad_scaler\x18\x07 \x01(\x0b\x32\x18.tzopt.protos.GradScaler\x12:\n\x0epartial_window\x18\x08 \x01(\x0e\x32\x1b.tzopt.protos.PartialWindow:\x05\x43\x41RRY\x12/\n\x0con_nonfinite\x18\t \x01(\x0e\x32\x19.tzopt.protos.OnNonfinite\x12\x1b\n\x13max_skipped_updates\x18\n \x01(\r\x12\x1f\n\x10track_grad_norms\x18\x0b \x01(\x08:\x05\x66\x61lse\x12\r\n\x05\x61llow\x18\x0c \x03(\t\x12\x0f\n\x07\x65xtends\x18\r \x01(\t\x12:\n\rschedule_unit\x18\x0e \x01(\x0e\x32\x1a.tzopt.protos.ScheduleUnit:\x07UPDATES\x12\x12\n\nnum_tokens\x18\x0f \x01(\x04\x12-\n\x0bskip_spikes\x18\x10 \x01(\x0b\x32\x18.tzopt.protos.SkipSpikes\"[\n\nSkipSpikes\x12+\n\x06window\x18\x01 \x01(\r:\x03\x31\x32\x38\x42\x16\xaa\xfd\x1b\x12\t\x00\x00\x00\x00\x00\x00\x10@\x19\x00\x00\x00\x00\x00\x88\xc3@\x12 \n\x06sigmas\x18\x02 \x01(\x01:\x01\x36\x42\r\xaa\xfd\x1b\t\x11\x00\x00\x00\x00\x00\x00\x00\x00\"\xee\x01\n\x0cGradClipping\x12\x34\n\rclipping_type\x18\x01 \x01(\t:\x04noneB\x17\xaa\xfd\x1b\x13:\x04none:\x04norm:\x05value\x12&\n\x0cmax_gradient\x18\x02 \x01(\x01:\x01\x31\x42\r\xaa\xfd\x1b\t\x11\x00\x00\x00\x00\x00\x00\x00\x00\x12%\n\tnorm_type\x18\x03 \x01(\x01:\x01\x32\x42\x0f\xaa\xfd\x1b\x0b\x11\x00\x00\x00\x00\x00\x00\x00\x00(\x01\x12\x1f\n\x17\x65nable_global_grad_clip\x18\x04 \x01(\x08\x12\x1d\n\x0einclude_tables\x18\x05 \x01(\x08:\x05\x66\x61lse\x12\x19\n\nper_tensor\x18\x06 \x01(\x08:\x05\x66\x61lse\"\xec\x01\n\nGradScaler\x12(\n\ninit_scale\x18\x01 \x01(\x01:\x05\x36\x35\x35\x33\x36\x42\r\xaa\xfd\x1b\t\x11\x00\x00\x00\x00\x00\x00\x00\x00\x12\'\n\rgrowth_factor\x18\x02 \x01(\x01:\x01\x32\x42\r\xaa\xfd\x1b\t\x11\x00\x00\x00\x00\x00\x00\xf0?\x12\x33\n\x0e\x62\x61\x63koff_factor\x18\x03 \x01(\x01:\x03\x30.5B\x16\xaa\xfd\x1b\x12\x11\x00\x00\x00\x00\x00\x00\x00\x00!\x00\x00\x00\x00\x00\x00\xf0?\x12,\n\x0fgrowth_interval\x18\x04 \x01(\r:\x04\x32\x30\x30\x30\x42\r\xaa\xfd\x1b\t\x11\x00\x00\x00\x00\x00\x00\x00\x00\x12(\n\tmin_scale\x18\x05 \x01(\x01:\x06\x30.0001B\r\xaa\xfd\x1b\t\x11\x00\x00\x00\x00\x00\x00\x00\x00*2\n\x0cScheduleUnit\x12\x0b\n\x07UPDATES\x10\x00\x12\t\n\x05STEPS\x10\x01\x12\n\n\x06TOKENS\x10\x02*%\n\rPartialWindow\x12\t\n\x05\x43\x41RRY\x10\x00\x12\t\n\x05\x46LUSH\x10\x01*-\n\x0bOnNonfinite\x12\t\n\x05\x41PPLY\x10\x00\x12\x08\n\x04SKIP\x10\x01\x12\t\n\x05RAISE\x10\x02')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tzopt.protos.train_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_SKIPSPIKES'].fields_by_name['window']._options = None
+  _globals['_SKIPSPIKES'].fields_by_name['window']._serialized_options = b'\252\375\033\022\t\000\000\000\000\000\000\020@\031\000\000\000\000\000\210\303@'
+  _globals['_SKIPSPIKES'].fields_by_name['sigmas']._options = None
+  _globals['_SKIPSPIKES'].fields_by_name['sigmas']._serialized_options = b'\252\375\033\t\021\000\000\000\000\000\000\000\000'
   _globals['_GRADCLIPPING'].fields_by_name['clipping_type']._options = None
   _globals['_GRADCLIPPING'].fields_by_name['clipping_type']._serialized_options = b'\252\375\033\023:\004none:\004norm:\005value'
   _globals['_GRADCLIPPING'].fields_by_name['max_gradient']._options = None
@@ -43,14 +47,18 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GRADSCALER'].fields_by_name['growth_interval']._serialized_options = b'\252\375\033\t\021\000\000\000\000\000\000\000\000'
   _globals['_GRADSCALER'].fields_by_name['min_scale']._options = None
   _globals['_GRADSCALER'].fields_by_name['min_scale']._serialized_options = b'\252\375\033\t\021\000\000\000\000\000\000\000\000'
-  _globals['_PARTIALWINDOW']._serialized_start=1089
-  _globals['_PARTIALWINDOW']._serialized_end=1126
-  _globals['_ONNONFINITE']._serialized_start=1128
-  _globals['_ONNONFINITE']._serialized_end=1173
+  _globals['_SCHEDULEUNIT']._serialized_start=1309
+  _globals['_SCHEDULEUNIT']._serialized_end=1359
+  _globals['_PARTIALWINDOW']._serialized_start=1361
+  _globals['_PARTIALWINDOW']._serialized_end=1398
+  _globals['_ONNONFINITE']._serialized_start=1400
+  _globals['_ONNONFINITE']._serialized_end=1445
   _globals['_TRAINCONFIG']._serialized_start=105
-  _globals['_TRAINCONFIG']._serialized_end=607
-  _globals['_GRADCLIPPING']._serialized_start=610
-  _globals['_GRADCLIPPING']._serialized_end=848
-  _globals['_GRADSCALER']._serialized_start=851
-  _globals['_GRADSCALER']._serialized_end=1087
+  _globals['_TRAINCONFIG']._serialized_end=734
+  _globals['_SKIPSPIKES']._serialized_start=736
+  _globals['_SKIPSPIKES']._serialized_end=827
+  _globals['_GRADCLIPPING']._serialized_start=830
+  _globals['_GRADCLIPPING']._serialized_end=1068
+  _globals['_GRADSCALER']._serialized_start=1071
+  _globals['_GRADSCALER']._serialized_end=1307
 # @@protoc_insertion_point(module_scope)

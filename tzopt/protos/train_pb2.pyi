@@ -9,6 +9,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ScheduleUnit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    UPDATES: _ClassVar[ScheduleUnit]
+    STEPS: _ClassVar[ScheduleUnit]
+    TOKENS: _ClassVar[ScheduleUnit]
+
 class PartialWindow(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     CARRY: _ClassVar[PartialWindow]
@@ -19,6 +25,9 @@ class OnNonfinite(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     APPLY: _ClassVar[OnNonfinite]
     SKIP: _ClassVar[OnNonfinite]
     RAISE: _ClassVar[OnNonfinite]
+UPDATES: ScheduleUnit
+STEPS: ScheduleUnit
+TOKENS: ScheduleUnit
 CARRY: PartialWindow
 FLUSH: PartialWindow
 APPLY: OnNonfinite
@@ -26,7 +35,7 @@ SKIP: OnNonfinite
 RAISE: OnNonfinite
 
 class TrainConfig(_message.Message):
-    __slots__ = ("sparse_optimizer", "dense_optimizer", "num_steps", "num_epochs", "gradient_accumulation_steps", "grad_clipping", "grad_scaler", "partial_window", "on_nonfinite", "max_skipped_updates", "track_grad_norms", "allow", "extends")
+    __slots__ = ("sparse_optimizer", "dense_optimizer", "num_steps", "num_epochs", "gradient_accumulation_steps", "grad_clipping", "grad_scaler", "partial_window", "on_nonfinite", "max_skipped_updates", "track_grad_norms", "allow", "extends", "schedule_unit", "num_tokens", "skip_spikes")
     SPARSE_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     DENSE_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +49,9 @@ class TrainConfig(_message.Message):
     TRACK_GRAD_NORMS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_FIELD_NUMBER: _ClassVar[int]
     EXTENDS_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_UNIT_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SKIP_SPIKES_FIELD_NUMBER: _ClassVar[int]
     sparse_optimizer: _optimizer_pb2.SparseOptimizer
     dense_optimizer: _optimizer_pb2.DenseOptimizer
     num_steps: int
@@ -53,7 +65,18 @@ class TrainConfig(_message.Message):
     track_grad_norms: bool
     allow: _containers.RepeatedScalarFieldContainer[str]
     extends: str
-    def __init__(self, sparse_optimizer: _Optional[_Union[_optimizer_pb2.SparseOptimizer, _Mapping]] = ..., dense_optimizer: _Optional[_Union[_optimizer_pb2.DenseOptimizer, _Mapping]] = ..., num_steps: _Optional[int] = ..., num_epochs: _Optional[int] = ..., gradient_accumulation_steps: _Optional[int] = ..., grad_clipping: _Optional[_Union[GradClipping, _Mapping]] = ..., grad_scaler: _Optional[_Union[GradScaler, _Mapping]] = ..., partial_window: _Optional[_Union[PartialWindow, str]] = ..., on_nonfinite: _Optional[_Union[OnNonfinite, str]] = ..., max_skipped_updates: _Optional[int] = ..., track_grad_norms: bool = ..., allow: _Optional[_Iterable[str]] = ..., extends: _Optional[str] = ...) -> None: ...
+    schedule_unit: ScheduleUnit
+    num_tokens: int
+    skip_spikes: SkipSpikes
+    def __init__(self, sparse_optimizer: _Optional[_Union[_optimizer_pb2.SparseOptimizer, _Mapping]] = ..., dense_optimizer: _Optional[_Union[_optimizer_pb2.DenseOptimizer, _Mapping]] = ..., num_steps: _Optional[int] = ..., num_epochs: _Optional[int] = ..., gradient_accumulation_steps: _Optional[int] = ..., grad_clipping: _Optional[_Union[GradClipping, _Mapping]] = ..., grad_scaler: _Optional[_Union[GradScaler, _Mapping]] = ..., partial_window: _Optional[_Union[PartialWindow, str]] = ..., on_nonfinite: _Optional[_Union[OnNonfinite, str]] = ..., max_skipped_updates: _Optional[int] = ..., track_grad_norms: bool = ..., allow: _Optional[_Iterable[str]] = ..., extends: _Optional[str] = ..., schedule_unit: _Optional[_Union[ScheduleUnit, str]] = ..., num_tokens: _Optional[int] = ..., skip_spikes: _Optional[_Union[SkipSpikes, _Mapping]] = ...) -> None: ...
+
+class SkipSpikes(_message.Message):
+    __slots__ = ("window", "sigmas")
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    SIGMAS_FIELD_NUMBER: _ClassVar[int]
+    window: int
+    sigmas: float
+    def __init__(self, window: _Optional[int] = ..., sigmas: _Optional[float] = ...) -> None: ...
 
 class GradClipping(_message.Message):
     __slots__ = ("clipping_type", "max_gradient", "norm_type", "enable_global_grad_clip", "include_tables", "per_tensor")

@@ -22,7 +22,9 @@ _ONLY_DESCRIBE_THE_RUN = ("num_steps", "num_epochs", "allow")
 def check_for_dispatcher(recipe: Recipe, report: Report) -> None:
     """All that the calls would refuse, or leave to the trainer."""
     root = recipe.written
-    for name in _set_in(root, *schema.BLOCKS, *_ONLY_DESCRIBE_THE_RUN):
+    # A trainer steps its schedulers after each batch, or after each update.
+    unit = ["schedule_unit"] if root["schedule_unit"] == "STEPS" else []
+    for name in _set_in(root, *schema.BLOCKS, *_ONLY_DESCRIBE_THE_RUN, *unit):
         _leave(report, root.at(name), f"the dispatcher does not apply `{name}`")
     if block := root.child("sparse_optimizer"):
         check_sparse(block, recipe.rules_of("sparse"), report, recipe.is_pipeline)
@@ -40,7 +42,6 @@ def check_for_dispatcher(recipe: Recipe, report: Report) -> None:
             help = "the trainer must call `create_part_optimizer` too"
             report.add("left-to-trainer", block.at("part_optimizers"), message, help)
     for schedule in filter(None, (rule.written.schedule for rule in recipe.rules)):
-        report.withdraw("changed-meaning", schedule.written.span)  # here the trainer does the count
         check_scheduler(schedule, report)
         part = schedule.fitted_part()
         if part and schedule.by_epoch:
@@ -49,7 +50,7 @@ def check_for_dispatcher(recipe: Recipe, report: Report) -> None:
         elif part:
             message = f"`{part.written.name}` needs the run's length, which its block does not have"
             length = "config.num_steps" if recipe.steps else "..."
-            if recipe.steps and recipe.accumulates:  # that argument counts updates
+            if recipe.length != recipe.steps:  # that argument counts updates
                 length += f" // {recipe.accumulation_steps}"
             help = f"the trainer must pass `num_steps={length}` to `create_scheduler`"
             report.add("left-to-trainer", part.written.span, message, help)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tzopt.catalog.choices import ClippingType, HalfPrecision, OnNonfinite, UpdateMode
+from tzopt.catalog.choices import ClippingType, HalfPrecision, OnNonfinite, ScheduleUnit, UpdateMode
 from tzopt.catalog.schedule import OPEN
 from tzopt.diagnostics import Report, Section, Span, listing, nearest, quote, respell
 from tzopt.diagnostics.codes import ALLOWABLE, ERRORS
@@ -45,6 +45,7 @@ def check_recipe(recipe: Recipe, report: Report) -> None:
         check_averaging(recipe.averaging, recipe.updates, report)
     check_varying(recipe, report)
     _check_allowed(root, report)
+    _check_unit(recipe, report)
     _check_one_metric(recipe, report)
     _check_late_starts(recipe, report)
     _check_skipping(recipe, report)
@@ -56,28 +57,19 @@ def check_recipe(recipe: Recipe, report: Report) -> None:
     for rule in recipe.rules:
         if rule.update is UpdateMode.IN_BACKWARD and not rule.frozen:
             _check_in_backward(recipe, rule.written.update, report)
-    if recipe.is_pipeline:
-        _check_pipeline(recipe, report)
 
 
-def _check_pipeline(recipe: Recipe, report: Report) -> None:
-    """What means something else in TorchEasyRec, for which a pipeline was likely written."""
-    for schedule in (rule.written.schedule for rule in recipe.rules):
-        if recipe.accumulates and schedule and not (schedule.by_epoch or schedule.is_flat):
-            message = f"`{schedule.written.name}` counts updates, where TorchEasyRec counts batches"
-            help = "if written for it, divide the sizes by `gradient_accumulation_steps`"
-            report.add(
-                "changed-meaning",
-                schedule.written.span,
-                message,
-                f"{help}, {recipe.accumulation_steps}",
-            )
+def _check_unit(recipe: Recipe, report: Report) -> None:
+    counts_tokens = recipe.unit is ScheduleUnit.TOKENS
+    if recipe.written["num_tokens"] and not counts_tokens:
+        message = f"`num_tokens` does nothing, since the schedules count {recipe.unit.lower()}"
+        report.add("no-effect", recipe.at("num_tokens"), message, "add `schedule_unit: TOKENS`")
 
 
 def _check_schedule_is_used(block: Section, recipe: Recipe, report: Report) -> None:
     """A block with no optimizer has its schedule only for its rules to inherit."""
     used = {rule.written.schedule.written for rule in recipe.rules if rule.written.schedule}
-    if (schedule := schedule_of(block, OPEN, OPEN)) and schedule.written not in used:
+    if (schedule := schedule_of(block, OPEN, OPEN, recipe.unit)) and schedule.written not in used:
         check_schedule(schedule, None, report)
         if block.lacks("optimizer") and recipe.rules and not schedule.is_flat:
             message = f"`{schedule.written.name}` does nothing, since no rule inherits it"
@@ -188,7 +180,9 @@ def _check_in_backward(recipe: Recipe, span: Span, report: Report) -> None:
         message = "`update: IN_BACKWARD` changes tables before `include_tables` can clip them"
         report.add("conflict", span, message, help)
     if recipe.skips_tables_too:
-        message = "`update: IN_BACKWARD` changes tables before `on_nonfinite` can stop it"
+        message = (
+            f"`update: IN_BACKWARD` changes tables before {recipe.skips_tables_too} can stop it"
+        )
         report.add("conflict", span, message, help)
     if recipe.accumulates:
         message = "`update: IN_BACKWARD` updates tables on every micro-batch, with no accumulation"

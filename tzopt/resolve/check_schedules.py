@@ -17,6 +17,7 @@ def check_schedule(schedule: Schedule, lr: float | None, report: Report, noun: s
         message = "a phase's `by_epoch` differs from that of `joined_learning_rate`"
         report.add("conflict", written.at("by_epoch"), message, "set it there only")
     _check_warmup(schedule, report)
+    _check_unit(schedule, report)
     schedule.spec.check(written, report)
     if lr is not None and not written.damaged:
         schedule.spec.check_values(written, lr, report)
@@ -29,7 +30,7 @@ def check_schedule(schedule: Schedule, lr: float | None, report: Report, noun: s
             message = f"`{field}` ({written[field]:g}) is above `lr` ({lr:g})"
             report.add("above-lr", written.at(field), message, "lower it, or raise `lr`")
     if 0 < schedule.length < OPEN and not written.damaged:
-        whole = f"the {noun} has {schedule.length} {'epochs' if schedule.by_epoch else 'updates'}"
+        whole = f"the {noun} has {schedule.length} {schedule.units}"
         if bad := next(_bad_lengths(schedule, int(schedule.length) + schedule.first_step), None):
             message = f"`{bad.field}` {bad.problem}: {whole}"
             report.add("run-length", written.at(bad.field, bad.item), message, bad.help)
@@ -50,12 +51,31 @@ def check_lr_is_used(owner: Section, schedule: Schedule, report: Report) -> None
 def check_length_is_known(schedule: Schedule | None, remedy: str, report: Report) -> None:
     """Only what will train needs it: `check` and `explain` leave it open."""
     if schedule and schedule.is_open and (part := schedule.fitted_part()):
-        field, length = part.fitted_field, "num_epochs" if part.by_epoch else "num_steps"
+        field, length = part.fitted_field, part.length_field
         is_left_out = field in (part.spec.span, "size")
         how = f"without `{field}`" if is_left_out else f"with `{field}`"
         instead = field if is_left_out else str(field).replace("ratio", "size")
         message = f"`{part.written.name}` {how} needs the length of the run, `{length}`"
         report.add("missing", part.written.span, message, f"{remedy}, or write `{instead}`")
+
+
+def _check_unit(schedule: Schedule, report: Report) -> None:
+    """Sizes that were written for another unit."""
+    written, units = schedule.written, schedule.units
+    if units != "tokens":
+        for field, value in written.values.items():
+            counts = value if isinstance(value, tuple) else (value,)
+            if any(isinstance(count, int) and count >= 2**32 for count in counts):
+                message = f"`{field}` is 2^32 {units} or more"
+                help = "lower it, or if it counts tokens, add `schedule_unit: TOKENS`"
+                report.add("out-of-range", written.at(field), message, help)
+    elif written.has("type"):
+        message = "a custom schedule is stepped one by one, and cannot count tokens"
+        report.add("unsupported", written.span, message, "use `segmented_learning_rate`")
+    elif 0 < (written["warmup_size"] or 0) < 1e-6 * schedule.length < OPEN:
+        message = f"`warmup_size` is {written['warmup_size']} tokens, of {schedule.length:,}"
+        help = "if it counts updates, multiply it by the tokens in an update"
+        report.add("unlikely-value", written.at("warmup_size"), message, help)
 
 
 def _check_warmup(schedule: Schedule, report: Report) -> None:

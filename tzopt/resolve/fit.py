@@ -4,35 +4,46 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tzopt.catalog.choices import ScheduleUnit
 from tzopt.catalog.curves import SCHEDULES
 from tzopt.catalog.schedule import OPEN, Phase, Schedule
 from tzopt.diagnostics import Section
 
 
 def schedule_of(
-    owner: Section, updates: float, epochs: float, by_epoch: bool | None = None
+    owner: Section,
+    length: float,
+    epochs: float,
+    unit: ScheduleUnit = ScheduleUnit.UPDATES,
+    by_epoch: bool | None = None,
 ) -> Schedule | None:
     """The schedule of a block, rule or phase, if it has one. `by_epoch` overrules its own."""
     written = owner.child("learning_rate")
     if written is None:
         return None
-    schedule = _fitted(
-        written.name.removesuffix("_learning_rate"), written, updates, epochs, by_epoch
-    )
+    kind = written.name.removesuffix("_learning_rate")
+    by_epoch = written["by_epoch"] if by_epoch is None else by_epoch
+    schedule = _fitted(kind, written, epochs if by_epoch else length, unit, by_epoch)
     return replace(schedule, first_step=owner["first_step"] or 0)
 
 
-def varying_of(owner: Section, updates: float, epochs: float) -> dict[str, Schedule]:
+def varying_of(
+    owner: Section, length: float, epochs: float, unit: ScheduleUnit = ScheduleUnit.UPDATES
+) -> dict[str, Schedule]:
     """The curves of a block, a rule or `ema`, by their settings."""
-    curves = (written for written in owner.children.get("vary", []) if written.has("setting"))
-    return {own["setting"]: _fitted("segmented", own, updates, epochs, None) for own in curves}
+    return {
+        own["setting"]: _fitted(
+            "segmented", own, epochs if own["by_epoch"] else length, unit, own["by_epoch"]
+        )
+        for own in owner.children.get("vary", [])
+        if own.has("setting")
+    }
 
 
 def _fitted(
-    kind: str, written: Section, updates: float, epochs: float, by_epoch: bool | None
+    kind: str, written: Section, length: float, unit: ScheduleUnit, by_epoch: bool
 ) -> Schedule:
-    by_epoch = written["by_epoch"] if by_epoch is None else by_epoch
-    spec, length = SCHEDULES[kind], epochs if by_epoch else updates
+    spec = SCHEDULES[kind]
     fields, fitted = spec.fit(written, length)
     fields.pop("by_epoch", None)
 
@@ -45,17 +56,20 @@ def _fitted(
         fields, fitted = {spec.span: rest if rest > 0 else 1, **fields}, fitted or spec.span
     if spec.reads_warmup:
         fields["warmup_size"] = warmup or 1
-    phases, arguments = _phases(written, length, by_epoch), tuple(fields.items())
-    return Schedule(
+    phases, arguments = _phases(written, length, unit, by_epoch), tuple(fields.items())
+    schedule = Schedule(
         kind, arguments, by_epoch, warmup, warmup_from, hold, phases, length, fitted, written
     )
+    return replace(schedule, unit=unit)
 
 
-def _phases(written: Section, length: float, by_epoch: bool) -> tuple[Phase, ...]:
+def _phases(
+    written: Section, length: float, unit: ScheduleUnit, by_epoch: bool
+) -> tuple[Phase, ...]:
     phases, start = [], 0
     for phase in written.children.get("phases", []):
         size = phase["size"] or max(0, length - start)
-        schedule = schedule_of(phase, size, size, by_epoch) or Schedule(by_epoch=by_epoch)
+        schedule = schedule_of(phase, size, size, unit, by_epoch) or Schedule(by_epoch=by_epoch)
         phases.append(Phase(start, phase["lr"], schedule))
         start += phase["size"] or 0
     return tuple(phases)

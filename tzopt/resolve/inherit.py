@@ -14,6 +14,7 @@ from tzopt.catalog.choices import (
     HalfPrecision,
     OnNonfinite,
     Ramp,
+    ScheduleUnit,
     UpdateMode,
 )
 from tzopt.catalog.schedule import OPEN, Schedule
@@ -26,12 +27,16 @@ from tzopt.resolve.recipe import (
     LayerDecay,
     LossScaling,
     Recipe,
+    Spikes,
 )
 from tzopt.resolve.rule import Clamp, Origin, Rule, Side, Written
 from tzopt.resolve.selector import Selector
 
 SIDES: tuple[Side, ...] = ("sparse", "dense")
 _RULES_FIELD = {"sparse_optimizer": "table_optimizers", "dense_optimizer": "part_optimizers"}
+
+_Lengths = tuple[float, float, ScheduleUnit]
+"""Of the run in its unit and in epochs, and that unit."""
 
 
 def rule_sections(block: Section) -> list[Section]:
@@ -44,19 +49,24 @@ def resolve(root: Section, is_pipeline: bool = False) -> Recipe:
     window, steps = root["gradient_accumulation_steps"] or 1, root["num_steps"] or None
     epochs, flushes = root["num_epochs"] or None, root["partial_window"] == "FLUSH"
     updates = steps and _count_updates(steps, window, epochs or 1, flushes)
-    lengths = (OPEN if updates is None else updates, epochs or OPEN)
+    unit, tokens = ScheduleUnit(root["schedule_unit"] or "UPDATES"), root["num_tokens"] or None
+    length = {ScheduleUnit.STEPS: steps, ScheduleUnit.TOKENS: tokens}.get(unit, updates)
+    lengths = (length or OPEN, epochs or OPEN, unit)
     scaler, ema = root.child("grad_scaler"), blocks["dense"].child("ema")
     no_decay, layers = blocks["dense"].child("no_decay"), blocks["dense"].child("layer_decay")
-    most_skips = root["max_skipped_updates"]
+    most_skips, spikes = root["max_skipped_updates"], root.child("skip_spikes")
     return Recipe(
         rules=tuple(rule for side in SIDES for rule in _rules(blocks[side], side, lengths)),
         steps=steps,
         updates=updates,
         epochs=epochs,
+        unit=unit,
+        length=length,
         accumulation_steps=window,
         flushes=flushes and window > 1,
         on_nonfinite=OnNonfinite(root["on_nonfinite"] or "SKIP"),
-        skips_tables_too=root["on_nonfinite"] in ("SKIP", "RAISE"),
+        is_guard_written=root["on_nonfinite"] in ("SKIP", "RAISE"),
+        spikes=Spikes(**spikes.settings()) if spikes else None,
         max_skipped_updates=MAX_SKIPPED_UPDATES if most_skips is None else most_skips,
         tracks_norms=bool(root["track_grad_norms"]),
         clipping=_clipping(root.child("grad_clipping")),
@@ -98,7 +108,7 @@ def _count_updates(steps: int, window: int, epochs: int, flushes: bool) -> int:
     return math.ceil(steps / window)
 
 
-def _averaging(ema: Section, lengths: tuple[float, float]) -> Averaging:
+def _averaging(ema: Section, lengths: _Lengths) -> Averaging:
     curve = next(iter(varying_of(ema, *lengths).values()), None)
     settings = ema.settings()
     settings.update(start=AverageStart(ema["start"]), ramp=Ramp(ema["ramp"]))
@@ -111,7 +121,7 @@ def _clipping(written: Section | None) -> Clipping | None:
     return Clipping(**written.settings())._replace(clipping_type=ClippingType(kind))
 
 
-def _rules(block: Section, side: Side, lengths: tuple[float, float]) -> list[Rule]:
+def _rules(block: Section, side: Side, lengths: _Lengths) -> list[Rule]:
     optimizer, schedule = block.child("optimizer"), schedule_of(block, *lengths)
     rules, uses, varying = [], Counter[str](), varying_of(block, *lengths)
     for section in rule_sections(block):

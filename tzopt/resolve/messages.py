@@ -56,7 +56,9 @@ def checking(
     if root is None:
         tree = files.scan(Source("<config>", text), report)
         ours = files.train_config(tree, report)
-        root, is_pipeline = bind("train_config", ours, TrainConfig(), report), ours is not tree
+        if is_pipeline := ours is not tree:
+            files.add_pipeline_defaults(ours)
+        root = bind("train_config", ours, TrainConfig(), report)
     elif block:
         root = Section(spans={block: [root.span]}, children={block: [root]})
     if given := {name: value for name, value in replaced.items() if value is not None}:

@@ -74,6 +74,8 @@ def read(
             from tzopt.syntax.override import apply_overrides
 
             apply_overrides(tree, overrides, report)
+        if is_pipeline:
+            files.add_pipeline_defaults(tree)
         recipe = resolve(bind("train_config", tree, config, report), is_pipeline)
         check_recipe(recipe, report)
         for extra_check in extra_checks:

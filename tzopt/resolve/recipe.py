@@ -7,7 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tzopt.catalog.choices import AverageStart, ClippingType, HalfPrecision, OnNonfinite, Ramp
+from tzopt.catalog.choices import (
+    AverageStart,
+    ClippingType,
+    HalfPrecision,
+    OnNonfinite,
+    Ramp,
+    ScheduleUnit,
+)
 from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import Report, Section, Span
 from tzopt.diagnostics.places import MODEL
@@ -20,7 +27,7 @@ def is_running_statistic(buffer: str) -> bool:
     return buffer.rpartition(".")[2].startswith("running_")
 
 
-# These two have the fields of their messages.
+# These three have the fields of their messages.
 class Clipping(NamedTuple):
     clipping_type: ClippingType
     max_gradient: float
@@ -36,6 +43,11 @@ class LossScaling(NamedTuple):
     backoff_factor: float
     growth_interval: int
     min_scale: float
+
+
+class Spikes(NamedTuple):
+    window: int
+    sigmas: float
 
 
 class LayerDecay(NamedTuple):
@@ -80,13 +92,17 @@ class Recipe:
     """The run's calls to `step()`, where known."""
     updates: int | None = None
     epochs: int | None = None
+    unit: ScheduleUnit = ScheduleUnit.UPDATES
+    length: int | None = None
+    """Of the run, in the `unit` that its schedules count."""
     accumulation_steps: int = 1
     """The calls to `step()` for each update."""
     flushes: bool = False
     """Whether the end of an epoch closes a window that is not full, as that of the run does."""
     on_nonfinite: OnNonfinite = OnNonfinite.SKIP
-    skips_tables_too: bool = False
-    """Whether `on_nonfinite` is written out, and so no table may change before it has decided."""
+    is_guard_written: bool = False
+    """Whether `on_nonfinite` is written out as SKIP or RAISE."""
+    spikes: Spikes | None = None
     max_skipped_updates: int = MAX_SKIPPED_UPDATES
     tracks_norms: bool = False
     clipping: Clipping | None = None
@@ -129,13 +145,18 @@ class Recipe:
         return self.loss_scaling is not None or self.on_nonfinite is not OnNonfinite.APPLY
 
     @property
+    def skips_tables_too(self) -> str | None:
+        """Any setting that must decide on an update before a table may change."""
+        return "`on_nonfinite`" if self.is_guard_written else self.spikes and "`skip_spikes`"
+
+    @property
     def measures_norm(self) -> bool:
         """Whether `metrics()` has `grad_norm`."""
-        return self.clips_by_norm or self.checks_gradients or self.tracks_norms
+        return self.clips_by_norm or self.checks_gradients or self.tracks_norms or bool(self.spikes)
 
     @property
     def is_fitted_to_steps(self) -> bool:
-        return any(not schedule.by_epoch and schedule.fitted_part() for schedule in self.schedules)
+        return any(s.units == "updates" and s.fitted_part() for s in self.schedules)
 
     @property
     def schedules(self) -> list[Schedule]:

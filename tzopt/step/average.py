@@ -129,7 +129,7 @@ class Average(Stage):
     def _decay(self) -> float:
         """For the next update, before any ramp."""
         decay, schedule = self._settings.decay, self._settings.varying_decay
-        return schedule.course(decay)(self.run.clock.time(schedule.by_epoch)) if schedule else decay
+        return schedule.course(decay)(self.run.clock.time(schedule)) if schedule else decay
 
     def _move(
         self, live: Mapping[Key, Tensor], masters: Mapping[Tensor, Tensor], decay: float

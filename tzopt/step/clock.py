@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tzopt.catalog.choices import ScheduleUnit
+from tzopt.catalog.schedule import Schedule
 from tzopt.resolve.rule import Rule
 from tzopt.snapshot import Snapshot
 
@@ -16,6 +18,9 @@ class Clock:
     """Calls to `step()` in all."""
     micro_batches: int = 0
     """Calls to `step()` since the last update."""
+    tokens: int = 0
+    """Those of the updates so far, if the schedules count them."""
+    is_updating: bool = False
     skipped: int = 0
     skipped_in_a_row: int = 0
     earlier_updates: int = 0
@@ -27,8 +32,14 @@ class Clock:
         """For the random draws of the next update. It never repeats."""
         return self.earlier_updates + self.updates
 
-    def time(self, by_epoch: bool) -> int:
-        return self.epoch if by_epoch else self.updates
+    def time(self, schedule: Schedule | None) -> int:
+        """Its `t`, for the update that is under way or else for the next."""
+        if schedule and schedule.by_epoch:
+            return self.epoch
+        unit = schedule and schedule.unit
+        if unit is ScheduleUnit.STEPS:
+            return self.steps - self.is_updating
+        return self.tokens if unit is ScheduleUnit.TOKENS else self.updates
 
     def freezes(self, rule: Rule) -> bool:
         """Whether the rule is in its `frozen_updates` or `frozen_epochs`."""
@@ -50,7 +61,8 @@ class Clock:
         self.updates, self.epoch, self.steps = values["updates"], values["epoch"], values["steps"]
         self.skipped, self.skipped_in_a_row = values.get("skipped_updates", (0, 0))
         self.earlier_updates = values.get("earlier_updates", 0)
+        self.tokens = values.get("tokens", 0)
         self.micro_batches = values.get("window", {}).get("micro_batches", 0)
         if snapshot.restarts_schedules:
             self.earlier_updates += self.updates
-            self.updates = self.epoch = self.steps = 0
+            self.updates = self.epoch = self.steps = self.tokens = 0

@@ -34,7 +34,7 @@ class Plateaus(Stage):
             for name, rule in self._rules().items():
                 schedule, progress = rule.schedule, self._progress.setdefault(name, {})
                 assert schedule
-                place, part, t = schedule.part_at(self.run.clock.time(schedule.by_epoch))
+                place, part, t = schedule.part_at(self.run.clock.time(schedule))
                 if part.spec.follows_reports and t >= part.warmup_size:
                     progress.setdefault(place, Progress()).note(metric, dict(part.arguments))
             self._cut_rates()

@@ -32,6 +32,7 @@ class RunLength(Stage):
             self._check_schedules_go_on()
         for field, unit, length, count in (
             ("num_steps", "updates", recipe.updates, clock.updates),
+            ("num_tokens", "tokens", recipe.written["num_tokens"] or None, clock.tokens),
             ("num_epochs", "epochs", recipe.epochs, clock.epoch),
         ):
             if length is not None and count >= length and field not in self._overrun:
@@ -61,20 +62,20 @@ class RunLength(Stage):
     def _check_schedules_go_on(self) -> None:
         """Yesterday's checkpoint has used up yesterday's schedule."""
         if ended := [rule.name for rule in self._rules() if self._has_ended(rule)]:
-            self._overrun |= {"num_steps", "num_epochs"}
+            self._overrun |= {"num_steps", "num_tokens", "num_epochs"}
             self.run.recipe.warn(
                 "run-length",
                 f"the schedule of {listing(ended)} was over when the checkpoint was saved, and is "
                 f"at a rate of {self._rate(ended[0]):g}",
                 "to begin it again and keep the moments, load with `restart_schedules=True`; to "
-                "draw it out, raise `num_steps`",
+                "draw it out, lengthen the run",
             )
 
     def _has_ended(self, rule: Rule) -> bool:
         if (schedule := rule.schedule) is None or not rule.lr_scale:
             return False
-        now, curve = self.run.clock.time(schedule.by_epoch), rule.curve()
-        length = self.run.recipe.epochs if schedule.by_epoch else self.run.recipe.updates
+        now, curve = self.run.clock.time(schedule), rule.curve()
+        length = self.run.recipe.epochs if schedule.by_epoch else self.run.recipe.length
         is_past_run = length is not None and now >= length and schedule.fitted_part()
         stays_at_0 = any(map(curve, (0, now // 2))) and not any(map(curve, (now, 2 * now + 1)))
         return bool(is_past_run or stays_at_0)
@@ -89,9 +90,8 @@ class RunLength(Stage):
             self._report_epoch_0(over)
         for rule in self._rules():
             if rule.schedule and rule.lr and rule.lr_scale and not self._rate(rule.name):
-                field = "num_epochs" if rule.schedule.by_epoch else "num_steps"
                 message = f"{over}, and the rate of `{rule.name}` is 0"
-                self.run.warn_once("run-length", message, f"raise `{field}`")
+                self.run.warn_once("run-length", message, f"raise `{rule.schedule.length_field}`")
 
     def _rules(self) -> list[Rule]:
         return [groups[0].planned.rule for groups in self.run.groups_by_rule().values()]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tzopt.catalog.choices import ScheduleUnit
 from tzopt.diagnostics import Report, config_error
 from tzopt.inventory import Successors
 from tzopt.model.param_groups import options_of
@@ -21,6 +22,7 @@ from tzopt.step.average import Average
 from tzopt.step.check_copies import CheckCopies
 from tzopt.step.clamp import Clamp
 from tzopt.step.clip import Clip
+from tzopt.step.count_tokens import CountTokens
 from tzopt.step.dense_update import DenseUpdate
 from tzopt.step.freeze import Freeze
 from tzopt.step.keep_statistics import KeepStatistics
@@ -37,6 +39,7 @@ from tzopt.step.same_settings import SameSettings
 from tzopt.step.saved_groups import SavedGroups
 from tzopt.step.schedules import Schedules
 from tzopt.step.skip_nonfinite import SkipNonfinite
+from tzopt.step.skip_spikes import SkipSpikes
 from tzopt.step.stage import MicroBatch, Skip, Stage, Update
 from tzopt.step.sum_partials import SumPartials
 from tzopt.step.table_update import TableUpdate
@@ -50,10 +53,12 @@ ORDER: tuple[type[Stage], ...] = (
     Accumulate,
     LateJoiners,
     LossWeight,
+    CountTokens,
     LossScale,
     Freeze,
     MeasureNorm,
     SkipNonfinite,
+    SkipSpikes,
     KeepStatistics,
     Clip,
     DenseUpdate,
@@ -181,6 +186,8 @@ class StepRunner:
             self._call("collect", batch)
             if clock.micro_batches >= recipe.accumulation_steps or clock.steps == recipe.steps:
                 self._update(update)
+            elif recipe.unit is ScheduleUnit.STEPS:
+                Schedules.of(self.run).follow_clock()
         except BaseException:
             self._recover()
             raise
@@ -194,6 +201,8 @@ class StepRunner:
         self._call("check_flush")
         self._warn_if_half_applied(forget=True)
         try:
+            with Schedules.of(self.run).moving():  # back to the window's last call
+                self.run.clock.is_updating = True
             self._update(Update())
         except BaseException:
             self._recover()
@@ -201,18 +210,21 @@ class StepRunner:
 
     def _update(self, update: Update) -> None:
         clock = self.run.clock
+        clock.is_updating = True
         if update.closure:
             update.closure = self._preparing(update, update.closure)
         else:
             self._prepare(update)
         if not update.skip:
             self._apply(update)
-        if update.skip is Skip.NONFINITE:
-            clock.skipped += 1
-            clock.skipped_in_a_row += 1
-        elif not update.skip:
+        if not update.skip:
             clock.updates += 1
+            clock.tokens += update.tokens
             clock.skipped_in_a_row = 0
+        elif update.skip is not Skip.EMPTY:
+            clock.skipped += 1
+            clock.skipped_in_a_row += update.skip is Skip.NONFINITE
+        clock.is_updating = False
         self._call("finish", update)
         self._clear_window()
 
@@ -225,9 +237,8 @@ class StepRunner:
     def _preparing(self, update: Update, closure: Callable[[], Any]) -> Callable[[], Any]:
         """There are no gradients to prepare until the optimizer has called the closure once."""
         is_prepared = False
-        Schedules.of(
-            self.run
-        ).learning_rates()  # it reads its rate first, so undo any write to that
+        # It reads its rate first, so undo any write to that.
+        Schedules.of(self.run).learning_rates()
 
         def evaluate() -> Any:
             nonlocal is_prepared
@@ -252,6 +263,7 @@ class StepRunner:
 
     def _clear_window(self) -> None:
         self.run.clock.micro_batches = 0
+        self.run.clock.is_updating = False
         self._call("clear_window")
 
     def _recover(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 
+from tzopt.catalog.choices import ScheduleUnit
 from tzopt.diagnostics import config_error, quote
 from tzopt.distributed.layout import differ
 from tzopt.distributed.ranks import own_rank, rank_count
@@ -39,10 +40,14 @@ class SameSettings(Stage):
 
     def _check_every_rank_is_known(self) -> None:
         run, recipe = self.run, self.run.recipe
-        if run.declaration.is_given or not (recipe.clips_by_norm or recipe.layer_decay):
-            return
-        if unknown := run.layout.count_unknown_ranks():
-            needy = "clipping by norm" if recipe.clips_by_norm else "`layer_decay`"
+        needs = {
+            "clipping by norm": recipe.clips_by_norm,
+            "`layer_decay`": recipe.layer_decay,
+            "`skip_spikes`": recipe.spikes,
+            "`schedule_unit: TOKENS`": recipe.unit is ScheduleUnit.TOKENS,
+        }
+        needy = next(filter(needs.get, needs), None)
+        if needy and not run.declaration.is_given and (unknown := run.layout.count_unknown_ranks()):
             raise config_error(
                 "missing",
                 f"{needy} needs the whole model, and no wrapper or mesh says what {unknown} of the "

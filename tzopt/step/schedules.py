@@ -41,7 +41,7 @@ class Schedules(Stage):
                 self._rules[name].cut(self._cuts.get(name, {}))
             self._rules[name].groups = groups
         self._follow_outside_scheduler()
-        self._follow_clock()
+        self.follow_clock()
 
     def _follow_outside_scheduler(self) -> None:
         """A group that only a thaw has brought about starts where the scheduler has the others."""
@@ -52,7 +52,7 @@ class Schedules(Stage):
                 options["initial_lr"] = options["lr"]
                 options["lr"] = options["lr"] * first["lr"] / first["initial_lr"]
 
-    def _follow_clock(self) -> None:
+    def follow_clock(self) -> None:
         for rule in self._rules.values():
             rule.follow_clock()
 
@@ -61,7 +61,7 @@ class Schedules(Stage):
         """Around a change of the clock or of a curve, between updates."""
         self.learning_rates()  # which reports a write before it is overwritten
         yield
-        self._follow_clock()
+        self.follow_clock()
 
     def cut(self, rule: str, cuts: Mapping[str, int]) -> None:
         self._cuts[rule] = cuts
@@ -85,10 +85,10 @@ class Schedules(Stage):
         self._last_settings = self._settings()  # which undoes a write that a curve overrules
 
     def finish(self, update: Update) -> None:
-        self._follow_clock()
+        self.follow_clock()
 
     def abandon(self) -> None:
-        self._follow_clock()
+        self.follow_clock()
 
     def metrics(self) -> dict[str, float | Tensor]:
         return self._last_settings or self._settings()
@@ -100,7 +100,7 @@ class Schedules(Stage):
 
     def load(self, snapshot: Snapshot) -> None:
         self._last_settings = {}
-        self._follow_clock()
+        self.follow_clock()
 
 
 def option_for(setting: str, options: ParamGroup) -> str:
@@ -114,13 +114,12 @@ class _RuleCurves:
     def __init__(self, run: Run, groups: list[LiveGroup]) -> None:
         self._run, self.groups = run, groups
         self._rule = rule = groups[0].planned.rule
-        self._curves: dict[str, tuple[Curve, bool]] = {}
-        """Each with whether it counts epochs."""
+        self._curves: dict[str, tuple[Curve, Schedule | None]] = {}
         self.cut({})
         for name, schedule in rule.varying:
             start = rule.own_value(name)
             start = self._plugins_value(name, schedule) if start is None else start
-            self._curves[name] = schedule.course(start), schedule.by_epoch
+            self._curves[name] = schedule.course(start), schedule
         self.scheduled: dict[str, float] = {}
         """The value of each curve for the next update. `lr` is without any layer's factor."""
 
@@ -128,7 +127,7 @@ class _RuleCurves:
         """Set the rate's curve, after so many cuts of each of its plateaus."""
         rule = self._rule
         if rule.schedule or "lr_scale" in dict(rule.varying):
-            self._curves["lr"] = rule.curve(cuts), bool(rule.schedule and rule.schedule.by_epoch)
+            self._curves["lr"] = rule.curve(cuts), rule.schedule
 
     def _plugins_value(self, name: str, schedule: Schedule) -> float:
         options = options_of(self.groups[0].options)
@@ -142,8 +141,8 @@ class _RuleCurves:
 
     def follow_clock(self) -> None:
         scheduled = self.scheduled
-        for name, (curve, by_epoch) in self._curves.items():
-            scheduled[name] = curve(self._run.clock.time(by_epoch))
+        for name, (curve, schedule) in self._curves.items():
+            scheduled[name] = curve(self._run.clock.time(schedule))
         if "lr_scale" in scheduled:
             scheduled["lr"] *= scheduled["lr_scale"]
         self._write()

@@ -28,7 +28,7 @@ class SkipNonfinite(Stage):
         if recipe.on_nonfinite is OnNonfinite.RAISE:
             cause = self._cause(update)
             raise FloatingPointError(f"{cause}, and `on_nonfinite` is RAISE. Nothing has changed")
-        if not (recipe.skips_tables_too or self._has_warned):
+        if not (recipe.is_guard_written or self._has_warned):
             self._has_warned = True
             recipe.warn(
                 "nonfinite",

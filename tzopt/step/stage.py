@@ -31,6 +31,7 @@ class Skip(Enum):
     EMPTY = auto()
     """Its losses had no weight at all."""
     NONFINITE = auto()
+    SPIKE = auto()
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Update:
     overflowed: bool = False
     """Whether a loss scale that is too high may be the cause of a skip."""
     skip: Skip | None = None
+    tokens: int = 0
     masters: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """The fp32 copy of each weight that has one."""
     closure: Callable[[], Any] | None = None

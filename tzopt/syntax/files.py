@@ -17,8 +17,6 @@ MAX_BYTES = 16 * 2**20
 FIRST_STEP = "start with `dense_optimizer { adam_optimizer { lr: 0.001 } }`"
 PIPELINE_KEYS = ("train_config", "trainConfig")
 
-_PIPELINE_DEFAULTS = {("dense_optimizer", "ema", "buffers"): "false"}
-"""Where a setting that is left out means something else to TorchEasyRec."""
 _OUR_KEYS = {name for field in schema.ROOT.fields for name in (field.name, field.json_name)}
 _WANTED = {*PIPELINE_KEYS, *_OUR_KEYS}
 _YAML = r"\A---|^\w+:[ \t]*(#.*)?\n\s+(- |[\w-]+:\s)"
@@ -114,15 +112,21 @@ def train_config(tree: Braces, report: Report) -> Braces:
             if entry.name in _OUR_KEYS:
                 message = f"`{entry.name}` is outside `train_config`, where nothing reads it"
                 report.add("unknown-field", entry.span, message, "move it in; check the braces")
-        for path, value in _PIPELINE_DEFAULTS.items():
-            _set_default(ours, path, value)
     if not any(snake_case(entry.name) in schema.BLOCKS for entry in ours.entries):
         _explain_foreign(ours, report)
     return ours
 
 
+def add_pipeline_defaults(ours: Braces) -> None:
+    """Write out what means something else to TorchEasyRec, so that the message keeps it."""
+    _set_default(ours, ("dense_optimizer", "ema", "buffers"), "false")
+    # Without these two, each of its batches is an update.
+    if {"gradient_accumulation_steps", "grad_scaler"} & {snake_case(e.name) for e in ours.entries}:
+        _set_default(ours, ("schedule_unit",), "STEPS")
+
+
 def _set_default(tree: Braces, path: tuple[str, ...], value: str) -> None:
-    """Only where its block is there. It becomes part of the message, which so keeps its meaning."""
+    """Only where its block is there."""
     name, *rest = path
     found = [entry for entry in tree.entries if snake_case(entry.name) == name]
     if not (found or rest):

@@ -11,13 +11,14 @@ from operator import ge, gt, le, lt
 from typing import Any
 
 from google.protobuf import text_format
+from google.protobuf.descriptor import FieldDescriptor
 
 from tzopt.diagnostics import Fix, Report, listing, nearest, quote, respell
 from tzopt.syntax import fixes
 from tzopt.syntax.schema import Field, limits_of
 from tzopt.syntax.tree import NO_COMMAS, Scalar
 
-_MAX_COUNT = 2**32 - 1
+_LARGEST_COUNTS = {FieldDescriptor.TYPE_UINT32: 2**32 - 1, FieldDescriptor.TYPE_UINT64: 2**64 - 1}
 _BOUNDS = {
     "gte": (ge, "at least"),
     "gt": (gt, "above"),
@@ -44,9 +45,9 @@ def convert(field: Field, scalar: Scalar, report: Report) -> Any:
         value = _parse(field, scalar)
     except ValueError:
         raise _wrong_kind(field, scalar) from None
-    if field.type in (field.TYPE_DOUBLE, field.TYPE_UINT32):
+    if field.type in (field.TYPE_DOUBLE, *_LARGEST_COUNTS):
         _hold_to_limits(field, value, scalar, report)
-    if field.type == field.TYPE_UINT32 and re.fullmatch(r"0\d+", scalar.text):
+    if field.type in _LARGEST_COUNTS and re.fullmatch(r"0\d+", scalar.text):
         message = f"`{field.name}` is {value}: a leading zero makes {quote(scalar.text)} octal"
         decimal = scalar.text.lstrip("0") or "0"
         help = f"write {quote(decimal)}"
@@ -61,7 +62,7 @@ def kind_of(field: Field) -> str:
         return "one of " + listing(words_of(field))
     return {
         field.TYPE_DOUBLE: "a number",
-        field.TYPE_UINT32: "a whole number",
+        **dict.fromkeys(_LARGEST_COUNTS, "a whole number"),
         field.TYPE_BOOL: "`true` or `false`",
         field.TYPE_STRING: "a quoted string",
     }[field.type]
@@ -84,7 +85,7 @@ def range_of(field: Field) -> str:
         for bound, value in limits.ListFields()
         if bound.name in _BOUNDS
     ]
-    return " and ".join(bounds) or ("at least 0" if field.type == field.TYPE_UINT32 else "")
+    return " and ".join(bounds) or ("at least 0" if field.type in _LARGEST_COUNTS else "")
 
 
 def is_in_range(field: Field, value: float) -> bool:
@@ -104,7 +105,7 @@ def _parse(field: Field, scalar: Scalar) -> Any:
     if field.type == field.TYPE_DOUBLE:
         return text_format.ParseFloat(text)
     if scalar.json and float(text).is_integer():
-        return int(float(text))
+        return int(text if text.isdigit() else float(text))  # a float has only 53 bits
     return text_format.ParseInteger(text, is_signed=True, is_long=True)
 
 
@@ -134,17 +135,17 @@ def _wrong_kind(field: Field, scalar: Scalar) -> BadValue:
     if field.name == "warmup_size" and 0 < number < 1:
         help = f"for a share of the run, write `warmup_ratio: {number}`"
         return bad(help, meant_field="warmup_ratio")
-    if number.is_integer() and 0 <= number <= _MAX_COUNT:
+    if number.is_integer() and 0 <= number <= _LARGEST_COUNTS[field.type]:
         digits = str(int(number))
         return bad(f"a count is written in plain digits: `{digits}`", respell(span, [digits]))
-    return bad(f"write a whole number from 0 to {_MAX_COUNT}")
+    return bad(f"write a whole number from 0 to {_LARGEST_COUNTS[field.type]}")
 
 
 def _hold_to_limits(field: Field, value: float, scalar: Scalar, report: Report) -> None:
     limits, subject = limits_of(field), f"`{field.name}` is {quote(scalar.text)}"
-    is_count = field.type == field.TYPE_UINT32
-    if is_count and value > _MAX_COUNT:
-        raise BadValue("out-of-range", subject, f"it must be at most {_MAX_COUNT}")
+    is_count = field.type in _LARGEST_COUNTS
+    if is_count and value > _LARGEST_COUNTS[field.type]:
+        raise BadValue("out-of-range", subject, f"it must be at most {_LARGEST_COUNTS[field.type]}")
     if not (math.isfinite(value) or (limits.infinite and value == math.inf)):
         raise BadValue("out-of-range", subject, f"it must be a finite number, {range_of(field)}")
     if (is_count and value < 0) or not is_in_range(field, value):
