@@ -3,6 +3,7 @@
 import json
 import math
 
+import peft.optimizers
 import pytest
 import torch
 import transformers
@@ -12,6 +13,9 @@ from torch import nn
 from transformers import TrainingArguments
 
 import tzopt
+
+IN_THREES = {"gradient_accumulation_kwargs": {"num_steps": 3}}
+ACCELERATOR = f"accelerator_config: {IN_THREES}"
 
 
 class Model(nn.Module):
@@ -49,6 +53,11 @@ def trained(trainer_class, folder, arguments, **options):
         {"optim": "sgd", "max_grad_norm": 0},
         {"optim": "adafactor", "weight_decay": 0.5},
         {"optim": "adagrad"},
+        {"accelerator_config": json.dumps(IN_THREES)},
+        {
+            "lr_scheduler_type": "polynomial",
+            "lr_scheduler_kwargs": '{"power": 2, "lr_end": "0.002"}',
+        },
         {"optim": "rmsprop", "optim_args": "alpha=0.9"},
     ],
     ids=json.dumps,
@@ -148,6 +157,43 @@ def test_defaults_are_the_sources(source, wanted):
     assert shown[0] == shown[1]
 
 
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("adafactor: true", "optim: adafactor"),
+        ("adafactor: false", ""),
+        ("max_grad_norm: ~", "max_grad_norm: 0"),
+        ("base_model: a\nmax_grad_norm: ~", "base_model: a\nmax_grad_norm: 1"),
+        (ACCELERATOR, "gradient_accumulation_steps: 3"),
+        (
+            "model: a\ntuner_type: lora",
+            "weight_decay: 0.1\nadam_beta2: 0.95\nlr_scheduler_type: cosine",
+        ),
+        ("a: &a {weight_decay: 1}\nb: &b {weight_decay: 2}\n<<: [*a, *b]", "weight_decay: 1"),
+        ("a: &a {weight_decay: 1}\nb: &b {weight_decay: 2}\n<<: *a\n<<: *b", "weight_decay: 2"),
+    ],
+)
+def test_two_ways_to_say_one_thing(one, other):
+    first, second = (convert(f"learning_rate: 0.1\nmax_steps: 90\n{way}") for way in (one, other))
+    assert first.config == second.config
+
+
+def test_axolotls_lora_plus_has_the_groups_of_peft():
+    base = nn.ModuleDict({"words": nn.Embedding(4, 4), "body": nn.Linear(4, 4)})
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["words", "body"], bias="all"))
+    rates = {"loraplus_lr_ratio": 8, "loraplus_lr_embedding": 1e-5}
+    text = "base_model: a\nlearning_rate: 1e-3\nweight_decay: 0.1\nlr_scheduler: constant\n"
+    converted = convert(text + yaml.safe_dump(rates))
+    assert converted.found == [(3, "no-effect")]
+    theirs = peft.optimizers.create_loraplus_optimizer(model, torch.optim.AdamW, lr=1e-3, **rates)
+    found, wanted = (
+        {p: (round(g["lr"], 12), g["weight_decay"]) for g in own.param_groups for p in g["params"]}
+        for own in (tzopt.build(converted.config, model), theirs)
+    )
+    assert len(set(wanted.values())) == 3
+    assert found == wanted
+
+
 def test_a_quantised_optimizer_is_named_as_a_plugin():
     config = convert("learning_rate: 0.1\noptim: adamw_torch_8bit\nmax_steps: 5").config
     (group,) = tzopt.build(config, nn.Linear(2, 2)).param_groups
@@ -162,7 +208,14 @@ def test_a_quantised_optimizer_is_named_as_a_plugin():
         ("optim: paged_adamw_32bit", 0, "inexact"),
         ("optim: paged_adamw_8bit", 0, "inexact"),
         ("deepspeed: zero3.json", 0, "inexact"),
-        ("loraplus_lr_ratio: 16", 0, "inexact"),
+        ("loraplus_lr_ratio: 16\nweight_decay: 0.1", 0, "inexact"),
+        ("accelerator_config: accelerate.json", 0, "inexact"),
+        ("max_grad_norm: null", 0, "inexact"),
+        ("max_grad_norm: null\nbase_model: a\nwarmup_steps: 0", 0, "no-effect"),
+        ("optim: adamw_torch\nadafactor: true", 0, "no-effect"),
+        ("lr_scheduler_kwargs: '{\"power\": 2'", 1, "bad-value"),
+        ("lr_scheduler_kwargs: '{\"power\": [2]}'\nlr_scheduler_type: polynomial", 1, "bad-value"),
+        (f"{ACCELERATOR}\ngradient_accumulation_steps: 2", 1, "conflict"),
         ("adam_beta1: 0.5\noptim: sgd", 0, "no-effect"),
         ("weight_decay: 0.1\nweight_decay: 0.2", 0, "no-effect"),
         ("weight_decya: 0.1", 0, "unknown-setting"),
@@ -224,7 +277,8 @@ def test_all_of_trainers_own_json_converts(tmp_path):
 def test_no_argument_of_trainer_is_taken_for_a_slip():
     ours = ("adam_", "optim", "lr_", "warmup_", "learning_", "weight_", "max_", "num_train")
     names = [name for name in TrainingArguments.__dataclass_fields__ if not name.startswith(ours)]
-    others = [name for name in names if name not in ("deepspeed", "gradient_accumulation_steps")]
+    read = ("deepspeed", "gradient_accumulation_steps", "accelerator_config")
+    others = [name for name in names if name not in read]
     assert len(others) > 50
     assert convert(yaml.safe_dump(dict.fromkeys(["learning_rate", *others], 1e-4))).found == []
 

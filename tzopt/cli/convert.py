@@ -1,12 +1,13 @@
 """Print the config that trains as another tool's file does.
 
-It reads a Trainer's YAML or JSON (transformers, TRL, LLaMA-Factory, alignment-handbook, axolotl)
-and EasyRec's `optimizer_config`. What cannot be carried over exactly is reported on stderr.
+It reads a Trainer's YAML or JSON (transformers, TRL, LLaMA-Factory, axolotl, ms-swift) and
+EasyRec's `optimizer_config`. What cannot be carried over exactly is reported on stderr.
 """
 
 from __future__ import annotations
 
 import argparse
+import sys
 
 from tzopt.cli.options import count, print_config
 from tzopt.convert.files import TOOLS, convert
@@ -33,7 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     report = Report(most=100)
-    text = convert(open_source(options.path, report), options.tool, options.steps, report)
+    text, tool = convert(open_source(options.path, report), options.tool, options.steps, report)
     report.conclude()
+    if options.tool in (None, "trainer"):
+        note = f"note: read as a file for {tool}, whose defaults fill in what it leaves out"
+        print(f"{note}; `--from` chooses another tool", file=sys.stderr)
     print_config(text)
     return 0

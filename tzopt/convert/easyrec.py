@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tzopt.convert.easyrec_schedules import schedule_of
 from tzopt.convert.keys import Fields, Given, Keys
+from tzopt.convert.left_out import report_left_out
 
 _MULTIPLIER = "embedding_learning_rate_multiplier"
 
@@ -39,8 +40,10 @@ def convert(pipeline: Keys, steps: int | None) -> Fields:
     if (max_norm := train.number("gradient_clipping_by_norm", 0.0)).value > 0:
         clipping = {"clipping_type": "norm", "max_gradient": max_norm, "include_tables": True}
         config["grad_clipping"] = clipping
-    if steps := steps or train.count("num_steps", 0).value:
+    own_steps = train.count("num_steps", 0).value
+    if steps := steps or own_steps:
         config["num_steps"] = Given(steps, train.at("num_steps"))
+    report_left_out(train)
     return config
 
 

@@ -71,8 +71,9 @@ class _Walker:
         for key, value in node.value:
             items = self._items(value, depth)
             if key.tag == f"{_TAG}merge":
-                for base in (item for item in items if isinstance(item, Braces)):
-                    merged = {entry.name: entry for entry in base.entries} | merged
+                # Within one list the first base counts, and of two `<<` keys the last.
+                for base in (item for item in reversed(items) if isinstance(item, Braces)):
+                    merged.update((entry.name, entry) for entry in base.entries)
             elif isinstance(key, yaml.ScalarNode):
                 is_list = isinstance(value, yaml.SequenceNode)
                 own.append(TreeEntry(key.value, self._span(key), items, is_list))

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from tzopt.convert.keys import Fields, Given, Keys
+from tzopt.convert.left_out import find_rate, report_left_out
 from tzopt.convert.trainer_optimizers import optimizer_of
 from tzopt.convert.trainer_schedules import Run, schedule_of
+from tzopt.convert.trainer_tools import AXOLOTL, FACTORY_V1, SWIFT, Tool
 from tzopt.diagnostics import nearest, quote
 
 _OPTIMIZER_KEYS = (
-    *("learning_rate", "optim", "optimizer", "optim_args", "weight_decay", "max_grad_norm"),
+    *("learning_rate", "optim", "optim_args", "weight_decay", "max_grad_norm"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "warmup_steps", "warmup_ratio"),
-    *("lr_scheduler_type", "lr_scheduler", "lr_scheduler_kwargs"),
-    *("cosine_min_lr_ratio", "cosine_constant_lr_ratio"),
+    *("lr_scheduler_type", "lr_scheduler_kwargs"),
 )
-_RUN_KEYS = ("max_steps", "num_train_epochs", "per_device_train_batch_size")
-_KEYS_TO_SPELL = (*_OPTIMIZER_KEYS, "max_steps", "num_train_epochs", "gradient_accumulation_steps")
+_AXOLOTL_KEYS = ("optimizer", "lr_scheduler", "cosine_min_lr_ratio", "cosine_constant_lr_ratio")
+_RUN_KEYS = ("max_steps", "num_train_epochs", "gradient_accumulation_steps")
+_KEYS_TO_SPELL = (*_OPTIMIZER_KEYS, *_AXOLOTL_KEYS, *_RUN_KEYS)
 _MOST_KEYS_SPELT = 1000  # several times what any tool has; comparing names is slow
 _A_PLUGIN = "remove it, and name that optimizer in the result's `custom_optimizer`"
 _A_RULE = 'remove it, and add a rule such as `part_optimizers { module: "lm_head" lr_scale: 0.5 }`'
@@ -24,35 +26,47 @@ _OTHER_RECIPES = {
     **dict.fromkeys(("optim_target_modules", "optim_config"), _A_PLUGIN),
     **dict.fromkeys(("embedding_lr", "embedding_lr_scale", "lr_groups"), _A_RULE),
     **dict.fromkeys(("lr_quadratic_warmup", "lr_scheduler_config"), _SEGMENTS),
-    **dict.fromkeys(("jagged_restart_steps", "relora_steps"), _SEGMENTS),
+    **dict.fromkeys(("jagged_restart_steps", "relora_steps", "relora"), _SEGMENTS),
     "use_muon": "remove it, and add a rule with `muon_optimizer` for the matrices",
     "lisa_n_layers": "remove it, and freeze the layers from your trainer",
 }
 
 
-def convert(args: Keys, steps: int | None) -> Fields:
-    if not any(name in args for name in (*_OPTIMIZER_KEYS, *_RUN_KEYS)):
+def refuse_other_kinds(args: Keys) -> None:
+    """Such as torchtune's or Megatron's, to which Trainer's defaults would give another run."""
+    if "learning_rate" not in args and (rate := find_rate(args)):
+        message = (
+            f"this is no file for Trainer or a tool built on it: its rate is {quote(rate.path)}, "
+            "and not a `learning_rate` at the top level"
+        )
+        help = "if it holds Trainer's arguments, move them up; else start from `tzopt list adamw`"
+        args.report.abandon("wrong-format", rate.entry.span, message, help)
+    if not any(name in args for name in (*_KEYS_TO_SPELL, "per_device_train_batch_size")):
         message = "there are no training arguments at the top level, such as `learning_rate`"
         args.refuse("", message, "give a Trainer's YAML or JSON, or an EasyRec pipeline")
+
+
+def convert(args: Keys, steps: int | None, tool: Tool) -> Fields:
+    args.defaults = tool.defaults
     for name, help in _OTHER_RECIPES.items():
         if args.is_on(name):
             args.refuse(name, f"`{name}` has no equal in a config", help)
-    steps = steps or max(args.count("max_steps", -1).value, 0) or None
-    is_factory_v1 = "model" in args and "train_dataset" in args and "lr_scheduler_type" not in args
-    config = _factory_v1(args, steps) if is_factory_v1 else _trainer(args, steps)
-    if (max_norm := args.number("max_grad_norm", 1.0)).value > 0:
-        config["grad_clipping"] = {"clipping_type": "norm", "max_gradient": max_norm}
-    else:  # left out, `tzopt.Trainer` would clip at Trainer's default
-        config["grad_clipping"] = {"clipping_type": "none"}
+    max_steps = max(args.count("max_steps", -1).value, 0)
+    steps = steps or max_steps or None
+    config = _factory_v1(args) if tool is FACTORY_V1 else _trainer(args, steps, tool)
+    config |= _run(args, steps, tool, has_max_steps=bool(max_steps))
+    config["grad_clipping"] = _clipping(args, tool)
     for name in ("deepspeed", "use_distributed_optimizer"):
         if args.is_on(name):
             message = f"with `{name}`, settings outside this file may replace these"
             args.warn(name, message, "hold the result against that engine's own")
+    known = (*_OPTIMIZER_KEYS, *_AXOLOTL_KEYS) if tool is AXOLOTL else _OPTIMIZER_KEYS
     for name in args.unread():
-        if name in _OPTIMIZER_KEYS and args.is_on(name):
+        if name in known and args.is_on(name):
             message = f"`{name}` does nothing beside the other arguments, so it is left out"
             args.warn(name, message, "check that this is meant", "no-effect")
     _warn_of_misspelt_keys(args)
+    report_left_out(args)
     return config
 
 
@@ -65,58 +79,88 @@ def _warn_of_misspelt_keys(args: Keys) -> None:
             args.warn(name, message, f"did you mean `{meant[0]}`?", "unknown-setting")
 
 
-def _trainer(args: Keys, steps: int | None) -> Fields:
-    has_trainers_names = "optim" in args or "lr_scheduler_type" in args
-    axolotl_names = ("base_model", "optimizer", "lr_scheduler", "num_epochs")
-    is_axolotl = not has_trainers_names and any(name in args for name in axolotl_names)
-    if is_axolotl and "base_model" not in args:  # which axolotl requires, so this is a guess
-        name = next(name for name in axolotl_names if name in args)
-        message = f"`{name}` is axolotl's name, so the result has axolotl's defaults"
-        help = "for Trainer's, write `optim`, `lr_scheduler_type` and `num_train_epochs`"
-        args.warn(name, message, help)
+def _trainer(args: Keys, steps: int | None, tool: Tool) -> Fields:
     if "learning_rate" not in args:
         message = "there is no `learning_rate`, so this takes Trainer's 5e-05"
-        args.warn("", message, "add it: TRL's trainers have other defaults", "default-lr")
-    lr = args.number("learning_rate", 5e-5)
-    block = optimizer_of(args, "optimizer" if is_axolotl else "optim", lr)
-    block |= schedule_of(Run(args, lr.value, steps, is_axolotl))
-    if args.is_on("loraplus_lr_ratio"):
-        rule = {"regex_pattern": ".*lora_B.*", "lr_scale": args.number("loraplus_lr_ratio")}
-        block["part_optimizers"] = Given(rule, args.at("loraplus_lr_ratio"))
-        message = "LoRA+ is carried over for `lora_B`, but not for embeddings, biases or norms"
-        args.warn("loraplus_lr_ratio", message, "if those train too, add a rule for them")
+        args.warn("", message, "add it: other tools and TRL have other defaults", "default-lr")
+    lr, has_lora_plus = args.number("learning_rate", 5e-5), args.is_on("loraplus_lr_ratio")
+    # axolotl leaves LoRA+'s groups to peft, and does not tell it the decay.
+    decays = not (has_lora_plus and tool is AXOLOTL)
+    decay = args.number("weight_decay", 0.0) if decays else Given(0.0, args.span)
+    block = optimizer_of(args, "optimizer" if tool is AXOLOTL else "optim", lr, decay)
+    block |= schedule_of(Run(args, lr.value, steps, tool))
     if args.is_on("pure_bf16"):  # LLaMA-Factory's, which otherwise trains in fp32
         block["half_precision"] = Given("NATIVE", args.at("pure_bf16"))
-    if is_axolotl and "batch_size" in args and "gradient_accumulation_steps" not in args:
-        _warn_of_batch_size(args, "batch_size")
-    epochs = "num_epochs" if is_axolotl else "num_train_epochs"
-    return {"dense_optimizer": block} | _run(args, steps, epochs)
+    if not has_lora_plus:
+        args.is_on("loraplus_lr_embedding")  # which dumps hold, and only LoRA+ reads
+        return {"dense_optimizer": block}
+    if decay.value:
+        message = "under LoRA+, norms that train may have weight decay, and here they have none"
+        args.warn("loraplus_lr_ratio", message, "if they train, check the result's `no_decay`")
+    block["part_optimizers"] = _lora_plus_rules(args, lr.value, tool)
+    return {"dense_optimizer": block, "allow": "no-match"}  # few models have all these weights
 
 
-def _factory_v1(args: Keys, steps: int | None) -> Fields:
+def _lora_plus_rules(args: Keys, lr: float, tool: Tool) -> list[Fields]:
+    ratio, (rate, span) = (
+        args.number("loraplus_lr_ratio"),
+        args.number("loraplus_lr_embedding", 1e-6),
+    )
+    embeddings = ".*lora_embedding_[AB].*" if tool is AXOLOTL else ".*lora_embedding_B.*"
+    return [
+        {"regex_pattern": embeddings, "lr_scale": Given(rate / lr if lr else 1.0, span)},
+        {"regex_pattern": ".*lora_B.*", "lr_scale": ratio},
+        {"min_ndim": 1, "max_ndim": 1, "lr_scale": ratio},
+    ]
+
+
+def _factory_v1(args: Keys) -> Fields:
     """LLaMA-Factory's newer trainer is its own: torch's AdamW as it comes, at a constant rate."""
     adamw = {"lr": args.number("learning_rate", 1e-4), "weight_decay": 0.01}
-    if "global_batch_size" in args:
-        _warn_of_batch_size(args, "global_batch_size")
-    config: Fields = {"dense_optimizer": {"adamw_optimizer": adamw}, "on_nonfinite": "SKIP"}
-    return config | _run(args, steps, "num_train_epochs")
+    return {"dense_optimizer": {"adamw_optimizer": adamw}, "on_nonfinite": "SKIP"}
 
 
-def _warn_of_batch_size(args: Keys, name: str) -> None:
-    message = f"the accumulation that `{name}` implies is left out, since it depends on the ranks"
-    args.warn(name, message, "set `gradient_accumulation_steps` in the result")
+def _clipping(args: Keys, tool: Tool) -> Fields:
+    max_norm, is_null = args.number("max_grad_norm", 1.0), args.is_null("max_grad_norm")
+    if is_null and tool is AXOLOTL:
+        message = "axolotl takes `max_grad_norm: null` for Trainer's default, and so clips at 1"
+        args.warn("max_grad_norm", message, "for no clipping, write 0", "no-effect")
+    elif is_null:
+        message = "`max_grad_norm: null` is taken for no clipping, as in transformers 4"
+        args.warn("max_grad_norm", message, "write 0, which every version accepts")
+        max_norm = max_norm._replace(value=0)
+    if max_norm.value > 0:
+        return {"clipping_type": "norm", "max_gradient": max_norm}
+    return {"clipping_type": "none"}  # left out, `tzopt.Trainer` would clip at Trainer's default
 
 
-def _run(args: Keys, steps: int | None, epochs_key: str) -> Fields:
+def _run(args: Keys, steps: int | None, tool: Tool, has_max_steps: bool) -> Fields:
     run: Fields = {}
-    window = args.count("gradient_accumulation_steps", 1)
+    window = _accumulation(args, tool)
     if window.value not in (0, 1):
         # Trainer updates from what is left at the end of each epoch.
         run |= {"gradient_accumulation_steps": window, "partial_window": "FLUSH"}
     if steps:
         run["num_steps"] = Given(steps * max(window.value, 1), args.at("max_steps"))
-    epochs = args.number(epochs_key, 0.0)
+    epochs = args.number("num_epochs" if tool is AXOLOTL else "num_train_epochs", 0.0)
     is_whole = epochs.value >= 1 and epochs.value.is_integer() and not (steps or 0) % epochs.value
-    if is_whole and args.count("max_steps", -1).value <= 0:  # which would overrule them
+    if is_whole and not has_max_steps:  # which would overrule them
         run["num_epochs"] = epochs
     return run
+
+
+def _accumulation(args: Keys, tool: Tool) -> Given:
+    key, outer = "gradient_accumulation_steps", "accelerator_config"
+    window = args.count(key, 1)
+    if key not in args and (tool is SWIFT or (tool is AXOLOTL and "batch_size" in args)):
+        message = f"{tool.title} works out an accumulation from the ranks, which is left out"
+        args.warn("batch_size", message, f"set `{key}` in the result")
+    if args.is_file_name(outer):
+        message = f"`{outer}` names a file, which is not read and may set the accumulation"
+        args.warn(outer, message, "write its contents here")
+    elif "num_steps" in (inner := args.mapping(outer).block("gradient_accumulation_kwargs")):
+        if window.value > 1:
+            message = f"Trainer refuses `num_steps` in `{outer}` beside `{key}`"
+            args.report.abandon("conflict", inner.at("num_steps"), message, "keep one of them")
+        return inner.count("num_steps")
+    return window

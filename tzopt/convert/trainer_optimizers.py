@@ -11,18 +11,22 @@ from tzopt.literals import write_params
 _Optimizer = tuple[str, Fields]
 
 
-def optimizer_of(args: Keys, key: str, lr: Given) -> Fields:
-    chosen, extra = args.choice(key, "adamw_torch", _OPTIMIZERS), args.pairs("optim_args")
-    name, fields = chosen.value(args, extra)
+def optimizer_of(args: Keys, key: str, lr: Given, decay: Given) -> Fields:
+    if key == "optim" and args.is_on("adafactor"):  # transformers 4's, which overrules `optim`
+        key, optim, convert = "adafactor", "adafactor", _OPTIMIZERS["adafactor"]
+    else:
+        optim, convert = (
+            args.text(key, "").value,
+            args.choice(key, "adamw_torch", _OPTIMIZERS).value,
+        )
+    name, fields = convert(args, extra := args.pairs("optim_args"))
     extra.refuse_unread()
-    optim = args.text(key, "").value
     if optim.startswith("paged_") and name != "custom":
         message = f"`{optim}` becomes `{name}_optimizer`, whose state is not paged to the CPU"
         args.warn(key, message, "if memory runs out, use a `custom_optimizer` from bitsandbytes")
     if fields.get("library") == "bitsandbytes":
         message = "Trainer keeps the state of embeddings in 32 bits, and this has it in 8"
         args.warn(key, message, "give them a rule with `adamw_optimizer`, if they train")
-    decay = args.number("weight_decay", 0.0)
     if name == "custom":
         fields["params"] = write_params(fields["params"] | {"weight_decay": decay.value})
     else:

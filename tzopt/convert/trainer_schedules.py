@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tzopt.convert.keys import Fields, Given, Keys
+from tzopt.convert.trainer_tools import AXOLOTL, FACTORY, Tool
 
 
 class Run(NamedTuple):
@@ -14,7 +15,11 @@ class Run(NamedTuple):
     lr: float
     steps: int | None
     """In updates."""
-    is_axolotl: bool
+    tool: Tool
+
+    @property
+    def is_axolotl(self) -> bool:
+        return self.tool is AXOLOTL
 
     @property
     def key(self) -> str:
@@ -31,7 +36,7 @@ def schedule_of(run: Run) -> Fields:
     chosen = run.args.choice(run.key, "cosine" if run.is_axolotl else "linear", _SCHEDULES)
     if chosen.value is None:  # Trainer's `constant` reads neither a warmup nor any arguments
         return {}
-    kwargs = run.args.block("lr_scheduler_kwargs")
+    kwargs = run.args.mapping("lr_scheduler_kwargs")
     fields = chosen.value(run, kwargs)
     kwargs.refuse_unread()
     return {name: Given(value, chosen.span) for name, value in fields.items()}
@@ -147,7 +152,7 @@ def _warmup_stable_decay(run: Run, kwargs: Keys) -> Fields:
     rise = {"to_factor": 1, "shape": kwargs.choice("warmup_type", "linear", shapes)}
     rise |= {name.removeprefix("warmup_"): length for name, length in _warmup(run).items()}
     # LLaMA-Factory has a default of its own for this, which we do not guess.
-    has_size = "num_stable_steps" in kwargs or "finetuning_type" in run.args
+    has_size = "num_stable_steps" in kwargs or run.tool is FACTORY
     hold = {"size": kwargs.count("num_stable_steps")} if has_size else {}
     fall = {"to_factor": floor, "size": kwargs.count("num_decay_steps")}
     fall["shape"] = kwargs.choice("decay_type", "cosine", shapes | {"1-sqrt": "SQRT"})
