@@ -32,5 +32,6 @@ def run(options: argparse.Namespace) -> int:
             "Waiting for an editor, which should start this itself. Ctrl-D ends it.",
             file=sys.stderr,
         )
-    make_server().start_io()
-    return 0
+    server = make_server()
+    server.start_io()
+    return server.protocol.exit_status

@@ -17,6 +17,7 @@ from tzopt.lsp.completion import Style, complete
 from tzopt.lsp.document import Document
 from tzopt.lsp.fields import hover_text
 from tzopt.lsp.fixes import quick_fixes
+from tzopt.lsp.lifecycle import Lifecycle
 from tzopt.lsp.outline import Outline, Place
 from tzopt.lsp.recognise import is_just_begun, is_ours
 
@@ -26,10 +27,13 @@ _WATCHED = "**/*.{config,txtpb,textproto,json}"
 
 
 class Server(LanguageServer):
+    protocol: Lifecycle
+
     def __init__(self) -> None:
         # Whole texts, since pygls splits lines at form feeds and the like, which clients do not,
         # and would then apply a partial edit in the wrong place.
-        super().__init__("tzopt", tzopt.__version__, types.TextDocumentSyncKind.Full)
+        whole_texts = types.TextDocumentSyncKind.Full
+        super().__init__("tzopt", tzopt.__version__, whole_texts, protocol_cls=Lifecycle)
         self.documents: dict[str, Document] = {}
         self._checked: dict[str, Checked] = {}
         self._due: dict[str, asyncio.TimerHandle] = {}
@@ -79,6 +83,8 @@ class Server(LanguageServer):
 
     def _check(self, uri: str) -> None:
         del self._due[uri]
+        if self.protocol.is_shut_down:
+            return
         document = self.documents[uri]
         checked = self._checked[uri] = check(document, self.open_files)
         diagnostics = [checked.for_editor(found) for found in checked.found]
