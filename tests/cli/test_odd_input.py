@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,23 @@ def test_a_file_is_checked_within_a_gibibyte(text, status):
 def test_with_stdout_closed_the_status_still_counts(command):
     done = run(command, "a.config", preexec_fn=lambda: os.close(1))
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@posix
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"check --format {form}" for form in ("text", "json", "github")),
+        *("explain", "plot", "plot a.config --steps 9", "convert", "show a.config"),
+    ],
+)
+def test_no_command_prints_the_control_characters_of_a_files_name(command, capsys):
+    name = "odd\x1b]0;title\x07\x9b.config"
+    Path(name).write_text("dense_optimizer { sgd_optimizer {} linear_decay_learning_rate {} }")
+    with suppress(SystemExit):
+        main([*command.split(), name])
+    said = "".join(capsys.readouterr())
+    assert "odd\\" in said and not set("\x1b\x07\x9b") & set(said)
 
 
 @posix

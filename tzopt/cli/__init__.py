@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import tzopt
 from tzopt.diagnostics import ConfigError, ConfigWarning, printable
@@ -27,13 +27,18 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it quotes arguments, such as the names from a glob
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 when all is well, 1 for a bad config, 2 for wrong use."""
     for stream in ("stdout", "stderr"):
         if getattr(sys, stream) is None:  # closed, as by `>&-`; the exit status still counts
             setattr(sys, stream, io.StringIO())
     arguments = sys.argv[1:] if argv is None else [*argv]  # here, `list` may be the subcommand
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="tzopt", description="A config compiler for PyTorch and TorchRec optimizers."
     )
     parser.add_argument("--version", action="version", version=f"tzopt {tzopt.__version__}")

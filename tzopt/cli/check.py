@@ -109,6 +109,7 @@ def _print_annotations(found: list[Diagnostic]) -> None:
     in_message = {ord(c): f"%{ord(c):02X}" for c in "%\r\n"}
     in_property = in_message | {ord(c): f"%{ord(c):02X}" for c in ":,"}
     for d in found:
-        place = f"file={d.path.translate(in_property)},line={d.line},col={d.column},title={d.code}"
+        path = printable(d.path.translate(in_property))
+        place = f"file={path},line={d.line},col={d.column},title={d.code}"
         text = f"{d.message}\n{d.help}".translate(in_message)
         print(f"::{d.severity} {place}::{text}")
