@@ -66,6 +66,22 @@ def test_the_active_ddp(one_rank):
     assert seen == [model] and internals.active_ddp() is None
 
 
+def test_a_call_after_the_backward_pass_follows_those_that_the_pass_has_queued():
+    weight, order = torch.ones(1, requires_grad=True), []
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    weight.register_hook(lambda _: internals.after_backward(lambda: order.append("ours")))
+    weight.register_hook(lambda _: queue(lambda: order.append("DDP's")))
+    weight.sum().backward()
+    assert order == ["DDP's", "ours"]
+
+
+def test_a_ddp_under_join(one_rank):
+    model = wrap(make_model(), "ddp")
+    assert not internals.may_run_out(model)
+    with model.join():
+        assert internals.may_run_out(model)
+
+
 def test_the_gradients_that_fsdp2_holds_back(one_rank):
     model = wrap(make_model(), "fsdp")
     modules = [model, model.encoder]

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tzopt.dense.kernels import facts_of
 from tzopt.diagnostics import config_error
 from tzopt.model.tensors import is_dtensor
+from tzopt.model.twins import find_twins
 from tzopt.model.wrappers import BufferSlot, Visit, is_a, reshard, stages_of, walk
 from tzopt.plan.facts import ParameterFacts
 from tzopt.resolve.name_index import Traits
@@ -46,12 +47,16 @@ class Inventory:
         """Those that the model tells DDP to ignore, whether or not it is wrapped yet."""
         self._traits: dict[nn.Module, dict[str, Traits]] = {stage: {} for stage in stages_of(model)}
         self._in_norms: set[Tensor] = set()
+        self._holders: dict[Tensor, nn.Module] = {}
         self._registries: list[dict[str, Any]] = []
         finder = TableFinder()
         for visit in walk(Visit(model), is_sharded_collection):
             finder.visit(visit)
             if not is_sharded_collection(visit.module):
                 self._note(visit)
+        self.twins = find_twins(p for p in self.names if p not in finder.tables)
+        for twin, first in self.twins.items():
+            self.names[first] += self.names.pop(twin)
         self._shapes = {p: p.shape for p in self.names if not nn.parameter.is_lazy(p)}
         self.tables, self.kernels = list(finder.tables.values()), finder.kernels
         self.self_updating = finder.self_updating
@@ -98,8 +103,11 @@ class Inventory:
         for name, parameter in visit.parameters():
             self.names[parameter] = (*self.names.get(parameter, ()), name)
             ndim = 0 if nn.parameter.is_lazy(parameter) else parameter.ndim
-            classes = frozenset(cls.__name__ for cls in type(module).__mro__)
-            self._traits[stage][name] = Traits(ndim, classes)
+            as_written, holder = visit.as_written(name)
+            self._holders.setdefault(parameter, holder)
+            kinds = (*type(module).__mro__, *type(holder).__mro__)
+            classes = frozenset(kind.__name__ for kind in kinds)
+            self._traits[stage][name] = Traits(ndim, classes, as_written)
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 self.renormalised.append(name)
             if isinstance(module, NORMS):
@@ -109,7 +117,10 @@ class Inventory:
         by_name = {names[0]: p for p, names in self.names.items() if p not in earlier.names}
         for old, names in earlier.names.items():
             new = old if old in self.names else by_name.get(names[0])
-            if new is not None and self._shapes.get(new) == earlier._shapes.get(old):
+            if new is None or self._shapes.get(new) != earlier._shapes.get(old):
+                continue
+            # One in another module, such as a new head, has nothing to do with the old one.
+            if new is old or self._holders.get(new) is earlier._holders.get(old):
                 self.successors[old] = new
         kept = {new: earlier.planned_names[old] for old, new in self.successors.items()}
         planned = {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -28,29 +28,11 @@ from tzopt.step.plateaus import Plateaus
 from tzopt.step.runner import StepRunner
 from tzopt.step.schedules import Schedules
 from tzopt.step.stage import MicroBatch
+from tzopt.step.state_view import StateView, take_over_groups
 from tzopt.torch_internals import state_dict_hooks
 
 if TYPE_CHECKING:
     from tzopt.checkpoint.importing.foreign import ForeignOptimizer, Names
-
-
-class _StateView(Mapping[Tensor, Any]):
-    """`optimizer.state`. It lists every parameter, or torch's helpers would step an empty one."""
-
-    def __init__(self, runner: StepRunner) -> None:
-        self._runner = runner
-
-    def __getitem__(self, parameter: Tensor) -> Any:
-        return self._runner.state_of(parameter)
-
-    def __contains__(self, parameter: object) -> bool:
-        return parameter in self._runner.run.names
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (parameter for group in self._runner.run.groups for parameter in group.parameters)
-
-    def __len__(self) -> int:
-        return len(self._runner.run.names)
 
 
 class Optimizer(RunnerOptimizer):
@@ -69,7 +51,8 @@ class Optimizer(RunnerOptimizer):
         self.defaults = {k: v for k, v in first.items() if all(k in other for other in others)}
         # torch's flattened state dicts bring back only the keys that a live group has.
         self.param_groups[0]["manifest"] = None
-        self.state = _StateView(runner)  # type: ignore[assignment]
+        self._state = StateView(runner)
+        self.state = self._state  # type: ignore[assignment]
         self.scheduler = PassiveScheduler(self, runner.run)
         """For hosts that demand a scheduler. Stepping, saving or loading it changes nothing."""
 
@@ -114,6 +97,8 @@ class Optimizer(RunnerOptimizer):
         if weight is not None:
             loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
         if weight is not None and loss.requires_grad:
+            if not self._run.stage(LossWeight):  # it asks the ranks, which may be new to us
+                self._runner.follow_model()
             loss = self._runner.require(LossWeight).weigh(loss, float(weight))
             if tokens := self._run.stage(CountTokens):
                 tokens.add_in_backward(loss, float(weight))
@@ -127,12 +112,18 @@ class Optimizer(RunnerOptimizer):
     @torch.compiler.disable  # the rates are Python floats, so each would compile it anew
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take this micro-batch's gradients, and update if the accumulation window is full."""
+        self._take_over_writes()
         if self._runner.takes_closure(closure):
             return self._runner.step(MicroBatch(), closure)
         with torch.enable_grad():
             loss = closure() if closure else None
         self._runner.step(self._from_outside_scaler())
         return loss
+
+    def _take_over_writes(self) -> None:
+        self._state.take_over(self.state)
+        take_over_groups(self.param_groups, self._run)
+        vars(self).update(state=self._state, param_groups=self._run.param_groups)
 
     def _from_outside_scaler(self) -> MicroBatch:
         """A `GradScaler` sets two attributes for the length of its call."""
@@ -145,6 +136,7 @@ class Optimizer(RunnerOptimizer):
 
     def flush(self) -> None:
         """Update now, from the mean of a window that is not full. An empty one changes nothing."""
+        self._take_over_writes()
         self._runner.flush()
 
     def train(self) -> None:
@@ -209,6 +201,7 @@ class Optimizer(RunnerOptimizer):
         """All that a resume needs, by parameter name. Like torch's, it holds no copies."""
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
+        self._take_over_writes()
         self._runner.warn_of_losses()
         state = format.to_state_dict(self._runner.save(), self._run)
         self._held_states.add(state)

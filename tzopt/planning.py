@@ -47,6 +47,7 @@ def given_groups(
         members = options.pop("params")
         members = [members] if isinstance(members, Tensor) else members
         parameters = [member[1] if isinstance(member, tuple) else member for member in members]
+        parameters = [parameter for parameter in parameters if parameter not in inventory.twins]
         for parameter in parameters:
             if parameter in tables and options:
                 help = "that follows `sparse_optimizer`: leave it out"

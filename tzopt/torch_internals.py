@@ -59,7 +59,8 @@ def remove_hooks(module: nn.Module, kind: type) -> None:
     """Those of this class, from the module and from the parameters that it holds directly."""
     with_options = (module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs)
     on_tensors = (p._backward_hooks for p in module._parameters.values() if p is not None)
-    for hooks in filter(None, (module._forward_pre_hooks, module._forward_hooks, *on_tensors)):
+    own = (module._forward_pre_hooks, module._forward_hooks, module._load_state_dict_post_hooks)
+    for hooks in filter(None, (*own, *on_tensors)):
         for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
             for holder in (hooks, *with_options):
                 holder.pop(key, None)
@@ -80,6 +81,12 @@ def backward_pass_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def after_backward(function: Callable[[], None]) -> None:
+    """Inside a backward pass: call it at the very end, after DDP has written its averages."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(function))
+
+
 def tensors_in(nested: Any) -> list[Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(nested) if isinstance(leaf, Tensor)]
 
@@ -92,6 +99,11 @@ def active_ddp() -> DistributedDataParallel | None:
     """Inside a forward pass, the wrapper that runs it."""
     active: DistributedDataParallel | None = DistributedDataParallel._get_active_ddp_module()
     return active
+
+
+def may_run_out(wrapper: DistributedDataParallel) -> bool:
+    """Whether it has been under `join()`, where a rank with no batch left makes no `step()`."""
+    return bool(wrapper._join_config.enable and not wrapper._join_config.throw_on_early_termination)
 
 
 # FSDP2. Under `set_requires_gradient_sync(False)`, it keeps gradients that are in no `.grad`.

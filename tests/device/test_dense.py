@@ -151,10 +151,11 @@ def test_without_the_guard_nothing_waits(device, name):
     assert not meter.waits.total(), meter.waits
 
 
-@pytest.mark.parametrize("name", ["norm", "each norm"])
-def test_beside_clipping_by_norm_the_guard_costs_no_pass(device, name):
+@pytest.mark.parametrize(("name", "norms"), [("norm", 1), ("each norm", 2)])
+def test_beside_clipping_by_norm_the_guard_costs_no_pass(device, name, norms):
+    """Under `per_tensor`, the second is the norm of the tensors' norms."""
     guarded, bare = (metered_step(m := layers(4, device), built(name, m, x)) for x in ("", APPLY))
-    assert guarded.launches["_foreach_norm"] == bare.launches["_foreach_norm"] == 1
+    assert guarded.launches["_foreach_norm"] == bare.launches["_foreach_norm"] == norms
 
 
 def test_an_outside_scaler_costs_one_wait(device):

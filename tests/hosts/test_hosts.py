@@ -83,6 +83,7 @@ def test_sharded_state_gives_the_weights_of_one_rank(two_ranks, inside):
 
 def share_of_state():
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)))
+    model = nn.parallel.DistributedDataParallel(model)
     optimizer = tzopt.build(tzopt.load(Path(__file__).parents[2] / "configs/mmf.config"), model)
     model(torch.ones(64)).sum().backward()
     optimizer.step()

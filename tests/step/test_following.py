@@ -1,6 +1,10 @@
 """The optimizer follows a model that changes after the build."""
 
 import copy
+import math
+from collections import defaultdict
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +21,7 @@ from dense import (
     weights_of,
     wrap,
 )
+from ranks import rank_and_size
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
@@ -240,3 +245,137 @@ def test_a_rule_that_starts_to_train_late_has_had_its_plateaus_cuts():
     for optimizer in first, resumed:
         train(model, optimizer, FIRST)
         assert optimizer.learning_rates() == pytest.approx({"dense": 0.01, "dense/encoder": 0.005})
+
+
+def test_heads_that_take_turns_each_keep_their_own_state():
+    ends = []
+    for is_ours in (True, False):
+        model, other = make_model(), make_model().decoder
+        heads = [model.decoder, other]
+        every = [*model.parameters(), *other.parameters()]
+        optimizer = build(ADAM, model) if is_ours else torch.optim.Adam(every, 0.1)
+        for step, batch in enumerate(BATCHES):
+            model.decoder = heads[step % 2]
+            by_torch(model, optimizer, [batch])
+        ends.append(every)
+    assert_same(*ends)
+
+
+def thawed_and_clipped(host, wraps_anew=False):
+    """The loop clips before `step()`. With a new wrapper, it also saves all-reduces."""
+    model = wrap(inner := with_frozen_encoder(), host)
+    rest = "gradient_accumulation_steps: 2" if wraps_anew else ""
+    optimizer, (rank, size) = build("sgd_optimizer { lr: 0.1 }", model, rest), rank_and_size()
+    for step, batch in enumerate(BATCHES):
+        if step == 2:
+            inner.requires_grad_(True)
+            model = wrap(inner, host) if wraps_anew else model
+        optimizer.zero_grad()
+        with model.no_sync() if host and wraps_anew and step % 2 == 0 else nullcontext():
+            loss_of(model, batch[rank::size]).backward()
+        if not wraps_anew:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    return weights_of(model)
+
+
+@pytest.mark.parametrize("wraps_anew", [False, True])
+def test_a_thaw_under_ddp_is_right_in_a_loop_that_clips_or_wraps_anew(two_ranks, wraps_anew):
+    for weights in two_ranks(thawed_and_clipped, "ddp", wraps_anew):
+        assert_same(weights, thawed_and_clipped(None, wraps_anew))
+
+
+def weighted_and_sharded_late():
+    optimizer, (rank, size) = build(ADAM, model := make_model()), rank_and_size()
+    model = wrap(model, "fsdp" if size > 1 else None)
+    for batch in BATCHES:
+        rows = batch.split([2, 6])[rank] if size > 1 else batch
+        optimizer.zero_grad()
+        optimizer.scale(loss_of(model, rows), len(rows)).backward()
+        optimizer.step()
+    return weights_of(model)
+
+
+def test_a_loss_is_weighed_over_the_ranks_of_a_later_fsdp2(two_ranks):
+    assert_same(two_ranks(weighted_and_sharded_late)[0], weighted_and_sharded_late())
+
+
+def with_uneven_batches(make):
+    optimizer = make(model := wrap(make_model(), "ddp"))
+    with model.join():
+        by_torch(model, optimizer, BATCHES[: 3 + 2 * rank_and_size()[0]])
+    return weights_of(model)
+
+
+def test_ranks_may_run_out_under_ddps_join(two_ranks):
+    ours, theirs = (two_ranks(with_uneven_batches, m) for m in (partial(build, ADAM), adam))
+    assert_same(ours, theirs)
+    with pytest.raises(AssertionError, match="under DDP's `join"):
+        two_ranks(with_uneven_batches, partial(build, f"{ADAM} enable_state_sharding: true"))
+
+
+def set_groups(optimizer):
+    optimizer.param_groups = [group | {"lr": 0.5} for group in optimizer.param_groups]
+
+
+def first_of(optimizer):
+    return optimizer.param_groups[0]["params"][0]
+
+
+WRITES = {
+    "new state": lambda o: setattr(o, "state", defaultdict(dict)),
+    "cleared state": lambda o: o.state.clear(),
+    "cleared entry": lambda o: o.state[first_of(o)].clear(),
+    "deleted entry": lambda o: o.state.pop(first_of(o)),
+    "new entry": lambda o: o.state.update(
+        {first_of(o): {key: 2 * value for key, value in o.state[first_of(o)].items()}}
+    ),
+    "written back": lambda o: [entry.update(dict(entry)) for entry in o.state.values()],
+    "new groups": set_groups,
+    "new group": lambda o: o.param_groups.__setitem__(0, o.param_groups[0] | {"lr": 0.5}),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_to_state_or_groups_does_what_it_does_to_torchs(write):
+    ends = []
+    for make in (partial(build, f"{ADAM} ema {{}}"), adam):
+        by_torch(model := make_model(), optimizer := make(model), FIRST)
+        write(optimizer)
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        ends.append(by_torch(model, optimizer, LATER))
+    assert_same(*ends)
+
+
+class TestStatistics:
+    BAD = BATCHES[0] * math.nan
+
+    @staticmethod
+    def make(rest=""):
+        model = make_model()
+        model.norm = nn.BatchNorm1d(5)
+        nn.utils.spectral_norm(model.decoder)
+        model.append(torch.ao.quantization.FakeQuantize())
+        return model, build("sgd_optimizer { lr: 0.01 }", model, f"on_nonfinite: SKIP {rest}")
+
+    def test_a_bad_batch_just_after_a_load_or_a_change_leaves_them_as_they_were(self):
+        (old, optimizer), (model, fresh) = self.make(), self.make()
+        train(old, optimizer, FIRST)
+        model.load_state_dict(old.state_dict())
+        model.append(nn.BatchNorm1d(1))
+        model[-2].disable_fake_quant()
+        train(model, fresh, [self.BAD])
+        assert_same(model.norm.running_var, old.norm.running_var, 0)
+        assert_same(model[3].scale, old[3].scale, 0)
+        assert model[-1].running_var.item() == 1
+
+    def test_a_window_that_will_be_skipped_resumes(self, tmp_path):
+        (old, optimizer), (new, resumed) = (
+            self.make("gradient_accumulation_steps: 2") for _ in "12"
+        )
+        old[3] = new[3] = nn.Identity()
+        train(old, optimizer, [*FIRST, self.BAD])
+        tzopt.save_checkpoint(tmp_path, old, optimizer)
+        tzopt.load_checkpoint(tmp_path, new, resumed)
+        assert_same(train(new, resumed, LATER), train(old, optimizer, LATER), 0)
+        assert_same(new.norm.running_mean, old.norm.running_mean, 0)

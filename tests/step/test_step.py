@@ -367,7 +367,8 @@ def test_a_run_that_outlasts_its_epochs_is_reported():
 def test_a_by_epoch_rate_of_0_past_num_steps_is_reported():
     schedule = "linear_decay_learning_rate { by_epoch: true decay_size: 1 }"
     model, optimizer = built(f"{ADAM} {schedule}", f"num_steps: {len(BATCHES)}")
-    train(model, optimizer, BATCHES)
+    with pytest.warns(tzopt.ConfigWarning, match="still in epoch 0"):
+        train(model, optimizer, BATCHES)
     optimizer.end_epoch()
     with pytest.warns(tzopt.ConfigWarning, match="rate of `dense` is 0"):
         train(model, optimizer, BATCHES[:1])

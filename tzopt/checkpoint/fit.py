@@ -52,7 +52,7 @@ def untrained_names(run: Run) -> list[str]:
 def find_misfits(run: Run, values: Mapping[str, Any], elsewhere: Collection[str]) -> Misfits:
     """It is none that a parameter trains in only one of the runs, or is on another rank."""
     then, now = values["parameters"], describe_parameters(run)
-    others = then.keys() - now.keys() - set(untrained_names(run))
+    others = then.keys() - {name for names in run.inventory.names.values() for name in names}
     gone = [name for name in others if plain_name(name) not in elsewhere]
     found = dict.fromkeys(gone, Misfit("in the checkpoint, but not in the model"))
     found |= dict.fromkeys(

@@ -31,19 +31,22 @@ class DdpFinder:
         self.wrappers = list(inside)
         self._model, self._has_seen_a_pass = model, False
         self._hooks: list[RemovableHandle] = []
-        self._start_looking()
+        if not self.wrappers:
+            self.start_looking()
 
     def keeps_looking(self) -> bool:
         """Call at each step, until it returns False."""
-        if not self._hooks:
-            self._start_looking()  # the process group may be newer than the optimizer
+        if not (self._hooks or self.wrappers):
+            self.start_looking()  # the process group may be newer than the optimizer
         elif self._has_seen_a_pass:
             while self._hooks:
                 self._hooks.pop().remove()
         return bool(self._hooks)
 
-    def _start_looking(self) -> None:
-        if has_ranks() and not (self.wrappers or all(map(is_dtensor, self._model.parameters()))):
+    def start_looking(self) -> None:
+        """Also after a change of the model, for which a program may have wrapped it anew."""
+        if has_ranks() and not (self._hooks or all(map(is_dtensor, self._model.parameters()))):
+            self._has_seen_a_pass = False
             modules = (
                 m for m in self._model.modules() if not isinstance(m, torch.jit.ScriptModule)
             )
@@ -53,7 +56,8 @@ class DdpFinder:
         self._has_seen_a_pass = self._has_seen_a_pass or torch.is_grad_enabled()
         wrapper = active_ddp()
         if wrapper is not None and not any(wrapper is known for known in self.wrappers):
-            self.wrappers.append(wrapper)
+            others = [known for known in self.wrappers if known.module is not wrapper.module]
+            self.wrappers = [*others, wrapper]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no working hooks, and starts again."""

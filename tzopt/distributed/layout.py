@@ -15,6 +15,7 @@ from tzopt.distributed.ddp import DdpFinder, averaged_by
 from tzopt.distributed.declaration import Declaration
 from tzopt.distributed.ranks import own_rank, rank_count
 from tzopt.model.tensors import is_dtensor
+from tzopt.torch_internals import may_run_out
 
 
 class Ranks(NamedTuple):
@@ -110,6 +111,11 @@ class Layout:
     def has_unlike_ranks(self) -> bool:
         """Whether another rank has parameters that are no part of any of this one's."""
         return bool(self.stages) or any(self._apart.values())
+
+    @property
+    def may_run_out(self) -> bool:
+        """Whether some ranks may make fewer steps than others, and so miss our collectives."""
+        return any(map(may_run_out, self.wrappers))
 
     def apart_over(self, parameter: Tensor) -> Groups:
         """Where each rank has another tensor in its place, as with experts."""

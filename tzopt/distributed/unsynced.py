@@ -83,7 +83,7 @@ class UnsyncedSums:
                     if self._ddp_expects_more and not gradient.any():  # the zeros that we lent
                         parameter.grad = None
             self._ddp_expects_more = self.differ_by_rank = False
-            self._stop_lending()
+            self.stop_lending()
         if not self.is_syncing:
             self._sums_differ = self.missed_a_sync = True
             self.differ_by_rank = self.wrapper.process_group.size() > 1
@@ -103,10 +103,10 @@ class UnsyncedSums:
     def clear(self) -> None:
         self._ddp_expects_more |= self._sums_differ and self.wrapper.find_unused_parameters
         if not self._ddp_expects_more:
-            self._stop_lending()
+            self.stop_lending()
         self._is_lent = self._sums_differ = self.missed_a_sync = self.differ_by_rank = False
 
-    def _stop_lending(self) -> None:
+    def stop_lending(self) -> None:
         for hook in self._hooks:
             hook.remove()
         self._hooks, self._is_lent, self._sums_differ = [], False, False

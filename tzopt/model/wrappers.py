@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -61,6 +62,20 @@ class Visit(NamedTuple):
         """Those that it holds directly."""
         held = torch_internals.direct_parameters(self.module).items()
         return ((self.path + name, parameter) for name, parameter in held if parameter is not None)
+
+    def as_written(self, name: str) -> tuple[str, nn.Module]:
+        """A parameter's name and module, were there no PEFT, parametrization or pruning."""
+        module, kinds = self.module, {k for m in self.parents for k in type(m).__mro__}
+        if of_peft := {kind.__name__ for kind in kinds if kind.__module__.startswith("peft.")}:
+            if "PeftModel" in of_peft:
+                name = name.replace("base_model." + "model." * ("BaseTuner" in of_peft), "", 1)
+            name = re.sub(r"\b(base_layer|original_module|modules_to_save\.[^.]+)\.", "", name)
+        if is_a(module, "ParametrizationList") and len(self.parents) > 1:
+            return re.sub(r"parametrizations\.(\w+)\.original\d*$", r"\1", name), self.parents[-2]
+        # torch's older hooks compute a plain attribute from such as `weight_orig`.
+        stem = re.sub(r"_(orig|g|v)$", "", name)
+        is_computed = isinstance(vars(module).get(stem.rpartition(".")[2]), Tensor)
+        return stem if is_computed else name, module
 
     def buffers(self) -> Iterator[tuple[BufferSlot, str]]:
         """Those that it holds directly, and that are in its state dict."""

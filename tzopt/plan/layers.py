@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tzopt.diagnostics import Report, listing, quote
 from tzopt.plan.facts import StageFacts
@@ -16,7 +16,12 @@ def layer_factors(recipe: Recipe, stages: Sequence[StageFacts], report: Report) 
     if recipe.layer_decay is None:
         return {}
     decay, lists = recipe.layer_decay
-    names = [name for stage in stages for name in stage.traits]
+    # A list may have the name that its author gave it, or the one that it has under PEFT.
+    named = [
+        {n: n if _block_of(n, lists) else t.as_written or n for n, t in s.traits.items()}
+        for s in stages
+    ]
+    names = [name for of_stage in named for name in of_stage.values()]
     for index, wanted in enumerate(lists):
         if not any(_block_of(name, [wanted]) for name in names):
             known = {n[: dot.start()]: None for n in names for dot in re.finditer(r"\.\d+\.", n)}
@@ -29,9 +34,9 @@ def layer_factors(recipe: Recipe, stages: Sequence[StageFacts], report: Report) 
             )
     # Two stages may each number their blocks from 0.
     block_of = {
-        (place, name): (block := _block_of(name, lists)) and (place, block)
-        for place in _in_order(stages, lists)
-        for name in stages[place].traits
+        (place, name): (block := _block_of(as_listed, lists)) and (place, block)
+        for place in _in_order(named, lists)
+        for name, as_listed in named[place].items()
     }
     blocks = {block: i for i, block in enumerate(dict.fromkeys(filter(None, block_of.values())))}
     factors, passed = {}, 0
@@ -45,11 +50,11 @@ def layer_factors(recipe: Recipe, stages: Sequence[StageFacts], report: Report) 
     return factors
 
 
-def _in_order(stages: Sequence[StageFacts], lists: Sequence[str]) -> list[int]:
+def _in_order(stages: Sequence[Mapping[str, str]], lists: Sequence[str]) -> list[int]:
     """By their first blocks, since a schedule may give stages to ranks in any order."""
 
     def start(place: int) -> tuple[float, ...]:
-        blocks = filter(None, (_block_of(name, lists) for name in stages[place].traits))
+        blocks = filter(None, (_block_of(name, lists) for name in stages[place].values()))
         pairs = (block.rpartition(".") for block in blocks)
         outside = (math.inf if place else -1,)  # such as the head, or the embedding
         return min(((lists.index(name), int(index)) for name, _, index in pairs), default=outside)

@@ -36,6 +36,8 @@ class Traits(NamedTuple):
     ndim: int
     module_types: frozenset[str]
     """The names of its module's class, and of that one's bases."""
+    as_written: str = ""
+    """Its name in the model as its author wrote it, before PEFT or a parametrization."""
 
 
 class NameIndex:
@@ -50,11 +52,28 @@ class NameIndex:
         """`paths` are names that no pattern takes."""
         self._sorted, self._paths = sorted(set(names)), set(paths)
         self.traits = traits or {}
+        self._by_written: dict[str, list[str]] = {}
+        for name in self._sorted:
+            own = self.traits.get(name)
+            self._by_written.setdefault((own and own.as_written) or name, []).append(name)
+        is_renamed = list(self._by_written) != self._sorted
+        self._written = NameIndex(self._by_written) if is_renamed else None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._sorted)
 
     def matching(self, pattern: str) -> list[str]:
+        """By either name. What a pattern rules out by one of them stays out."""
+        found = self._matching(pattern)
+        if not (self._written and (more := self._renamed(self._written.matching(pattern)))):
+            return found
+        rules_out = found and re.search(r"\(\?<?!", pattern)
+        return sorted(more.intersection(found) if rules_out else more.union(found))
+
+    def _renamed(self, as_written: list[str]) -> set[str]:
+        return {name for written in as_written for name in self._by_written[written]}
+
+    def _matching(self, pattern: str) -> list[str]:
         candidates = self._sorted
         if "|" not in pattern and (start := _LITERAL_START.match(pattern)):
             text = start["text"].replace("\\", "")
@@ -69,11 +88,14 @@ class NameIndex:
         if given in self._paths:
             return [given]
         ends = ("", ".") if is_module else ("",)
-        return [name for name in self._starting(given) if name[len(given) :][:1] in ends]
+        found = [name for name in self._starting(given) if name[len(given) :][:1] in ends]
+        if self._written:
+            return sorted(self._renamed(self._written.named(given, is_module)).union(found))
+        return found
 
     def near(self, wanted: str, is_pattern: bool = False, modules: bool = False) -> str:
         """Advice for a name or pattern that matches nothing."""
-        names = self._sorted
+        names = list(self._written or self)
         if is_pattern and (inside := matches(wanted, names, anywhere=True)):
             return f"a pattern must match the whole name; it is found inside {listing(inside, 3)}"
         if modules:

@@ -54,8 +54,15 @@ class Accumulate(Stage):
         return [parameter for parameter in self.run.dense if parameter in averaged]
 
     def _follow_ddp(self) -> None:
-        for wrapper in self.run.ddp.wrappers[len(self._unsynced) :]:
-            self._unsynced.append(UnsyncedSums(wrapper, self._dense_in(wrapper), self._sums))
+        known = {sums.wrapper: sums for sums in self._unsynced}
+        self._unsynced = [
+            known.pop(wrapper)
+            if wrapper in known
+            else UnsyncedSums(wrapper, self._dense_in(wrapper), self._sums)
+            for wrapper in self.run.ddp.wrappers
+        ]
+        for superseded in known.values():
+            superseded.stop_lending()
 
     def is_unsynced(self) -> bool:
         """Whether the last backward pass left each rank with a gradient of its own."""

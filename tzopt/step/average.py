@@ -156,8 +156,9 @@ class Average(Stage):
             return {}
         return {"decay/ema": self._decay() if self._last_decay is None else self._last_decay}
 
-    def state_of(self, parameter: Tensor) -> dict[str, Tensor] | None:
-        return {"ema": self._averages[parameter]} if parameter in self._averages else None
+    def state_of(self, parameter: Tensor) -> Iterator[dict[str, Tensor]]:
+        if parameter in self._averages:
+            yield {"ema": self._averages[parameter]}
 
     def warn_of_losses(self) -> None:
         if self.is_swapped_in:

@@ -22,7 +22,7 @@ class CheckCopies(Stage):
 
     def finish(self, update: Update) -> None:
         count = self.run.clock.updates
-        if update.skip or count.bit_count() != 1:
+        if update.skip or count.bit_count() != 1 or self.run.layout.may_run_out:
             return
         parted = []
         for groups, weights in self._copies().items():

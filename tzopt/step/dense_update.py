@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, defaultdict
-from collections.abc import Iterator, MutableMapping
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tzopt.catalog.choices import HalfPrecision
 from tzopt.dense import saved_state
@@ -44,6 +45,8 @@ class DenseUpdate(Stage):
         self.closure_use: ClosureUse | None = None
         self._owned: dict[Tensor, DenseInstance] = {}
         """The parameters whose state is on this rank."""
+        self._parked = WeakIdKeyDictionary()
+        """The class and state of each that has left the model, for as long as it may come back."""
         self._pending = Pending({}, None, 0)
         self._mode: str | None = None
         self._sharding = None
@@ -86,7 +89,7 @@ class DenseUpdate(Stage):
         self.closure_use = next(filter(None, (i.closure_use for i in self.instances)), None)
 
     def _take_out_moved_state(self, successors: Successors) -> dict[str, dict[Tensor, Entry]]:
-        """By class, that of each parameter which was replaced, or has gone to another instance."""
+        """By class, that of each parameter which was replaced, regrouped or put back."""
         group_of = {p: group for group in self.run.groups for p in group.parameters}
         moved: dict[str, dict[Tensor, Entry]] = defaultdict(dict)
         for old, instance in self._owned.items():
@@ -95,6 +98,11 @@ class DenseUpdate(Stage):
                 entry = instance.optimizer.state.pop(old, None)
                 if entry and new is not None:
                     moved[instance.base.optimizer_class][new] = entry
+                elif entry and old not in self.run.names:
+                    self._parked[old] = instance.base.optimizer_class, entry
+        for parameter in filter(self._parked.__contains__, self.run.dense):
+            kind, entry = self._parked.pop(parameter)
+            moved[kind][parameter] = entry
         return moved
 
     def _groups_by_instance(self) -> dict[DenseInstance, list[LiveGroup]]:
@@ -208,11 +216,18 @@ class DenseUpdate(Stage):
         torch.clear_autocast_cache()
         self._mode = mode
 
-    def state_of(self, parameter: Tensor) -> MutableMapping[str, Any] | None:
-        entry = self._owned[parameter].state_of(parameter) if parameter in self._owned else {}
+    def state_of(self, parameter: Tensor) -> Iterator[Entry]:
+        if parameter in self.instance_of:
+            yield self._owned[parameter].state_of(parameter) if parameter in self._owned else {}
         if (master := self.precision.masters.get(parameter)) is not None:
-            return ChainMap(entry, {_MASTER: master.detach()})
-        return entry if parameter in self.instance_of else None
+            yield {_MASTER: master.detach()}
+
+    @torch.no_grad()
+    def replace_state(self, parameter: Tensor, entry: Entry) -> None:
+        if (instance := self._owned.get(parameter)) and entry:
+            saved_state.adopt(instance, {parameter: entry})
+        elif instance:
+            instance.reset(parameter)
 
     def warn_of_losses(self) -> None:
         for plugin in (plugin for plugin in self.plugins if plugin.has_inner_state):
@@ -241,6 +256,7 @@ class DenseUpdate(Stage):
 
     def load(self, snapshot: Snapshot) -> None:
         self._mode = None
+        self._parked.clear()
         for instance in self.instances:
             saved_state.load(instance, snapshot)
         masters = self.precision.masters
@@ -251,6 +267,9 @@ class DenseUpdate(Stage):
             plugin.set_attributes(saved.values.get("attributes", {}) if saved else {})
             first = saved.parameters[0] if saved else ""
             plugin.set_loose_state(snapshot.tensors.get("plugins", {}).get(first, {}))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_parked": {}}
 
     def _saved_masters(self, snapshot: Snapshot) -> dict[Tensor, Tensor]:
         """There are none from a run without master weights."""

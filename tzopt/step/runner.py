@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Collection, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -30,6 +29,7 @@ from tzopt.step.late_joiners import LateJoiners
 from tzopt.step.loss_scale import LossScale
 from tzopt.step.loss_weight import LossWeight
 from tzopt.step.measure_norm import MeasureNorm
+from tzopt.step.merge_twins import MergeTwins
 from tzopt.step.outside_scaler import OutsideScaler
 from tzopt.step.plateaus import Plateaus
 from tzopt.step.reshard import Reshard
@@ -50,6 +50,7 @@ ORDER: tuple[type[Stage], ...] = (
     AccumulateOnce,
     OutsideScaler,
     SumPartials,
+    MergeTwins,
     Accumulate,
     LateJoiners,
     LossWeight,
@@ -114,6 +115,8 @@ class StepRunner:
     def follow_model(self) -> None:
         if self.run.inventory.is_outdated():
             self.replan()
+            self.run.ddp.start_looking()
+            self._looks_for_ddp = True
 
     def replan(self, added: Sequence[GivenGroup] = (), thawed: Collection[str] = ()) -> None:
         report, given_before = self.run.recipe.new_report(), self.run.plan.diagnostics
@@ -123,7 +126,7 @@ class StepRunner:
     @torch.no_grad()
     def _follow_plan(self, successors: Successors, report: Report) -> None:
         run = self.run
-        self._wrappers_planned_for = len(run.ddp.wrappers)
+        self._wrappers_planned_for = run.ddp.wrappers
         for kind in ORDER:
             if kind not in run.stages and kind.is_needed(run):
                 run.stages[kind] = kind(run)
@@ -140,7 +143,7 @@ class StepRunner:
 
     def _look_for_ddp(self) -> None:
         self._looks_for_ddp = self.run.ddp.keeps_looking()
-        if len(self.run.ddp.wrappers) != self._wrappers_planned_for:
+        if self.run.ddp.wrappers != self._wrappers_planned_for:
             self.replan()
         for kind in ORDER:
             if kind.is_needed(self.run):
@@ -315,10 +318,9 @@ class StepRunner:
             found |= of_stage
         return {name: float(value) for name, value in found.items()}
 
-    def state_of(self, parameter: Tensor) -> MutableMapping[str, Any]:
-        """A write goes to the optimizer's own part, which comes first."""
-        parts = [entry for entry in self._call("state_of", parameter) if entry is not None]
-        return ChainMap(*parts) if len(parts) > 1 else next(iter(parts), {})
+    def state_of(self, parameter: Tensor) -> list[MutableMapping[str, Any]]:
+        """The optimizer's own part comes first."""
+        return [part for parts in self._call("state_of", parameter) for part in parts]
 
     @torch.no_grad()
     def share_window(self) -> None:

@@ -8,6 +8,7 @@ from tzopt.catalog.choices import ScheduleUnit
 from tzopt.diagnostics import config_error, quote
 from tzopt.distributed.layout import differ
 from tzopt.distributed.ranks import own_rank, rank_count
+from tzopt.step.loss_weight import LossWeight
 from tzopt.step.run import Run
 from tzopt.step.stage import MicroBatch, Stage
 
@@ -36,7 +37,17 @@ class SameSettings(Stage):
                 help = "give every rank the same config, `num_steps` and checkpoint"
                 raise config_error("conflict", f"the ranks differ in {name}; {mine}", help)
         self._check_every_rank_is_known()
+        self._check_no_rank_is_waited_for()
         self._has_checked = True
+
+    def _check_no_rank_is_waited_for(self) -> None:
+        run = self.run
+        is_weighted = run.stage(LossWeight) is not None
+        if run.layout.may_run_out and (run.recipe.shards_state or is_weighted):
+            raise RuntimeError(
+                "under DDP's `join()`, `enable_state_sharding` and a loss's `weight` would wait "
+                "for a rank that has run out: give every rank as many batches"
+            )
 
     def _check_every_rank_is_known(self) -> None:
         run, recipe = self.run, self.run.recipe

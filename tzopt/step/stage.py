@@ -131,9 +131,9 @@ class Stage:
     def metrics(self) -> Mapping[str, float | Tensor]:
         return {}
 
-    def state_of(self, parameter: Tensor) -> MutableMapping[str, Any] | None:
-        """For `optimizer.state`."""
-        return None
+    def state_of(self, parameter: Tensor) -> Iterable[MutableMapping[str, Any]]:
+        """Its parts of the parameter's entry in `optimizer.state`."""
+        return ()
 
     def save(self, snapshot: Snapshot) -> None:
         """Add its state."""

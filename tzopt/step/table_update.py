@@ -244,11 +244,10 @@ class TableUpdate(Stage):
         for updater in self.updaters:
             updater.discard()
 
-    def state_of(self, parameter: Tensor) -> Entry | None:
+    def state_of(self, parameter: Tensor) -> Iterable[Entry]:
         for table, updaters in self._updaters_of.items():
             if table.parameter is parameter:
-                return state.entries_of(updaters).get(table)
-        return None
+                yield state.entries_of(updaters).get(table, {})
 
     def save(self, snapshot: Snapshot) -> None:
         for updater in self.updaters:
