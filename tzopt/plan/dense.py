@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tzopt.catalog.choices import HalfPrecision
-from tzopt.diagnostics import Report, listing, quote
-from tzopt.diagnostics.report import blaming
+from tzopt.diagnostics import Report, listing
 from tzopt.plan.assignment import Assignment
 from tzopt.plan.compiled import check_compiled_rules
 from tzopt.plan.facts import ModelFacts, ParameterFacts
 from tzopt.plan.layers import layer_factors
 from tzopt.plan.matching import Owner, match, match_groups
-from tzopt.resolve.name_index import NameIndex
+from tzopt.plan.no_decay import exempt_from_decay
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule, with_settings
 
@@ -34,7 +32,7 @@ def plan_dense(
     for parameter, owner in zip(parameters, owners, strict=True):
         owned[owner.rule.name].append(parameter.as_optimized(recipe.updates_in_fp32))
     final = {rule.name: _with_kernel(rule, owned[rule.name]) for rule in rules}
-    exempt, assignments = _exempt_from_decay(recipe, model, report), []
+    exempt, assignments = exempt_from_decay(recipe, model, report), []
     factors = layer_factors(recipe, model.stages, report)
     for rule in rules:
         _check_matrices(rule, owned[rule.name], report)
@@ -142,35 +140,6 @@ def may_fuse(rule: Rule, parameters: Sequence[ParameterFacts]) -> bool:
         p.is_plain and p.device in spec.fused_on and (p.itemsize >= 4 or p.device != "cpu")
         for p in parameters
     )
-
-
-def _exempt_from_decay(recipe: Recipe, model: ModelFacts, report: Report) -> set[str]:
-    if recipe.no_decay is None:
-        return set()
-    parameters = model.parameters
-    names, exempt = NameIndex(name for p in parameters for name in p.names), set()
-    if recipe.no_decay_like_trainer:
-        exempt = {p.names[0] for p in parameters if _is_exempt_under_trainer(p, model)}
-    elif not recipe.no_decay:
-        exempt = {p.names[0] for p in parameters if len(p.shape) <= 1 or p.in_norm}
-    patterns = {"regex_pattern": recipe.no_decay, "also": recipe.no_decay_also}
-    with report.as_severity("error" if "dense" in recipe.strict_sides else None):
-        for field, given in patterns.items():
-            for index, pattern in enumerate(given):
-                span = recipe.at("dense_optimizer", "no_decay", field, index=index)
-                with blaming(span):
-                    exempt.update(found := names.matching(pattern))
-                if not found:
-                    message = f"{quote(pattern, 200)} in `no_decay` matches no parameter"
-                    report.add("no-match", span, message, names.near(pattern, is_pattern=True))
-    return {p.names[0] for p in parameters if not exempt.isdisjoint(p.names)}
-
-
-def _is_exempt_under_trainer(parameter: ParameterFacts, model: ModelFacts) -> bool:
-    name = parameter.names[0]
-    if parameter.in_norm and "LayerNorm" in model.traits[name].module_types:
-        return True
-    return bool(re.search(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", name.lower()))
 
 
 def _check_matrices(rule: Rule, owned: Sequence[ParameterFacts], report: Report) -> None:

@@ -1,0 +1,56 @@
+"""The parameters that `no_decay` exempts."""
+
+from __future__ import annotations
+
+import re
+
+from tzopt.diagnostics import Report, quote
+from tzopt.diagnostics.report import blaming
+from tzopt.plan.facts import ModelFacts, ParameterFacts
+from tzopt.resolve.name_index import NameIndex
+from tzopt.resolve.recipe import Recipe
+
+_NORM_CLASS = re.compile(r"(Norm(alization|Gated)?([123][dD])?|GRN)$")
+_LAYERS_WITH_A_MATRIX = {"Linear", "_ConvNd", "Embedding"}
+
+
+def exempt_from_decay(recipe: Recipe, model: ModelFacts, report: Report) -> set[str]:
+    if recipe.no_decay is None:
+        return set()
+    parameters = model.parameters
+    names, exempt = NameIndex(name for p in parameters for name in p.names), set()
+    if recipe.no_decay_like_trainer:
+        exempt = {p.names[0] for p in parameters if _is_exempt_under_trainer(p, model)}
+    elif not recipe.no_decay:
+        exempt = {p.names[0] for p in parameters if _is_bias_or_norm(p, model)}
+    patterns = {"regex_pattern": recipe.no_decay, "also": recipe.no_decay_also}
+    with report.as_severity("error" if "dense" in recipe.strict_sides else None):
+        for field, given in patterns.items():
+            for index, pattern in enumerate(given):
+                span = recipe.at("dense_optimizer", "no_decay", field, index=index)
+                with blaming(span):
+                    exempt.update(found := names.matching(pattern))
+                if not found:
+                    message = f"{quote(pattern, 200)} in `no_decay` matches no parameter"
+                    report.add("no-match", span, message, names.near(pattern, is_pattern=True))
+    return {p.names[0] for p in parameters if not exempt.isdisjoint(p.names)}
+
+
+def _is_bias_or_norm(parameter: ParameterFacts, model: ModelFacts) -> bool:
+    """Those of stacked experts, or of each attention head, have more than one dimension."""
+    if len(parameter.shape) <= 1 or parameter.in_norm:
+        return True
+    name = parameter.names[0]
+    attribute = re.sub(r"(\.\d+)+$", "", name).rpartition(".")[2]  # a list's items have its name
+    words = set(re.findall(r"[a-z]+", attribute.lower()))
+    if words & {"bias", "biases"} and not words & {"weight", "weights"}:
+        return True
+    classes = model.traits[name].module_types
+    return any(map(_NORM_CLASS.search, classes)) and _LAYERS_WITH_A_MATRIX.isdisjoint(classes)
+
+
+def _is_exempt_under_trainer(parameter: ParameterFacts, model: ModelFacts) -> bool:
+    name = parameter.names[0]
+    if parameter.in_norm and "LayerNorm" in model.traits[name].module_types:
+        return True
+    return bool(re.search(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", name.lower()))
