@@ -20,7 +20,7 @@ from tzopt.checkpoint.importing.state_import import StateImport
 from tzopt.checkpoint.soundness import buffers_of_first_rank, check_is_sound
 from tzopt.checkpoint.storage import reader
 from tzopt.checkpoint.storage.writer import Writer
-from tzopt.checkpoint.weights import Weights
+from tzopt.checkpoint.weights import Weights, to_store
 from tzopt.distributed.failure import NOTHING_LOADED, PARTLY_LOADED, fail_on_all_ranks
 from tzopt.distributed.ranks import has_ranks, is_first_rank
 from tzopt.model.copying import materialised
@@ -62,7 +62,7 @@ def save_checkpoint(
         with writer.failing_together():
             runner.share_window()
             state: dict[str, Any] = {
-                "model": unwrappings(model)[-1].state_dict(),
+                "model": to_store(unwrappings(model)[-1].state_dict()),
                 "optimizer": optimizer.state_dict(),
                 "extra": (dict(extra or {}),),  # a tuple is stored whole
             }

@@ -8,7 +8,7 @@ from torch import Tensor
 from tzopt.diagnostics import listing
 from tzopt.distributed.ranks import rank_count
 from tzopt.model.batches import blocks
-from tzopt.model.tensors import local
+from tzopt.model.tensors import local, unpacked
 from tzopt.snapshot import CheckpointError
 from tzopt.step.run import Run
 from tzopt.step.runner import StepRunner
@@ -23,7 +23,7 @@ def check_is_sound(runner: StepRunner, would_replace: bool) -> None:
     for kernel in run.inventory.kernels:
         shards = zip(kernel.tables, kernel.module.split_embedding_weights(), strict=True)
         weights += [(t.facts.parameter, shard) for t, shard in shards if t.parameter in run.names]
-    ruined = dict.fromkeys(name for name, weight in weights if not _is_finite(weight))
+    ruined = dict.fromkeys(name for name, weight in weights if not _is_finite(unpacked(weight)))
     problem = f"{listing(ruined, 4)} are not finite" if ruined else None
     if runner.is_half_applied:
         problem = problem or "an exception ended the last update in the middle"

@@ -13,11 +13,31 @@ from tzopt.checkpoint.fit import Misfits, list_misfits, other_shape, take_grown
 from tzopt.checkpoint.storage.reader import Stored, StoredTensor, Tree, with_small_values
 from tzopt.diagnostics import listing
 from tzopt.distributed.ranks import from_every_rank, is_first_rank
-from tzopt.model.copying import Copy, fill, make_room
+from tzopt.model.copying import Copy, fill, is_tensor, make_room
+from tzopt.model.tensors import is_dtensor, is_packed, local, sharded_as, unpack, wrapped_values
 from tzopt.model.wrappers import embedding_names, plain_name, unwrappings
 from tzopt.snapshot import CheckpointError, Misfit
 
 logger = logging.getLogger("tzopt")
+
+
+def to_store(weights: dict[str, Any]) -> dict[str, Any]:
+    """Without tensor subclasses, which a load would have to call."""
+    return {name: _without_subclass(value) for name, value in weights.items()}
+
+
+def _without_subclass(value: Any) -> Any:
+    if not (isinstance(value, Tensor) and is_packed(shard := local(value))):
+        return value
+    if (values := wrapped_values(shard)) is not None:
+        return sharded_as(values, value)
+    return value if is_dtensor(value) else to_store(unpack(value))
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _form(value[key]) for key in sorted(value)}
+    return f"{value.dtype}{list(value.shape)}" if is_tensor(value) else None
 
 
 class Weights:
@@ -53,6 +73,9 @@ class Weights:
         live, saved = self._live[name], self.saved.get(name)
         if saved is None:
             return None if isinstance(live, dict) and not live else Misfit("not in the checkpoint")
+        if isinstance(live, Tensor) and isinstance(saved, dict):
+            old, new = _form(saved), _form(_without_subclass(live))
+            return None if old == new else Misfit(f"saved quantized as {old}, now {new}")
         if not (isinstance(live, Tensor) and isinstance(saved, StoredTensor)):
             return None  # a module's extra state, which may have any form
         return other_shape(saved.shape, live.size(), plain_name(name) in self._embeddings)
@@ -65,6 +88,8 @@ class Weights:
             live = self._live[name]
             if isinstance(saved, StoredTensor) and isinstance(live, Tensor):
                 copies.append((saved, live))
+            elif is_packed(live):
+                make_room(saved, live, copies)
             else:
                 self._live[name] = _with_empty_dicts(make_room(saved, None, copies), live)
         fill(copies)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tzopt.model.batches import Flat, batches, copy_all, shards, upload, wide_copies, wide_dtype
-from tzopt.model.tensors import is_half, local
+from tzopt.model.tensors import blank_like, is_half, local
 
 
 class Correction(NamedTuple):
@@ -74,7 +74,7 @@ def hand_over(gradients: Mapping[Tensor, Tensor]) -> None:
     for batch in batches(gradients):
         sums = [gradients[parameter] for parameter in batch]
         if is_half(batch[0]) and not any(total.is_sparse for total in sums):
-            wide, sums = sums, [torch.empty_like(parameter) for parameter in batch]
+            wide, sums = sums, [blank_like(parameter) for parameter in batch]
             copy_all(sums, wide)
         for parameter, total in zip(batch, sums, strict=True):
             parameter.grad = total.to(parameter.dtype)

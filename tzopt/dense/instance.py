@@ -14,13 +14,23 @@ from tzopt.algorithms.compiled import CompileError, try_compiler
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer
 from tzopt.catalog.optimizer import Settings
 from tzopt.dense.kernels import choose_kernel, facts_of, step_safely
+from tzopt.dense.packed_weights import refuse_with_quantized
 from tzopt.dense.stand_ins import move_state, standing_in
 from tzopt.diagnostics import Report, config_error, listing
 from tzopt.groups import LiveGroup
+from tzopt.model.batches import wide_dtype
 from tzopt.model.copying import placed_like
 from tzopt.model.param_groups import NOT_OPTIONS, ParamGroup, options_of
-from tzopt.model.tensors import dtype_named, map_tensors
-from tzopt.plugins.optimizers import construct, dense_class
+from tzopt.model.tensors import (
+    dtype_named,
+    is_packed,
+    is_quantized,
+    local,
+    map_tensors,
+    plain_copy,
+    unpacked,
+)
+from tzopt.plugins.optimizers import OptimizerClass, construct, dense_class, group_options
 from tzopt.plugins.trials import ClosureUse
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
@@ -48,6 +58,8 @@ class DenseInstance:
         self.is_shared_out = self._is_uniform = self.starts_lazily = False
         self.placeholders: dict[Tensor, Entry] = {}
         """Zeros in the form of state that only a first step can make. The class never sees them."""
+        self.packed: dict[Tensor, torch.dtype] = {}
+        """The weights that it is shown plain copies of, with the dtype of those."""
         self._group_of: dict[Tensor, LiveGroup] = {}
         self._first_options: dict[LiveGroup, ParamGroup] = {}
 
@@ -60,7 +72,16 @@ class DenseInstance:
     ) -> None:
         """From now on, these are its parameters. Those that it had keep their state."""
         self._group_of = {parameter: group for group in groups for parameter in group.parameters}
-        self._add_groups([group for group in groups if group not in self.groups], stand_ins)
+        packed = (p for p, stand_in in stand_ins.items() if is_packed(local(stand_in)))
+        in_fp32 = self._recipe.updates_in_fp32
+        self.packed = {p: wide_dtype(p) if in_fp32 else p.dtype for p in packed}
+        if added := [group for group in groups if group not in self.groups]:
+            plain = {p: plain_copy(p, dtype) for p, dtype in self.packed.items()}
+            self._add_groups(added, {**stand_ins, **plain})
+        moves_weights = bool(self.closure_use) or hasattr(self.optimizer, "eval")
+        for parameter in filter(is_quantized, self._group_of):
+            rule = self._group_of[parameter].planned.rule
+            refuse_with_quantized(parameter, names[parameter], rule, self._recipe, moves_weights)
         self.owned, self.names = owned, names
         self.is_shared_out = len(owned) < len(self._group_of)
         kinds = {(parameter.dtype, parameter.device) for parameter in self._group_of}
@@ -81,18 +102,21 @@ class DenseInstance:
 
     def _add_groups(self, groups: list[LiveGroup], stand_ins: Mapping[Tensor, Tensor]) -> None:
         for group in groups:
-            group.options |= differences(self.base, group.planned.settings)
+            group.options |= options_for_group(self._cls, self.base, group.planned.settings)
             self._first_options[group] = options_of(group.options)
             self.starts_lazily |= self.spec.starts_lazily(group.planned.settings)
         dicts = [group.options for group in groups]
         with standing_in(dicts, {}, stand_ins):
             if self.groups:
-                for options in dicts:
-                    self.optimizer.add_param_group(options)
+                for group in groups:
+                    self._add_later_group(group)
             else:
                 self._construct(dicts)
         move_state(self.optimizer.state, {new: old for old, new in stand_ins.items()})
         self.groups += groups
+
+    def _add_later_group(self, group: LiveGroup) -> None:
+        self.optimizer.add_param_group(group.options)
 
     def _construct(self, groups: list[ParamGroup]) -> None:
         self.optimizer = construct(self.base, self._cls, groups, self._arguments)
@@ -109,14 +133,17 @@ class DenseInstance:
 
     def review(self, report: Report) -> None:
         """What only the constructed class can tell."""
-        known = {*self.optimizer.defaults, *NOT_OPTIONS, "lr"}
         for group, options in self._first_options.items():
+            known = {*self._options_read(group), *NOT_OPTIONS, "lr"}
             if unread := sorted(options.keys() - known):
                 planned = group.planned
                 message = f"`{self._cls.__name__}` ignores {listing(unread)} in `{planned.name}`"
                 report.add(
                     "no-effect", planned.rule.written.rule.at(unread[0]), message, "remove it"
                 )
+
+    def _options_read(self, group: LiveGroup) -> set[str]:
+        return set(self.optimizer.defaults)
 
     def step(self, stand_ins: Mapping[Tensor, Tensor] | None = None) -> None:
         """Update these, in the place of their parameters, or else all the parameters themselves."""
@@ -194,7 +221,7 @@ class DenseInstance:
         return state.to(parameter.device, dtype)
 
     def _zeros(self, parameter: Tensor) -> Entry:
-        group = self._group_of[parameter]
+        group, parameter = self._group_of[parameter], unpacked(parameter)
         if isinstance(self.optimizer, FormulaOptimizer):
             return self.optimizer.initial_state(parameter, group.options)
         entry = {"step": torch.zeros((), dtype=torch.float32)} if self.spec.step_bytes else {}
@@ -210,7 +237,8 @@ def arguments_of(base: Rule) -> dict[str, Any]:
     return {"lr": base.lr, **base.spec.options(base.settings)}
 
 
-def differences(base: Rule, settings: Settings) -> dict[str, Any]:
-    """A group holds only these, since a plugin's other arguments may be no options at all."""
+def options_for_group(cls: OptimizerClass, base: Rule, settings: Settings) -> dict[str, Any]:
+    """Not all that it has in common with `base`: a plugin's arguments may be no options at all."""
     shared, options = base.spec.options(base.settings), base.spec.options(settings)
-    return {k: value for k, value in options.items() if k not in shared or shared[k] != value}
+    own = {k: value for k, value in options.items() if k not in shared or shared[k] != value}
+    return group_options(cls, shared) | own if base.spec.is_plugin else own

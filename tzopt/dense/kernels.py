@@ -14,7 +14,7 @@ from tzopt.catalog.dense import DENSE
 from tzopt.diagnostics import config_error
 from tzopt.groups import LiveGroup
 from tzopt.model.param_groups import ParamGroup
-from tzopt.model.tensors import is_dtensor, local
+from tzopt.model.tensors import is_dtensor, is_quantized, local
 from tzopt.plan.dense import leaves_kernel_to_us
 from tzopt.plan.facts import ParameterFacts
 
@@ -31,6 +31,7 @@ def facts_of(tensor: Tensor, names: tuple[str, ...]) -> ParameterFacts:
         tensor.device.type,
         is_plain=tensor.is_floating_point() and tensor.is_contiguous(),
         is_distributed=is_dtensor(tensor),
+        is_quantized=is_quantized(tensor),
         lacks_kernels=missing_kernels(tensor.device),
     )
 

@@ -6,21 +6,23 @@ import copy
 import inspect
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tzopt.dense.instance import DenseInstance, arguments_of, differences
-from tzopt.diagnostics import Report
+from tzopt.catalog.optimizer import Shape
+from tzopt.dense.instance import DenseInstance, arguments_of, options_for_group
+from tzopt.diagnostics import Report, listing
 from tzopt.groups import LiveGroup
-from tzopt.model.param_groups import ParamGroup
-from tzopt.model.tensors import dtype_named, map_tensors
+from tzopt.model.param_groups import ParamGroup, options_of
+from tzopt.model.tensors import dtype_named, map_tensors, plain_copy, unpacked
 from tzopt.plan.facts import ParameterFacts
 from tzopt.plugins import state as plugin_state
 from tzopt.plugins import trials
-from tzopt.plugins.optimizers import dense_class
+from tzopt.plugins.optimizers import dense_class, group_options
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule
 from tzopt.snapshot import Entry
@@ -44,6 +46,26 @@ class PluginInstance(DenseInstance):
         if is_first:
             self.closure_use = trials.closure_use(partial(self._make_alone, groups[0]))
 
+    def _add_later_group(self, group: LiveGroup) -> None:
+        super()._add_later_group(group)
+        for key, value in self._filled_in(group).items():
+            group.options.setdefault(key, value)
+
+    def _filled_in(self, group: LiveGroup, *left_out: str) -> ParamGroup:
+        """The options that its constructor gives such a group. Not every class has `defaults`."""
+        first = self._first_options[group].items()
+        options = {key: copy.deepcopy(value) for key, value in first if key not in left_out}
+        with suppress(Exception), torch.random.fork_rng(devices=[]):  # a plugin may raise anything
+            options["params"] = [trials.scratch((4, 4), torch.float32)]
+            return options_of(self._cls([options], **self._arguments).param_groups[0])
+        return {}
+
+    def _options_read(self, group: LiveGroup) -> set[str]:
+        known = {*self.optimizer.defaults, *group_options(self._cls, self._arguments)}
+        if others := self._first_options[group].keys() - known - {"lr"}:
+            known.update(self._filled_in(group, *others))
+        return known
+
     def _construct(self, groups: list[ParamGroup]) -> None:
         super()._construct(groups)
         self._first_attributes = plugin_state.plain_attributes(self.optimizer)
@@ -57,6 +79,18 @@ class PluginInstance(DenseInstance):
             message = f"`{name}` would turn this `lr` into {rate:g}, but its groups get it as it is"
             help = "turn that off in `params`, and write the rate that you mean"
             report.add("changed-meaning", base.written.optimizer.at("lr"), message, help)
+        span = base.written.optimizer.at("params")
+        if {"use_muon", "adamw_lr"} <= self._arguments.keys():
+            help = "give AdamW's parameters a rule with `use_muon=False` and their own `lr`"
+            report.add("no-effect", span, "each group has its `lr`, so `adamw_lr` is unused", help)
+        if classes := plugin_state.classes_in(map(self.sketch, self._group_of)):
+            report.add(
+                "object-in-state",
+                base.written.optimizer.at("type"),
+                f"the state of `{name}` holds {listing(classes)}, which a default load refuses",
+                "pass `weights_only=False` to each save and load. Where a host does the loading, "
+                "give those classes to `torch.serialization.add_safe_globals` before `build`",
+            )
 
     @property
     def couples_parameters(self) -> bool:
@@ -101,14 +135,29 @@ class PluginInstance(DenseInstance):
     def set_attributes(self, changed: Mapping[str, Any]) -> None:
         vars(self.optimizer).update(self._first_attributes, **changed)
 
-    def sketch(self, parameter: Tensor) -> Entry:
-        """The form of its state for a parameter."""
-        group, shape = self._group_of[parameter], tuple(parameter.shape)
+    def sketch(self, parameter: Tensor, shape: Shape | None = None) -> Entry:
+        """The form of its state for a parameter, or for one like it but for the shape."""
+        group, shape = self._group_of[parameter], shape or tuple(parameter.shape)
         dtype = self._moment_dtype(parameter)
         if (key := (group, shape, dtype)) not in self._sketches:
             sketched = plugin_state.sketch(partial(self._make_alone, group), shape, dtype)
             self._sketches[key] = sketched or {}
         return self._sketches[key]
+
+    def sketch_like(self, parameter: Tensor, state: Entry) -> Entry:
+        """The form that another run's `state` should have.
+
+        A class that quantizes its state spares small parameters, and takes that form for any.
+        Trainer has bitsandbytes keep it for embeddings.
+        """
+        usual = self.sketch(parameter)
+        if state.keys() >= usual.keys():
+            return usual
+        small = self.sketch(parameter, shape := (2,) * parameter.dim())
+        if small.keys() != state.keys():
+            return usual
+        whole = torch.empty(parameter.shape, device="meta")
+        return dict(map_tensors(lambda like: whole if like.shape == shape else like, small))
 
     def state_keys(self, parameter: Tensor) -> list[str]:
         return sorted(self.sketch(parameter))
@@ -117,7 +166,7 @@ class PluginInstance(DenseInstance):
         if not self._constructor_makes_state:
             super().reset(parameter)
             return
-        twin = nn.Parameter(parameter.detach().to(self._moment_dtype(parameter)))
+        twin = nn.Parameter(plain_copy(parameter, self._moment_dtype(parameter)))
         self.set_state(parameter, self._make_alone(self._group_of[parameter], [twin]).state[twin])
 
     def _after_first_step(self, parameters: list[Tensor]) -> None:
@@ -127,7 +176,7 @@ class PluginInstance(DenseInstance):
         return state.dtype
 
     def _zeros(self, parameter: Tensor) -> Entry:
-        return plugin_state.placeholder(self.sketch(parameter), parameter)
+        return plugin_state.placeholder(self.sketch(parameter), unpacked(parameter))
 
     def _make_alone(self, like: LiveGroup, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         group = copy.deepcopy(self._first_options[like]) | {"params": parameters}
@@ -135,7 +184,8 @@ class PluginInstance(DenseInstance):
 
 
 def measure_plugin_state(base: Rule, rule: Rule, parameter: ParameterFacts) -> int | None:
-    cls, options = dense_class(base), differences(base, rule.settings)
+    cls = dense_class(base)
+    options = options_for_group(cls, base, rule.settings)
     return plugin_state.measure(
         lambda parameters: cls([{**options, "params": parameters}], **arguments_of(base)),
         parameter.shape,

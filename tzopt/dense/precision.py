@@ -10,10 +10,11 @@ from torch import Tensor
 
 from tzopt.dense.gradients import Correction, hand_over, in_fp32
 from tzopt.dense.instance import DenseInstance
+from tzopt.dense.packed_weights import lent_unpacked
 from tzopt.dense.stochastic import lent_in_fp32
 from tzopt.model.batches import Flat, batches, copy_all, shards
 from tzopt.model.copying import placed_like
-from tzopt.model.tensors import is_half
+from tzopt.model.tensors import is_half, is_quantized
 
 
 class Pending(NamedTuple):
@@ -48,7 +49,37 @@ class Native:
         return {parameter: self.masters.get(parameter, parameter) for parameter in parameters}
 
     def step(self, instance: DenseInstance, pending: Pending) -> None:
-        instance.step(self.stand_ins(instance.owned) if instance.is_shared_out else None)
+        if instance.packed:
+            self._step_in_batches(instance, pending)
+        else:
+            instance.step(self.stand_ins(instance.owned) if instance.is_shared_out else None)
+
+    def _step_in_batches(self, instance: DenseInstance, pending: Pending) -> None:
+        stand_ins = self.stand_ins(instance.owned)
+        if instance.steps_in_batches:  # so that few fp32 copies are there at once
+            copied = (p for p in instance.owned if p in pending.gradients or p in instance.packed)
+            for batch in batches(copied):
+                self._step_on(instance, {p: stand_ins.pop(p) for p in batch}, pending)
+        self._step_on(instance, stand_ins, pending)
+
+    def _step_on(
+        self, instance: DenseInstance, stand_ins: dict[Tensor, Tensor], pending: Pending
+    ) -> None:
+        halves = {p: pending.gradients[p] for p in stand_ins if p in pending.gradients}
+        packed = {
+            p: dtype
+            for p, dtype in instance.packed.items()
+            if p in stand_ins and (p in halves or p.grad is not None)
+        }
+        with lent_unpacked(packed, instance.names, pending.seed) as lent:
+            stand_ins = stand_ins | lent
+            try:
+                for parameter, gradient in in_fp32(halves, pending.correction):
+                    stand_ins[parameter].grad = gradient
+                instance.step(stand_ins)
+            finally:
+                for parameter in halves:
+                    stand_ins[parameter].grad = None
 
     def read_model(self, parameters: Iterable[Tensor]) -> None:
         """Take over each value that something else has written to these."""
@@ -65,18 +96,6 @@ class _InFp32(Native):
         super().prepare(others, correction, are_in_place)
         return {p: gradient for p, gradient in gradients.items() if p not in others}
 
-    def _step_on(
-        self, instance: DenseInstance, stand_ins: dict[Tensor, Tensor], pending: Pending
-    ) -> None:
-        halves = {p: pending.gradients[p] for p in stand_ins if p in pending.gradients}
-        try:
-            for parameter, gradient in in_fp32(halves, pending.correction):
-                stand_ins[parameter].grad = gradient
-            instance.step(stand_ins)
-        finally:
-            for parameter in halves:
-                stand_ins[parameter].grad = None
-
 
 class MasterWeights(_InFp32):
     """Each has an fp32 copy, which is what its optimizer moves."""
@@ -86,15 +105,11 @@ class MasterWeights(_InFp32):
         self.masters = {
             p: torch.nn.Parameter(placed_like(earlier.get(p, p), p, torch.float32))
             for p in parameters
-            if is_half(p)
+            if is_half(p) and not is_quantized(p)  # which rounds in its own way
         }
 
     def step(self, instance: DenseInstance, pending: Pending) -> None:
-        stand_ins = self.stand_ins(instance.owned)
-        if instance.steps_in_batches:  # so that few gradients are in fp32 at once
-            for batch in batches(p for p in instance.owned if p in pending.gradients):
-                self._step_on(instance, {p: stand_ins.pop(p) for p in batch}, pending)
-        self._step_on(instance, stand_ins, pending)
+        self._step_in_batches(instance, pending)
 
     def read_model(self, parameters: Iterable[Tensor]) -> None:
         # Only comparing finds every write: one through `.data` leaves no other trace.
@@ -125,7 +140,7 @@ class Stochastic(_InFp32):
                 batch, instance.optimizer.state, instance.names, pending.seed
             ) as lent:
                 self._step_on(instance, lent, pending)
-        instance.step(self.stand_ins(instance.owned))
+        self._step_on(instance, self.stand_ins(instance.owned), pending)
 
 
 def _rounds_to(master: Tensor, weight: Tensor) -> bool:

@@ -11,7 +11,7 @@ LIFTABLE = ("accumulates-twice", "changes-result", "upstream-fault")
 WARNINGS = (
     *("unknown-setting", "default-lr", "unlikely-value", "no-effect", "run-length", "above-lr"),
     *("hidden-rule", "octal", "backspace", "wasted-state", "unseen-plugin", "changed-meaning"),
-    *("no-match", "rounds-away", "left-to-trainer", "inexact"),
+    *("no-match", "rounds-away", "left-to-trainer", "inexact", "object-in-state"),
     *("overruled", "undriven", "nonfinite", "interrupted", "lost-state", "drift"),
 )
 # Stored configs may allow `unaveraged`, which nothing reports.

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tzopt.model.tensors import local
+from tzopt.model.tensors import blank_like, local
 
 _Tensor = TypeVar("_Tensor", bound=Tensor)
 
@@ -75,7 +75,7 @@ def wide_dtype(tensor: Tensor) -> torch.dtype:
 
 def wide_copies(tensors: Sequence[Tensor], like: Sequence[Tensor] | None = None) -> list[Tensor]:
     """In fp32 at least, and laid out as `like`."""
-    copies = [torch.empty_like(tensor, dtype=wide_dtype(tensor)) for tensor in like or tensors]
+    copies = [blank_like(tensor, wide_dtype(tensor)) for tensor in like or tensors]
     copy_all(copies, tensors)
     return copies
 

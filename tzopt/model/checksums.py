@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tzopt.model.batches import batches
-from tzopt.model.tensors import local
+from tzopt.model.tensors import is_packed, local, unpack
 
 _WIDTH = 1024
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -28,6 +28,8 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
 
 def _digest(tensor: Tensor) -> Tensor:
     """The sums of its bits by rows and by columns, so that a value's place counts too."""
+    if is_packed(tensor):
+        return torch.cat([_digest(inner).view(torch.uint8) for inner in unpack(tensor).values()])
     values = tensor.to_dense().reshape(-1).contiguous()
     bits = values.view(_INTEGERS.get(values.element_size(), torch.int32))
     whole = len(bits) // _WIDTH * _WIDTH

@@ -11,7 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tzopt.model.tensors import is_dtensor, is_packed, local, map_tensors, repack, unpack
+from tzopt.model.tensors import (
+    blank_like,
+    is_dtensor,
+    is_packed,
+    local,
+    map_tensors,
+    repack,
+    unpack,
+    unpacked,
+)
 from tzopt.torch_internals import dtensor_offset, is_sharded_tensor
 
 Offset = tuple[int, ...]
@@ -99,7 +108,7 @@ def make_room(
     It has the tensors of `live` where those fit, so that a load needs no second copy of the state.
     Any other tensor with the shape of `like` is laid out and sharded as that is.
     """
-    if is_packed(saved):
+    if is_packed(saved) and (live is None or is_packed(live)):
         return map_tensors(Tensor.clone, saved)
     if isinstance(saved, dict):
         if is_packed(live):
@@ -115,10 +124,12 @@ def make_room(
         return type(saved)(make_room(value, None, copies, like) for value in saved)
     if not is_tensor(saved):
         return copy.deepcopy(saved)
+    if is_packed(saved):
+        saved = unpacked(saved)
     if not (fits(saved, live, may_grow) and _may_cast(saved, live)):
         template = like if fits(saved, like) else saved
         if isinstance(template, Tensor):
-            live = torch.empty_like(template, dtype=saved.dtype)
+            live = blank_like(template, saved.dtype)
         else:
             live = torch.empty(saved.shape, dtype=saved.dtype)
     copies.append((saved, live))
@@ -128,9 +139,9 @@ def make_room(
 def placed_like(tensor: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
     """Its values on the device of `like`, and laid out and sharded as that is."""
     was, wanted = ((t.device, t.stride(), is_dtensor(t)) for t in (tensor, like))
-    if was == wanted and tensor.dtype == dtype:
+    if was == wanted and tensor.dtype == dtype and not is_packed(local(tensor)):
         return tensor
-    placed = torch.empty_like(like, dtype=dtype)
+    placed = blank_like(like, dtype)
     fill([(tensor.detach(), placed)])
     return placed
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -50,6 +51,46 @@ def unpack(packed: Any) -> dict[str, Tensor]:
     return {name: getattr(packed, name) for name in packed.__tensor_flatten__()[0]}
 
 
+def is_quantized(tensor: Tensor) -> bool:
+    """Whether it is packed with loss. Other subclasses only wrap their values."""
+    return is_packed(shard := local(tensor)) and wrapped_values(shard) is None
+
+
+def wrapped_values(packed: Tensor) -> Tensor | None:
+    inner = unpack(packed).values()
+    alike = [t for t in inner if (t.shape, t.dtype) == (packed.shape, packed.dtype)]
+    return alike[0] if len(alike) == 1 and not is_packed(alike[0]) else None
+
+
+def bare(tensor: Tensor) -> Tensor:
+    """Without a subclass that has the values in its own storage, and only adds behaviour."""
+    cls = type(tensor)
+    has_own_storage = cls.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return tensor.as_subclass(Tensor) if cls is not Tensor and has_own_storage else tensor
+
+
+def blank_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """As `torch.empty_like`, but of no subclass other than DTensor."""
+    if not is_packed(shard := local(tensor)):
+        return bare(torch.empty_like(tensor, dtype=dtype))
+    blank = torch.empty(shard.shape, dtype=dtype or shard.dtype, device=shard.device)
+    return sharded_as(blank, tensor)
+
+
+def plain_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    values = tensor.detach()
+    if is_quantized(values):
+        values = values.to(dtype)  # first, or it would be dequantized in a narrower dtype
+        if type(values).dequantize is not Tensor.dequantize:
+            values = values.dequantize()
+    return blank_like(tensor, dtype).copy_(values)
+
+
+def unpacked(tensor: Tensor) -> Tensor:
+    """Its values, to read from."""
+    return plain_copy(tensor, tensor.dtype) if is_packed(local(tensor)) else tensor
+
+
 def repack(inner: dict[str, Tensor], like: Any) -> Any:
     return like.__tensor_unflatten__(inner, like.__tensor_flatten__()[1], like.shape, like.stride())
 
@@ -60,6 +101,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
         return {key: map_tensors(function, item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map_tensors(function, item) for item in value)
+    if type(value) is deque:
+        return deque((map_tensors(function, item) for item in value), value.maxlen)
     if is_packed(value):
         return repack(map_tensors(function, unpack(value)), value)
     return function(value) if isinstance(value, Tensor) else value

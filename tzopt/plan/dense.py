@@ -44,7 +44,8 @@ def plan_dense(
             assignments.append(Assignment(*identity))
             continue
         size, master = _state_bytes(recipe, rule, parameter, model), 0
-        if parameter.is_half and recipe.half_precision is HalfPrecision.MASTER_WEIGHTS:
+        may_have_master = parameter.is_half and not parameter.is_quantized
+        if may_have_master and recipe.half_precision is HalfPrecision.MASTER_WEIGHTS:
             master = fp32_bytes(parameter)
         assignments.append(
             Assignment(

@@ -27,6 +27,7 @@ class ParameterFacts:
     is_plain: bool = True
     """Contiguous and of a real floating type, as fused kernels assume."""
     is_distributed: bool = False
+    is_quantized: bool = False
     lacks_kernels: tuple[str, ...] = ()
     """The optimizer classes that this torch cannot fuse on its device."""
 

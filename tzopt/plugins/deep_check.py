@@ -9,7 +9,7 @@ import torch
 
 from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import ConfigError, Report, Section
-from tzopt.plugins.optimizers import construct, dense_class
+from tzopt.plugins.optimizers import construct, dense_class, group_options
 from tzopt.resolve.recipe import Recipe
 
 
@@ -19,7 +19,9 @@ def check_plugins(recipe: Recipe, report: Report) -> None:
             with _reporting(rule.written.optimizer, report):
                 weight = torch.nn.Parameter(torch.zeros(2, 2))
                 arguments = rule.dense_spec.arguments(rule.lr, rule.settings)
-                construct(rule, dense_class(rule), [weight], arguments)
+                cls = dense_class(rule)
+                group = {"params": [weight], **group_options(cls, arguments)}
+                construct(rule, cls, [group], arguments)
         if rule.written.schedule:
             _check_schedule(rule.written.schedule, report)
 

@@ -42,6 +42,15 @@ def dense_class(rule: Rule) -> OptimizerClass:
     return cls
 
 
+def group_options(cls: OptimizerClass, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that no constructor of the class names. It may well want them in each group."""
+    constructors = (vars(parent).get("__init__") for parent in cls.__mro__[:-1])
+    named = {name for f in filter(None, constructors) for name in inspect.signature(f).parameters}
+    if "use_muon" in arguments and "adamw_wd" not in arguments:
+        named.discard("weight_decay")  # which pytorch_optimizer would give only to Muon's groups
+    return {name: value for name, value in arguments.items() if name not in {*named, "lr"}}
+
+
 def construct(
     rule: Rule, cls: OptimizerClass, params: ParamsT, arguments: Mapping[str, Any]
 ) -> torch.optim.Optimizer:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import math
+import pickle
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -33,6 +36,19 @@ def sketch(make: Make, shape: Shape, dtype: torch.dtype, may_allocate: bool = Tr
             entry: Entry = map_tensors(lambda tensor: tensor.to("meta"), optimizer.state[weight])
             return entry
     return None
+
+
+def classes_in(sketches: Iterable[Entry]) -> list[str]:
+    """Those that a load would have to call to make such state again."""
+    values = [value for entry in sketches for value in entry.values() if not is_packed(value)]
+    try:
+        torch.save(values, stream := io.BytesIO())
+    except (pickle.PicklingError, AttributeError, TypeError):  # a save will say what it is
+        return []
+    stream.seek(0)
+    found = torch.serialization.get_unsafe_globals_in_checkpoint(stream)
+    plain = ("numpy.", "collections.deque", "builtins.frozenset")
+    return sorted(name for name in found if not name.startswith(plain))
 
 
 def placeholder(sketched: Entry, parameter: Tensor) -> Entry:

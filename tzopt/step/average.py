@@ -15,6 +15,7 @@ from tzopt.inventory import Successors
 from tzopt.model.batches import batches, copy_all, shards, wide_dtype, widened
 from tzopt.model.copying import fill_over, fits, placed_like
 from tzopt.model.hooks import Hook
+from tzopt.model.tensors import plain_copy, unpacked
 from tzopt.model.wrappers import BufferSlot, stages_of, unwrappings
 from tzopt.snapshot import Snapshot
 from tzopt.step.dense_update import DenseUpdate
@@ -72,7 +73,7 @@ class Average(Stage):
         self._averages = earlier
         for key, tensor in self._live().items():
             if key not in earlier:
-                self._averages[key] = tensor.detach().to(wide_dtype(tensor), copy=True)
+                self._averages[key] = plain_copy(tensor, wide_dtype(tensor))
                 if not self._updates:  # else it has been frozen, and is its own average so far
                     self._unstarted.add(key)
         self._averages = {key: self._averages[key] for key in self._live()}
@@ -138,7 +139,7 @@ class Average(Stage):
         starting: dict[Tensor, Tensor] = {}
         moving: dict[Tensor, Tensor] = {}
         for key, tensor in live.items():
-            source, average = masters.get(tensor, tensor), self._averages[key]
+            source, average = unpacked(masters.get(tensor, tensor)), self._averages[key]
             if average.shape != source.shape:  # a buffer that its module has replaced
                 average = torch.empty_like(source)
                 self._unstarted.add(key)

@@ -165,8 +165,7 @@ class DenseUpdate(Stage):
         if correction is None and update.divisor != 1:
             correction = Correction(1 / update.divisor)
         waiting = self.precision.prepare(update.gradients, correction, update.are_in_place)
-        if waiting:
-            self._pending = Pending(waiting, correction, self.run.clock.seed)
+        self._pending = Pending(waiting, correction, self.run.clock.seed)
 
     def apply(self, update: Update) -> None:
         update.masters = self.precision.masters

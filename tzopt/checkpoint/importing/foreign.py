@@ -148,4 +148,7 @@ def _loose(state: Mapping[Any, Any]) -> dict[str, ForeignState]:
 
 
 def _used(entry: Mapping[str, Any]) -> Entry:
-    return {key: value for key, value in entry.items() if value is not None}
+    """bitsandbytes' `state_dict()` hides its tensors from FSDP, a level down."""
+    hidden = "__bnb_optimizer_quant_state__"
+    items = {**entry, **entry.get(hidden, {})}.items()
+    return {key: value for key, value in items if value is not None and key != hidden}

@@ -86,9 +86,8 @@ class StateImport:
             entry = conversion.for_table(rule, shape, foreign.state, described["column_shards"])
             return entry | ({"step": step} if rule.sparse_spec.counts_steps else {})
         if plugin := self._plugins.get(group):
-            entry = conversion.for_dense(
-                rule, shape, foreign.state, parameter, plugin.sketch(parameter)
-            )
+            sketch = plugin.sketch_like(parameter, foreign.state)
+            entry = conversion.for_dense(rule, shape, foreign.state, parameter, sketch)
             return {escaped(key): value for key, value in entry.items()}
         entry = conversion.for_dense(rule, shape, foreign.state, parameter, None)
         return entry | ({"step": torch.tensor(step)} if rule.dense_spec.step_bytes else {})

@@ -24,6 +24,7 @@ from torch.futures import Future
 from tzopt.checkpoint.storage.index import Index
 from tzopt.checkpoint.storage.location import Location
 from tzopt.checkpoint.storage.unpickling import load_value
+from tzopt.model.tensors import bare
 from tzopt.torch_internals import storage_info
 
 _PIECE_BYTES = 4 * 2**20
@@ -97,7 +98,7 @@ class Pieces(dcp.FileSystemWriter):
 
 
 def _copied(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)  # a view would bring all of its storage
+    return bare(tensor.detach().to("cpu", copy=True))  # a view would bring all of its storage
 
 
 class _InPieces(dcp.DefaultSavePlanner):

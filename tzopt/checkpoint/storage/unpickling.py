@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 
+from tzopt.model.deques import flat_deque, with_deques
 from tzopt.snapshot import CheckpointError
 from tzopt.torch_internals import NAMES_IN_AN_INDEX
 
@@ -36,19 +37,25 @@ def load_value(stream: io.BytesIO, name: str, weights_only: bool) -> Any:
     """With `weights_only`, it may hold plain data, tensors, and numpy's arrays and scalars."""
     if not weights_only:
         return torch.load(stream, weights_only=False)
-    allowed = [item for item in _numpys() if item not in torch.serialization.get_safe_globals()]
+    known = [*_numpys(), frozenset, (flat_deque, "collections.deque")]
+    allowed = [item for item in known if item not in torch.serialization.get_safe_globals()]
     with torch.serialization.safe_globals(allowed):
         try:
-            return torch.load(stream, weights_only=True, map_location="cpu")
+            value = torch.load(stream, weights_only=True, map_location="cpu")
         except pickle.UnpicklingError as error:
             stream.seek(0)
             found = torch.serialization.get_unsafe_globals_in_checkpoint(stream)
             what = f"objects that are made by calling {', '.join(sorted(found))}"
+            problem = f"holds {what if found else 'more than plain data'}"
+            if ".state." in name and not name.startswith(("model.", "extra")):
+                problem = f"is a custom optimizer's state, and {problem}. If"
+            else:
+                problem += ". Use plain data, tensors and numpy's arrays; or, if"
             raise CheckpointError(
-                f"`{name}` holds {what if found else 'more than plain data'}. Use plain data, "
-                "tensors and numpy's arrays; or, if you trust the checkpoint, pass "
-                "`weights_only=False` to the save and to the load"
+                f"`{name}` {problem} you trust the checkpoint, pass `weights_only=False` to the "
+                "save and to the load"
             ) from error
+    return with_deques(value) if b"collections\ndeque" in stream.getvalue() else value
 
 
 def _numpys() -> list[Any]:
