@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import operator
 import os
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from tzopt.catalog.choices import ClippingType
 from tzopt.diagnostics import Report, config_error
 from tzopt.distributed.declaration import Declaration, declaration_of
 from tzopt.distributed.ranks import is_first_rank
+from tzopt.host_versions import refuse_old_accelerate
 from tzopt.inventory import Inventory
 from tzopt.model.stages import Model, as_one_model
 from tzopt.model.wrappers import stages_of, unwrappings
@@ -62,15 +64,16 @@ def attach(config: TrainConfig, model: nn.Module, device: torch.device | str) ->
 def build(
     config: TrainConfig,
     model: Model,
-    num_steps: int | None = None,
+    num_steps: float | None = None,
     params: Iterable[Any] | None = None,
     *,
     split_over: Any = None,
 ) -> Optimizer:
     """The one optimizer for everything in `model`. Call it after any sharding or wrapping.
 
-    `num_steps`, the number of calls to `step()`, replaces the config's. `params` are the model's
-    own parameter groups, in place of rules.
+    `num_steps`, the number of calls to `step()`, replaces the config's, unless it is -1 or
+    infinite, which is how hosts say that they do not know. `params` are the model's own parameter
+    groups, in place of rules.
 
     `split_over` is the process group of a pipeline, whose stages on this rank `model` may list; or
     a dict from modules, such as experts, to the group over which each rank has others; or `()` if
@@ -81,10 +84,13 @@ def build(
     >>> tzopt.build(config, nn.Linear(4, 2)).learning_rates()
     {'dense': 0.001}
     """
-    if num_steps is not None and (num_steps := operator.index(num_steps)) < 1:
+    refuse_old_accelerate()
+    if num_steps in (-1, math.inf):
+        num_steps = None
+    if num_steps is not None and operator.index(num_steps) < 1:  # type: ignore[arg-type]
         help = "give the number of calls to `step()`"
         raise config_error("out-of-range", f"`num_steps` is {num_steps}", help)
-    with checking(config, num_steps=num_steps) as (recipe, report):
+    with checking(config, num_steps=num_steps and int(num_steps)) as (recipe, report):
         inventory = Inventory(model := as_one_model(model))
         whole = [inner for stage in stages_of(model) for inner in unwrappings(stage)]
         declaration = declaration_of(split_over, model, whole)

@@ -138,6 +138,29 @@ def test_accelerate_on_two_processes_does_not_run_the_schedule_twice_as_fast(two
         assert_same(weights, by_hand(adam, BATCHES, WARMUP_RATES))
 
 
+def test_accelerates_accumulation_would_hide_micro_batches_from_a_count_of_steps():
+    import accelerate
+
+    def train(unit):
+        model = make_model()
+        ours = tzopt.build(config(WARMUP, f"schedule_unit: {unit}"), model)
+        model, optimizer = accelerator.prepare(model, ours)
+        for batch in HALVES:
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+        return weights_of(model)
+
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    try:
+        assert_same(train("UPDATES"), by_hand(adam, BATCHES, WARMUP_RATES))
+        with pytest.raises(tzopt.ConfigError, match=r"STEPS.*`gradient_accumulation_steps`"):
+            train("STEPS")
+    finally:
+        accelerate.state.GradientState._reset_state()
+
+
 class Scored(nn.Module):
     def __init__(self):
         super().__init__()
@@ -283,6 +306,15 @@ def test_trainer_resumes_exactly(tmp_path, inside, stop):
     resumed = under_trainer(
         tmp_path, config(inside), BATCHES[:2], 3, str(tmp_path / f"checkpoint-{stop}")
     )
+    assert_same(resumed, whole, 0)
+
+
+def test_trainers_step_places_the_schedule_if_no_optimizer_was_saved(tmp_path):
+    stateless = config("sgd_optimizer { lr: 0.01 momentum: 0 } " + WARMUP.removeprefix(ADAM))
+    saving = {"save_strategy": "steps", "save_steps": 3, "save_only_model": True}
+    whole = under_trainer(tmp_path, stateless, BATCHES, **saving)
+    with pytest.warns(tzopt.ConfigWarning, match="has no optimizer"):
+        resumed = under_trainer(tmp_path, stateless, BATCHES, 1, str(tmp_path / "checkpoint-3"))
     assert_same(resumed, whole, 0)
 
 

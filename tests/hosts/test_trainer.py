@@ -1,7 +1,10 @@
 """`tzopt.Trainer` ends at the weights of a plain Trainer that was given the same recipe."""
 
+import dataclasses
 import os
+import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import tzopt
+from tzopt.host_versions import OLDEST
 
 ADAMW = """adamw_optimizer { lr: 0.01 weight_decay: 0.1 eps: 1e-4 } no_decay {}
            linear_decay_learning_rate { warmup_size: 2 }"""
@@ -120,6 +124,19 @@ def test_it_resumes_a_plain_trainers_checkpoint_and_its_own(tmp_path):
     switched = trained(ours(tmp_path, config(), **saving), tmp_path / "plain/checkpoint-3")
     assert_same(switched, whole)
     assert_same(trained(ours(tmp_path, config()), tmp_path / "checkpoint-6"), switched, 0)
+    assert_same(trained(plain(tmp_path), tmp_path / "checkpoint-6"), whole)  # and back
+    built = tzopt.build(config(), llama(), num_steps=10)
+    built.load_state_dict(torch.load(tmp_path / "checkpoint-6/optimizer.pt"))
+    assert built.updates == 6
+
+
+@pytest.mark.parametrize("rule", ["sgd_optimizer { lr: 0.01 }", "lr: 0.02"])
+def test_a_plain_trainer_says_why_it_cannot_resume_another_recipe(tmp_path, rule):
+    text = config(f'part_optimizers {{ module: "lm_head" {rule} }}')
+    whole = trained(ours(tmp_path, text, max_steps=3, save_strategy="steps", save_steps=2))
+    with pytest.raises(ValueError, match=r"Resume with tzopt.Trainer"):
+        trained(plain(tmp_path), tmp_path / "checkpoint-2")
+    assert_same(trained(ours(tmp_path, text, max_steps=3), tmp_path / "checkpoint-2"), whole, 0)
 
 
 def on_two_ranks(folder, more, options):
@@ -146,6 +163,7 @@ def on_two_ranks(folder, more, options):
                 assert_same(
                     trained(ours(folder, config(more), **options), folder / checkpoint), whole
                 )
+            assert_counts_tokens(folder / "tokens", more, **options)
         return hasattr(trainer.model.lm_head.weight, "placements")
     finally:
         AcceleratorState.__init__ = start
@@ -330,3 +348,109 @@ def test_a_resume_over_a_stream_stays_in_its_epoch(tmp_path):
         return trainer.tzopt_optimizer.epoch
 
     assert last_epoch() == last_epoch(tmp_path / "checkpoint-4") == 1
+
+
+def rates_of(trainer, resume=None):
+    trained(trainer, resume)
+    return [log["learning_rate"] for log in trainer.state.log_history if "loss" in log]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rest"),
+    [
+        ("linear_decay_learning_rate {}", "schedule_unit: TOKENS num_tokens: 200"),
+        ("plateau_learning_rate { mode: MAX patience: 0 threshold: 0.5 }", ""),
+    ],
+)
+def test_a_resume_without_an_optimizer_keeps_its_place_in_the_schedule(tmp_path, schedule, rest):
+    text = tzopt.loads(f"dense_optimizer {{ adamw_optimizer {{ lr: 0.01 }} {schedule} }} {rest}")
+    options = {"max_steps": 4, "logging_steps": 1, "eval_strategy": "steps"}
+    saving = {"save_strategy": "steps", "save_steps": 2, "save_only_model": True}
+    whole = rates_of(ours(tmp_path, text, **options | saving))
+    assert 0.01 > whole[2] > whole[3]
+    with pytest.warns(tzopt.ConfigWarning, match="has no optimizer"):
+        assert rates_of(ours(tmp_path, text, **options), tmp_path / "checkpoint-2") == whole
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*has no optimizer")
+def test_a_plain_trainers_model_alone_gives_its_step_but_not_its_tokens(tmp_path):
+    options, folder = {"max_steps": 4, "logging_steps": 1}, tmp_path / "checkpoint-3"
+    saving = {"save_strategy": "steps", "save_steps": 3, "save_only_model": True}
+    whole = rates_of(plain(tmp_path, **options | saving))
+    assert rates_of(ours(tmp_path, config(), **options), folder) == pytest.approx(whole)
+    with pytest.raises(tzopt.CheckpointError, match="TOKENS"):
+        trained(ours(tmp_path, config(rest="schedule_unit: TOKENS num_tokens: 99")), folder)
+
+
+class InTokensByHand(transformers.Trainer):
+    """It sets each rate from the `num_items_in_batch` of the updates before."""
+
+    tokens = 0
+
+    def get_batch_samples(self, *args):
+        batches, items = super().get_batch_samples(*args)
+        for group in self.optimizer.param_groups:
+            group["lr"] = 0.01 * min(self.tokens / 2, (200 - self.tokens) / 198)
+        self.tokens += int(items.sum())
+        return batches, items
+
+
+def assert_counts_tokens(folder, more="", **options):
+    options |= {"gradient_accumulation_steps": 2}
+    text = config(more, f"{CLIP} schedule_unit: TOKENS num_tokens: 200")
+    expected = trained(theirs := plain(folder, cls=InTokensByHand, **options))
+    for resume in (None, folder / "checkpoint-3"):
+        saving = {} if resume else {"save_strategy": "steps", "save_steps": 3}
+        trainer = ours(folder, text, **options | saving)
+        assert_same(trained(trainer, resume), expected)
+        assert trainer.tzopt_optimizer.metrics()["tokens"] == theirs.tokens
+
+
+def test_it_counts_the_tokens_that_trainer_divides_the_loss_by(tmp_path):
+    assert_counts_tokens(tmp_path)
+
+
+def test_a_unit_that_trainer_cannot_count_is_refused(tmp_path):
+    in_steps = config(rest="schedule_unit: STEPS gradient_accumulation_steps: 2")
+    with pytest.raises(tzopt.ConfigError, match=r"STEPS.*`gradient_accumulation_steps`"):
+        ours(tmp_path, in_steps).train()
+    tables = tzopt.loads("schedule_unit: TOKENS sparse_optimizer { sgd_optimizer { lr: 1 } }")
+    args = arguments(tmp_path)
+    with pytest.raises(tzopt.ConfigError, match="TOKENS` counts `labels`"):
+        tzopt.Trainer(Towers(), args, None, [{"ids": 0}], optimizer_config=tables).train()
+
+
+@dataclasses.dataclass
+class WithRollouts(transformers.TrainingArguments):
+    def __post_init__(self):
+        super().__post_init__()
+        self.rollouts = self.gradient_accumulation_steps
+
+
+def test_arguments_that_derive_from_the_accumulation_must_have_the_configs(tmp_path):
+    text, trl = config(rest=f"{CLIP} gradient_accumulation_steps: 2"), pytest.importorskip("trl")
+    for kind in (WithRollouts, trl.GRPOConfig, trl.RLOOConfig):
+        given = {"per_device_train_batch_size": 8}
+        with pytest.raises(tzopt.ConfigError, match="give it `gradient_accumulation_steps=2`"):
+            tzopt.Trainer(llama(), arguments(tmp_path, kind, **given), optimizer_config=text)
+        agreeing = arguments(tmp_path, kind, gradient_accumulation_steps=2, **given)
+        tzopt.Trainer(llama(), agreeing, optimizer_config=text)
+
+
+@pytest.mark.parametrize(("name", "version"), [("transformers", "5.2.9"), ("accelerate", "1.0.1")])
+def test_an_old_host_is_refused(tmp_path, monkeypatch, name, version):
+    plain(tmp_path)  # which makes an `Accelerator`
+    monkeypatch.setattr(sys.modules[name], "__version__", version)
+    with pytest.raises(tzopt.ConfigError, match=f"{name} is {version}, and tzopt needs"):
+        ours(tmp_path, config())
+    with pytest.raises(tzopt.ConfigError, match=f"{name} is {version}, and tzopt needs"):
+        trainer = plain(tmp_path)
+        trainer.optimizer = tzopt.build(config(), trainer.model, num_steps=10)
+        trainer.add_callback(tzopt.TrainerCallback())
+        trainer.train()
+
+
+def test_the_package_asks_for_the_hosts_that_it_does_not_refuse():
+    project = (Path(tzopt.__file__).parent.parent / "pyproject.toml").read_text()
+    for name, version in OLDEST.items():
+        assert f'"{name.removeprefix("pytorch_")}>={version}"' in project

@@ -23,6 +23,8 @@ from tzopt.snapshot import WINDOW_KEY, CheckpointError, Entry, SavedGroup, Snaps
 from tzopt.step.run import Run
 
 VERSION = 3
+NESTED = "tzopt"
+"""The key of our state dict inside one that a plain optimizer can read too."""
 
 
 class _ByName(dict[Any, Entry]):
@@ -134,7 +136,7 @@ def _manifest_of(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_ours(state: Mapping[str, Any]) -> bool:
-    return any("manifest" in group for group in state.get("param_groups", ()))
+    return NESTED in state or any("manifest" in group for group in state.get("param_groups", ()))
 
 
 def share_of(run: Run) -> tuple[int, int] | None:

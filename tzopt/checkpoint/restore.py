@@ -40,7 +40,7 @@ def refuse_load_among_averages(model: nn.Module) -> None:
 def snapshot_of(optimizer: Optimizer, state: Mapping[str, Any]) -> Snapshot:
     """That of one of our state dicts."""
     runner = runner_of(optimizer)
-    refuse_overwritten(state)
+    refuse_overwritten(state := state.get(format.NESTED, state))
     state = copy.copy(state)
     for hook in state_dict_hooks(optimizer, "load_state_dict_pre"):
         state = hook(optimizer, state) or state

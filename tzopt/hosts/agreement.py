@@ -10,6 +10,7 @@ from tzopt.diagnostics import Report, config_error, listing
 from tzopt.diagnostics.places import MODEL
 from tzopt.optimizer import Optimizer
 from tzopt.resolve.recipe import Recipe
+from tzopt.step.accumulate_once import refuse_counting_steps
 from tzopt.step.run import Run
 
 
@@ -67,6 +68,8 @@ def check_host(
     if recipe.accumulates and (accumulation.value or 1) > 1:
         message = f"both the config and the host's `{accumulation.name}` accumulate"
         report.add("conflict", recipe.at("gradient_accumulation_steps"), message, "keep one")
+    elif (accumulation.value or 1) > 1:
+        refuse_counting_steps(recipe, report, accumulation.name, accumulation.value)
     if clipping.value and recipe.clipping:
         message = f"the host clips at {clipping.value} before the config's `grad_clipping` gets to"
         help = f"set `{clipping.name}=0`, or remove `grad_clipping`"
@@ -84,7 +87,8 @@ def check_host(
             "the host saves only rank 0's share of the sharded state, from which nothing resumes",
             "use `tzopt.Trainer` or `tzopt.save_checkpoint`, or remove `enable_state_sharding`",
         )
-    if recipe.is_fitted_to_steps and steps and steps != recipe.steps:
+    is_fitted = any(s.length_field == "num_steps" and s.fitted_part() for s in recipe.schedules)
+    if is_fitted and steps and steps != recipe.steps:
         message = (
             f"the schedules are fitted to `num_steps` {recipe.steps}, but the host takes {steps}"
         )

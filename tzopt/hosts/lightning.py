@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,12 +14,16 @@ import torch
 from tzopt.checkpoint.base import runner_of
 from tzopt.checkpoint.format import is_ours, with_every_share
 from tzopt.diagnostics import config_error
+from tzopt.host_versions import refuse_old_host
+from tzopt.hosts import lightning_resume
 from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, ours_among, unwrapped
 from tzopt.model.hooks import override
 from tzopt.optimizer import Optimizer
 from tzopt.step.average import Average
 from tzopt.step.dense_update import DenseUpdate
+from tzopt.step.loss_weight import LossWeight
 from tzopt.step.run import Run
+from tzopt.step.schedules import Schedules
 
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
     from pytorch_lightning import Callback
@@ -27,6 +31,7 @@ else:
     from lightning.pytorch import Callback
 
 _AVERAGES = "averaged_state_dict"
+_FOR_RESUME = "tzopt_resume"
 
 
 class LightningCallback(Callback):
@@ -39,13 +44,33 @@ class LightningCallback(Callback):
 
     def __init__(self, names: Sequence[str] | None = None) -> None:
         self._names = names
-        self._evaluating = ExitStack()
+        self._evaluating, self._sweeping = ExitStack(), ExitStack()
+        self._for_resume: dict[str, Any] = {}
+        self._is_at_batch_end = False
         self._plain_checkpoint: tuple[list[Any], int] | None = None
         self._has_loaded_to_evaluate = False
         self._logged_step: int | None = None
 
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        refuse_old_host(type(trainer))
+        if stage == "fit":
+            override(module, "on_train_start", partial(self._on_any_start, trainer, module))
+
+    def _on_any_start(self, trainer: Any, module: Any, original: Callable[[], None]) -> None:
+        """A tuner's trial runs have a list of callbacks of their own."""
+        if trainer is module.trainer and self not in trainer.callbacks:
+            if lightning_resume.callbacks_of_kind(trainer, "_LRCallback"):
+                for optimizer in _ours(trainer):
+                    schedules = Schedules.of(runner_of(optimizer).run)
+                    self._sweeping.enter_context(schedules.yielding_rates())
+            trainer.callbacks.append(self)
+        original()
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        accumulation = Setting("accumulate_grad_batches", trainer.accumulate_grad_batches)
+        growing = lightning_resume.callbacks_of_kind(trainer, "GradientAccumulationScheduler")
+        sizes = [size for callback in growing for size in callback.scheduling.values()]
+        size = max([trainer.accumulate_grad_batches, *sizes])
+        accumulation = Setting("accumulate_grad_batches", size)
         clipping = Setting("gradient_clip_val", trainer.gradient_clip_val)
         steps = trainer.estimated_stepping_batches
         is_known = math.isfinite(steps) and steps > 0 and module.automatic_optimization
@@ -62,13 +87,35 @@ class LightningCallback(Callback):
             ):
                 help = "use the config's `grad_clipping`, with `include_tables` if you like"
                 raise config_error("unsupported", "Lightning cannot clip a table's values", help)
-            runner.reach_epoch(trainer.current_epoch)
+        saved, self._for_resume = self._for_resume, {}
+        if lightning_resume.skips_past_batch(trainer):
+            if saved.get("is_validation_due"):
+                lightning_resume.validate(trainer)
+            elif "epoch_metrics" in saved:
+                _report(trainer, saved["epoch_metrics"], "train_{}")
+        self.on_train_epoch_start(trainer, module)
+        if "finetuning" in saved:
+            lightning_resume.restore_finetuning(trainer, module, saved["finetuning"])
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self._is_at_batch_end = False
         for optimizer in _ours(trainer):
             optimizer.train()
 
+    def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
+        """Lightning divides by its window's size, and `scale` by the weights. Once is enough."""
+        size = trainer.accumulate_grad_batches
+        if size > 1 and any(runner_of(o).run.stage(LossWeight) for o in _ours(trainer)):
+            if trainer.gradient_clip_val:
+                message = (
+                    "Lightning would clip the gradients before `scale`'s `weight` divides them"
+                )
+                help = "use the config's `grad_clipping` in place of `gradient_clip_val`"
+                raise config_error("conflict", message, help)
+            loss.register_hook(lambda gradient: gradient * size)
+
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._is_at_batch_end = True
         for optimizer in _ours(trainer):
             if trainer.is_last_batch:  # not at the epoch's end, which comes after its validation
                 runner_of(optimizer).flush_epoch()
@@ -83,12 +130,14 @@ class LightningCallback(Callback):
             runner_of(optimizer).reach_epoch(trainer.current_epoch)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._sweeping.close()
         if trainer.max_steps < 0:  # else the last epoch may have been cut short
             self.on_train_epoch_start(trainer, module)
         for optimizer in _ours(trainer):
             optimizer.eval()
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self._is_at_batch_end = False
         if self._has_loaded_to_evaluate:  # the optimizers are not of these weights
             return
         with torch.inference_mode(False):
@@ -100,20 +149,23 @@ class LightningCallback(Callback):
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         self.on_test_end()
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            for optimizer in _ours(trainer):
-                feed_plateaus(optimizer, trainer.callback_metrics, "val_{}")
+            _report(trainer, trainer.callback_metrics, "val_{}")
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._is_at_batch_end = False
         if not trainer.enable_validation:
-            for optimizer in _ours(trainer):
-                feed_plateaus(optimizer, trainer.callback_metrics, "train_{}")
+            _report(trainer, trainer.callback_metrics, "train_{}")
 
     def on_test_end(self, *_: Any) -> None:
         with torch.inference_mode(False):
             self._evaluating.close()
 
     on_test_start = on_predict_start = on_validation_start
-    on_predict_end = on_exception = on_test_end
+    on_predict_end = on_test_end
+
+    def on_exception(self, *_: Any) -> None:
+        self._sweeping.close()
+        self.on_test_end()
 
     def _on_any_save(
         self, trainer: Any, module: Any, original: Callable[..., None], checkpoint: dict[str, Any]
@@ -140,9 +192,23 @@ class LightningCallback(Callback):
                 averaged |= average.by_name_in(module)
         if averaged:
             checkpoint[_AVERAGES] = checkpoint["state_dict"] | averaged
+        if "optimizer_states" in checkpoint:
+            checkpoint[_FOR_RESUME] = self._what_a_resume_loses(trainer, module)
+
+    def _what_a_resume_loses(self, trainer: Any, module: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if lightning_resume.callbacks_of_kind(trainer, "BaseFinetuning"):
+            found["finetuning"] = lightning_resume.finetuning_state(module)
+        if self._is_at_batch_end and any(o.plan.recipe.plateaus for o in _ours(trainer)):
+            if trainer.enable_validation:
+                found["is_validation_due"] = lightning_resume.is_validation_due(trainer)
+            elif trainer.is_last_batch:
+                found["epoch_metrics"] = lightning_resume.epoch_metrics(trainer)
+        return found
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         states = checkpoint.get("optimizer_states")
+        self._for_resume = checkpoint.get(_FOR_RESUME, {}) if trainer.state.fn == "fit" else {}
         if trainer.state.fn != "fit":
             self._has_loaded_to_evaluate = True
             if _AVERAGES in checkpoint:
@@ -169,6 +235,11 @@ class LightningCallback(Callback):
             trainer.callback_metrics.update({n: torch.tensor(v) for n, v in metrics.items()})
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=max(trainer.global_step - 1, 0))
+
+
+def _report(trainer: Any, metrics: Mapping[str, Any], usual_name: str) -> None:
+    for optimizer in _ours(trainer):
+        feed_plateaus(optimizer, metrics, usual_name)
 
 
 def _has_modes(run: Run) -> bool:

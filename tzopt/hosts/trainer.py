@@ -8,12 +8,14 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import accelerate
 import torch
 import transformers
 
 from tzopt.checkpoint.base import runner_of
 from tzopt.compiler import build_for_host, recipe_of
 from tzopt.diagnostics import config_error
+from tzopt.host_versions import refuse_old_host
 from tzopt.hosts import trainer_state
 from tzopt.hosts.agreement import Setting, check_host, refuse_scaling, unwrapped
 from tzopt.hosts.trainer_arguments import check_later_changes, take_over_arguments
@@ -21,6 +23,7 @@ from tzopt.hosts.trainer_callback import EpochCallback, TrainerCallback
 from tzopt.optimizer import Optimizer
 from tzopt.resolve.recipe import Recipe
 from tzopt.step.average import Average
+from tzopt.step.count_tokens import CountTokens
 
 _AVERAGES = "ema"
 
@@ -43,6 +46,7 @@ class TrainerMixin:
     lr_scheduler: Any
 
     def __init__(self, *given: Any, optimizer_config: Any, **named: Any) -> None:
+        refuse_old_host(type(self), accelerate.Accelerator)
         self._config, self._recipe = recipe_of(optimizer_config)
         _check_recipe(self._recipe)
         self.tzopt_optimizer: Optimizer | None = None
@@ -91,9 +95,8 @@ class TrainerMixin:
         is_known = 0 < epochs < sys.maxsize
         length = num_training_steps, epochs * is_known
         ours = build_for_host(self._config, self.model, *length, self.args.max_grad_norm)
-        # Only Trainer accumulates, and only `ours` clips.
-        accumulation = Setting("gradient_accumulation_steps", None)
-        clipping = Setting("max_grad_norm", None)
+        accumulation = Setting("gradient_accumulation_steps", self.args.gradient_accumulation_steps)
+        clipping = Setting("max_grad_norm", None)  # only `ours` clips
         check_host(runner_of(ours).run, accumulation, clipping, steps=None, saves_shares=True)
         earlier, self.tzopt_optimizer = self.tzopt_optimizer, ours
         if earlier and earlier.updates and runner_of(earlier).run.inventory.model is self.model:
@@ -108,6 +111,28 @@ class TrainerMixin:
             self.optimizer = ours
         self.lr_scheduler = ours.scheduler
         return self.lr_scheduler
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """They are this rank's for one update."""
+        batches, items = self._base.get_batch_samples(*args, **kwargs)
+        ours = self.tzopt_optimizer
+        if tokens := ours and runner_of(ours).run.stage(CountTokens):
+            tokens.zero_grad()  # after an fp16 overflow, no `step()` has taken the last ones
+            # The ranks of context parallelism each take a part of one batch.
+            tokens.add(sum(map(self._count_tokens, batches)) / self._base.get_cp_size())
+        return batches, items
+
+    def _count_tokens(self, batch: Any) -> int:
+        """The labels that the loss is the mean of, as in Trainer's `num_items_in_batch`."""
+        labels = batch.get("shift_labels", batch.get("labels")) if hasattr(batch, "get") else None
+        if not isinstance(labels, torch.Tensor):
+            message = "`schedule_unit: TOKENS` counts `labels`, and Trainer's batches have none"
+            raise config_error(
+                "unsupported", message, "remove it", self._recipe.at("schedule_unit")
+            )
+        if "shift_labels" not in batch and getattr(self, "_loss_shifts_labels", False):
+            labels = labels[..., 1:]
+        return int(labels.ne(-100).sum())
 
     def _clip_grad_norm(self, model: Any) -> None:
         """Our optimizer clips, by a norm that leaves out what its rules freeze."""
@@ -133,6 +158,8 @@ class TrainerMixin:
         folder = self.args.output_dir if output_dir is None else output_dir
         if self.tzopt_optimizer:
             self.tzopt_optimizer.eval()
+            if _internal_call and output_dir and self.args.should_save:  # for a checkpoint
+                trainer_state.save_progress(self.tzopt_optimizer, output_dir)
             if self._recipe.averaging:
                 with self._weights_for_use():
                     self._base.save_model(os.path.join(folder, _AVERAGES), _internal_call=True)
@@ -146,8 +173,7 @@ class TrainerMixin:
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.tzopt_optimizer
-        if not trainer_state.save_if_sharded(self, self.tzopt_optimizer, output_dir):
-            self._base._save_optimizer_and_scheduler(output_dir)
+        trainer_state.save(self, self.tzopt_optimizer, output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         model = self.model if model is None else model
@@ -160,8 +186,7 @@ class TrainerMixin:
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         assert self.tzopt_optimizer
         if checkpoint and not trainer_state.load(self, self.tzopt_optimizer, checkpoint):
-            message = f"{checkpoint} has no optimizer, so its state and the schedules start afresh"
-            self._recipe.warn("lost-state", message, "save without `save_only_model`")
+            trainer_state.load_progress(self.tzopt_optimizer, checkpoint, self.state.global_step)
 
     def _load_best_model(self) -> None:
         """It was the averages that were best, and the checkpoint may have no optimizer."""

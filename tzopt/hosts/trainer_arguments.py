@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import transformers
+
 from tzopt.diagnostics import config_error, listing
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
@@ -38,10 +40,23 @@ def take_over_arguments(args: Any, recipe: Recipe) -> None:
     """Hand Trainer the config's accumulation, and warn of what the config overrules."""
     overruled = unused_arguments(args, recipe.rules, has_our_schedule=True)
     if _decides_accumulation(recipe):
+        if args.gradient_accumulation_steps != recipe.accumulation_steps:
+            _refuse_if_derived_from(args, recipe)
         if args.gradient_accumulation_steps not in (1, recipe.accumulation_steps):
             overruled.append("gradient_accumulation_steps")
         args.gradient_accumulation_steps = recipe.accumulation_steps
     warn_of_unused(overruled + _overruled_clipping(args, recipe), recipe)
+
+
+def _refuse_if_derived_from(args: Any, recipe: Recipe) -> None:
+    """Such as GRPO's generation batch. We cannot work it out again: the user may have set it."""
+    name, kinds = "gradient_accumulation_steps", type(args).__mro__
+    for kind in kinds[: kinds.index(transformers.TrainingArguments)]:
+        code = getattr(vars(kind).get("__post_init__"), "__code__", None)
+        if code and name in code.co_names:
+            message = f"`{kind.__name__}` has worked out its batches from another `{name}`"
+            help = f"give it `{name}={recipe.accumulation_steps}` too"
+            raise config_error("conflict", message, help, recipe.at(name))
 
 
 def check_later_changes(args: Any, first: Any, recipe: Recipe) -> None:

@@ -9,6 +9,7 @@ import transformers
 
 from tzopt.checkpoint.base import runner_of
 from tzopt.diagnostics import listing
+from tzopt.host_versions import refuse_old_accelerate, refuse_old_host
 from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, ours_among
 from tzopt.hosts.trainer_arguments import (
     FOR_ITS_SCHEDULER,
@@ -16,6 +17,7 @@ from tzopt.hosts.trainer_arguments import (
     unused_arguments,
     warn_of_unused,
 )
+from tzopt.hosts.trainer_state import load_progress
 from tzopt.step.passive_scheduler import PassiveScheduler
 
 
@@ -60,10 +62,14 @@ class TrainerCallback(EpochCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        refuse_old_host(type(args))
+        refuse_old_accelerate()
         (ours,) = ours_among([parts["optimizer"]])
         accumulation = Setting("gradient_accumulation_steps", args.gradient_accumulation_steps)
         clipping = Setting("max_grad_norm", args.max_grad_norm)
         check_host(runner_of(ours).run, accumulation, clipping, state.max_steps, saves_shares=False)
+        if state.global_step and not runner_of(ours).run.clock.steps:
+            load_progress(ours, None, state.global_step)
 
         scheduler = parts["lr_scheduler"]
         scheduler = getattr(scheduler, "scheduler", scheduler)  # out of accelerate's wrapper

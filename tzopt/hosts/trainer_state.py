@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,23 @@ from torch import nn
 
 from tzopt.checkpoint.api import import_checkpoint, load_checkpoint, save_checkpoint
 from tzopt.checkpoint.base import runner_of
-from tzopt.checkpoint.format import is_ours, share_of
+from tzopt.checkpoint.format import NESTED, is_ours, share_of
+from tzopt.hosts.plain_trainer import as_plain, plain_groups
 from tzopt.optimizer import Optimizer
+from tzopt.snapshot import SavedGroup, Snapshot
+from tzopt.step.count_tokens import CountTokens
+from tzopt.step.plateaus import Plateaus
+from tzopt.step.run import Run
+from tzopt.step.schedules import Schedules
+from tzopt.step.stage import Stage
 
 _SHARDED = "tzopt_optimizer"
+_PROGRESS = "tzopt_progress.json"
 
 
-def save_if_sharded(trainer: Any, optimizer: Optimizer, folder: str) -> bool:
-    """Trainer itself would save only the first rank's share."""
+def save(trainer: Any, optimizer: Optimizer, folder: str) -> None:
+    """Trainer itself would save only the first rank's share, in a form that only we can read."""
+    run = runner_of(optimizer).run
     if trainer.is_fsdp_enabled:
         from accelerate.utils import save_fsdp_model
         from transformers.trainer import get_fsdp_ckpt_kwargs
@@ -25,10 +36,47 @@ def save_if_sharded(trainer: Any, optimizer: Optimizer, folder: str) -> bool:
         accelerator, options = trainer.accelerator, get_fsdp_ckpt_kwargs()
         plugin = accelerator.state.fsdp_plugin
         save_fsdp_model(plugin, accelerator, trainer.model, folder, **options)
-    elif not share_of(runner_of(optimizer).run):
-        return False
-    save_checkpoint(Path(folder, _SHARDED), nn.Module(), optimizer)
-    return True
+    if is_sharded := trainer.is_fsdp_enabled or share_of(run):
+        save_checkpoint(Path(folder, _SHARDED), nn.Module(), optimizer)
+    if trainer.args.should_save:
+        ours = None if is_sharded else optimizer.state_dict()
+        plain, scheduler = as_plain(trainer, run, ours)
+        torch.save(plain | ({NESTED: ours} if ours else {}), Path(folder, "optimizer.pt"))
+        torch.save(scheduler, Path(folder, "scheduler.pt"))
+
+
+def save_progress(optimizer: Optimizer, folder: str) -> None:
+    """The place in the schedules, which outlives `save_only_model` as Trainer's own step does."""
+    run = runner_of(optimizer).run
+    snapshot = Snapshot(groups=[SavedGroup(run.names_in(group), {}) for group in run.groups])
+    run.clock.save(snapshot)
+    for stage in _stages_of_progress(run):
+        stage.save(snapshot)
+    groups = [(group.parameters, group.values) for group in snapshot.groups if group.values]
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, _PROGRESS).write_text(json.dumps({"clock": snapshot.values, "groups": groups}))
+
+
+def load_progress(optimizer: Optimizer, checkpoint: str | None, steps: int) -> None:
+    """For a resume without an optimizer. Of a plain Trainer's run, only its `steps` are known."""
+    run = runner_of(optimizer).run
+    message = f"{checkpoint or 'the checkpoint'} has no optimizer, so its state starts afresh"
+    run.recipe.warn("lost-state", message, "save without `save_only_model`")
+    updates = steps // run.recipe.accumulation_steps
+    snapshot = Snapshot({"updates": updates, "steps": steps, "epoch": 0})
+    if checkpoint and (file := Path(checkpoint, _PROGRESS)).exists():
+        saved = json.loads(file.read_text())
+        groups = [SavedGroup(names, {}, values) for names, values in saved["groups"]]
+        snapshot = Snapshot(saved["clock"], groups=groups)
+    with Schedules.of(run).moving():
+        run.clock.load(snapshot)
+        for stage in _stages_of_progress(run):
+            stage.find_missing(snapshot)  # which refuses a run that did not count its tokens
+            stage.load(snapshot)
+
+
+def _stages_of_progress(run: Run) -> list[Stage]:
+    return [run.stages[kind] for kind in (CountTokens, Plateaus) if kind in run.stages]
 
 
 def load(trainer: Any, optimizer: Optimizer, checkpoint: str) -> bool:
@@ -44,7 +92,7 @@ def load(trainer: Any, optimizer: Optimizer, checkpoint: str) -> bool:
     elif is_ours(state := torch.load(files[0], map_location="cpu", weights_only=True)):
         optimizer.load_state_dict(state)
     else:
-        names = _plain_order(trainer) if len(state["param_groups"]) > 1 else None
+        names = [*chain(*plain_groups(trainer))] if len(state["param_groups"]) > 1 else None
         optimizer.import_state(state, _updates(folder), names)
     return True
 
@@ -53,10 +101,3 @@ def _updates(folder: Path) -> int | None:
     """Its scheduler's count, which like ours leaves out the steps that overflowed."""
     file = folder / "scheduler.pt"
     return torch.load(file, weights_only=True).get("last_epoch") if file.exists() else None
-
-
-def _plain_order(trainer: Any) -> list[str]:
-    """Trainer's optimizer has the parameters that decay, and then the others."""
-    decaying = set(trainer.get_decay_parameter_names(trainer.model))
-    names = [name for name, weight in trainer.model.named_parameters() if weight.requires_grad]
-    return sorted(names, key=lambda name: name not in decaying)

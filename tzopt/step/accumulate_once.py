@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -9,12 +10,29 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from tzopt.diagnostics import Report
 from tzopt.model.hooks import Hook
+from tzopt.resolve.recipe import Recipe
 from tzopt.step.run import Run
 from tzopt.step.stage import MicroBatch, Stage
 from tzopt.torch_internals import backward_pass_id, tensors_in
 
 _STEPS_WATCHED = 2
+
+
+def _counts_steps(recipe: Recipe) -> bool:
+    return any(s.units == "steps" and not s.is_flat for s in recipe.schedules)
+
+
+def refuse_counting_steps(recipe: Recipe, report: Report, setting: str, size: float | None) -> None:
+    """For a host whose `setting` accumulates `size` micro-batches."""
+    if _counts_steps(recipe):
+        message = (
+            f"`schedule_unit: STEPS` counts micro-batches, but with its `{setting}` the host calls "
+            "`step()` only once for each update"
+        )
+        help = f"use UPDATES, and divide the schedules' sizes by {size}"
+        report.add("conflict", recipe.at("schedule_unit"), message, help)
 
 
 class AccumulateOnce(Stage):
@@ -42,8 +60,9 @@ class AccumulateOnce(Stage):
     @classmethod
     def is_needed(cls, run: Run) -> bool:
         is_meant = "accumulates-twice" in run.recipe.allowed
+        is_at_risk = run.recipe.accumulates or _counts_steps(run.recipe)
         # A pipeline's schedule makes many backward passes of one batch.
-        return run.recipe.accumulates and not (is_meant or run.layout.stages)
+        return is_at_risk and not (is_meant or run.layout.stages)
 
     def _watch_output(self, place: int, _: Any, __: Any, output: Any) -> None:
         for tensor in tensors_in(output):
@@ -58,8 +77,8 @@ class AccumulateOnce(Stage):
 
     def check_step(self, batch: MicroBatch) -> None:
         counts, self._passes = Counter(place for place, _ in self._passes), set()
-        recipe = self.run.recipe
-        if min(counts.values(), default=0) == recipe.accumulation_steps:
+        recipe, passes = self.run.recipe, min(counts.values(), default=0)
+        if passes == recipe.accumulation_steps > 1:
             recipe.warn(
                 "accumulates-twice",
                 f"the loop accumulates {recipe.accumulation_steps} backward passes for each "
@@ -68,9 +87,18 @@ class AccumulateOnce(Stage):
                 "TorchRec's wrapper",
                 recipe.at("gradient_accumulation_steps"),
             )
+        if passes > 1 and passes == _accelerates_window():  # which has no callback to check it
+            report = recipe.new_report()
+            refuse_counting_steps(recipe, report, "gradient_accumulation_steps", passes)
+            report.conclude()
         self._steps += 1
         while self._steps >= _STEPS_WATCHED and self._hooks:
             self._hooks.pop().remove()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_hooks": []}
+
+
+def _accelerates_window() -> int:
+    state = sys.modules.get("accelerate.state")
+    return state.GradientState().num_steps if state else 1

@@ -63,6 +63,21 @@ class Schedules(Stage):
         yield
         self.follow_clock()
 
+    @contextmanager
+    def yielding_rates(self) -> Iterator[None]:
+        """For a host's sweep of rates, whose scheduler overrules the curves and then goes away."""
+        rules = list(self._rules.values())
+        for rule in rules:
+            rule.yields_rate = True
+        try:
+            yield
+        finally:
+            for rule in rules:
+                rule.yields_rate = False
+            for options in self.run.param_groups:
+                options.pop("initial_lr", None)
+            self.follow_clock()
+
     def cut(self, rule: str, cuts: Mapping[str, int]) -> None:
         self._cuts[rule] = cuts
         if rule in self._rules:
@@ -115,6 +130,7 @@ class _RuleCurves:
         self._run, self.groups = run, groups
         self._rule = rule = groups[0].planned.rule
         self._curves: dict[str, tuple[Curve, Schedule | None]] = {}
+        self.yields_rate = False
         self.cut({})
         for name, schedule in rule.varying:
             start = rule.own_value(name)
@@ -157,7 +173,7 @@ class _RuleCurves:
                 "to use a scheduler of your own, remove the schedule from the config; a host that "
                 "demands a scheduler should get `optimizer.scheduler`",
             )
-        if "lr" in self.scheduled:
+        if "lr" in self.scheduled and not self.yields_rate:
             return self.scheduled["lr"]
         rate = float(self.groups[0].options["lr"])
         self._check_scales_survive(rate)
@@ -190,6 +206,8 @@ class _RuleCurves:
         """Returns a setting that had another value, if any had."""
         changed = None
         for name, value in self.scheduled.items():
+            if name == "lr" and self.yields_rate:
+                continue
             for group in self.groups:
                 if name == "lr_scale" or (name == "weight_decay" and group.planned.no_decay):
                     continue
