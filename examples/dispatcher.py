@@ -1,12 +1,11 @@
 """A TorchRec trainer that wires its own optimizers, and takes their settings from a config.
 
 make check FOR=dispatcher CONFIGS=configs/dispatcher.config
-python examples/dispatcher.py
+torchrun --standalone --nproc-per-node 2 examples/dispatcher.py
 """
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
 
 import embeddings
@@ -40,14 +39,17 @@ def main(rank: int, ranks: int) -> None:
     training, held_out, rows = insteval.load()
     unsharded = Recommender(rows)
 
-    # Before sharding, which builds the tables' optimizer into FBGEMM's kernels.
-    cls, arguments = tzopt.create_sparse_optimizer(config.sparse_optimizer)
-    apply_optimizer_in_backward(cls, unsharded.tables.parameters(), arguments)
+    # Before sharding, which builds each table's optimizer into an FBGEMM kernel.
+    for name, table in unsharded.tables.embedding_bags.items():
+        cls, arguments = tzopt.create_sparse_optimizer(
+            config.sparse_optimizer, table=name, device=embeddings.CPU
+        )
+        apply_optimizer_in_backward(cls, table.parameters(), arguments)
     model = embeddings.distribute(unsharded, "table_wise")
 
-    cls, arguments = tzopt.create_dense_optimizer(config.dense_optimizer)
+    cls, arguments = tzopt.create_dense_optimizer(config.dense_optimizer, model)
     parameters = dict(in_backward_optimizer_filter(model.named_parameters()))
-    dense = KeyedOptimizerWrapper(parameters, partial(cls, **arguments))
+    dense = KeyedOptimizerWrapper(parameters, lambda _: cls(**arguments))
     optimizer = CombinedOptimizer([model.fused_optimizer, dense])
     schedulers = [
         tzopt.create_scheduler(model.fused_optimizer, config.sparse_optimizer),
@@ -56,7 +58,7 @@ def main(rank: int, ranks: int) -> None:
 
     for epoch in range(EPOCHS):
         for batch in training.batches(BATCH, epoch, rank, ranks):
-            optimizer.zero_grad()  # before the forward pass, in which a kernel takes its rate
+            optimizer.zero_grad()
             model(batch).backward()
             optimizer.step()
             for scheduler in schedulers:

@@ -159,3 +159,22 @@ def test_inside_torcheasyrec_an_initial_accumulator_goes_where_its_patch_looks(m
     later = tzopt.loads("sparse_optimizer { adam_optimizer { lr: 0.1 } }")
     tzopt.create_sparse_optimizer(later.sparse_optimizer)
     assert variable not in os.environ
+
+
+def test_torcheasyrecs_trainer_applies_the_parts_and_gives_a_kernel_its_rate(one_rank):
+    need_torchrec()
+    import recommender
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    dense = block("dense", 'sgd_optimizer { lr: 1 } part_optimizers { module: "a" lr: 2 }')
+    assert optimizer_builder.create_dense_optimizer(dense)[1]["lr"] == 1
+    sparse = block("sparse", "sgd_optimizer { lr: 0.5 } constant_learning_rate { warmup_size: 9 }")
+    cls, kwargs = optimizer_builder.create_sparse_optimizer(sparse)
+    model = recommender.Recommender(device=torch.device("meta"))
+    _apply_optimizer_in_backward(cls, model.tables.parameters(), kwargs)
+    model = recommender.shard(model, "table_wise")
+    optimizer_builder.create_scheduler(model.fused_optimizer, sparse)
+    before = recommender.weights_of(model)["user"][3]
+    features = recommender.jagged([{f: [(3, 1.0)] for f in recommender.TABLE_OF}])
+    model.module.tables(features).values().sum().backward()  # with no `zero_grad()` before it
+    recommender.assert_same(recommender.weights_of(model)["user"][3], before - 0.5)

@@ -18,9 +18,9 @@ from optional import need_torchrec
 from torch import nn
 
 import tzopt
-from tzopt import optimizer_builder as dispatcher
+from tzopt import optimizer_builder as builder
 from tzopt.diagnostics import Source
-from tzopt.resolve.check_dispatcher import check_for_dispatcher
+from tzopt.plan.check_dispatcher import check_for_dispatcher
 from tzopt.resolve.read import read
 from tzopt.syntax import schema
 
@@ -319,7 +319,7 @@ class Model(nn.Module):
 
 
 def through_build(config):
-    model = Model(config, has_tables=True)
+    model = Model(config, has_tables=config.HasField("sparse_optimizer"))
     if model.has_bad_batch or config.HasField("grad_scaler"):
         config.allow.append("nonfinite")
     optimizer = tzopt.build(config, model)
@@ -338,29 +338,48 @@ def through_build(config):
 
 
 def through_dispatcher(config):
-    """As TorchEasyRec's trainer calls it. Most table kernels need CUDA, so a table's part of the
-    result is what its kernel would be given: the class, the arguments and each rate."""
+    model = Model(config, has_tables=False)
+    dense, sparse = config.dense_optimizer, config.sparse_optimizer
+    pairs = [tzopt.create_sparse_optimizer(sparse, name, "cuda") for name in ("users", "items")]
+    tables = [table_stand_in(arguments) for _, arguments in pairs]
+    schedulers = [tzopt.create_scheduler(table, sparse, STEPS) for table in tables]
+    cls, arguments = tzopt.create_dense_optimizer(dense, model)
+    schedulers.append(tzopt.create_scheduler(optimizer := cls(**arguments), dense, STEPS))
+    return train_by_hand(model, [optimizer], schedulers, pairs, tables)
+
+
+def through_optimizer_builder(config):
+    """As TorchEasyRec's trainer calls it."""
     model = Model(config, has_tables=False)
     dense, sparse = config.dense_optimizer, config.sparse_optimizer
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    classes, arguments, patterns = dispatcher.create_part_optimizer(dense)
-    rest, parts = dispatcher.group_param_by_regex_pattern(trainable, patterns)
-    optimizers, indices = dispatcher.build_part_optimizers(classes, arguments, parts)
-    schedulers = dispatcher.create_part_optim_schedulers(optimizers, dense, indices, STEPS)
-    cls, arguments = dispatcher.create_dense_optimizer(dense)
+    classes, arguments, patterns = builder.create_part_optimizer(dense)
+    rest, parts = builder.group_param_by_regex_pattern(trainable, patterns)
+    optimizers, indices = builder.build_part_optimizers(classes, arguments, parts)
+    schedulers = builder.create_part_optim_schedulers(optimizers, dense, indices, STEPS)
+    cls, arguments = builder.create_dense_optimizer(dense)
     optimizers.append(cls(rest.values(), **arguments))
-    schedulers.append(dispatcher.create_scheduler(optimizers[-1], dense, STEPS))
+    schedulers.append(builder.create_scheduler(optimizers[-1], dense, STEPS))
+    pair = builder.create_sparse_optimizer(sparse)
+    schedulers.append(builder.create_scheduler(table := table_stand_in(pair[1]), sparse, STEPS))
+    return train_by_hand(model, optimizers, schedulers, [pair], [table])
 
-    table_class, arguments = dispatcher.create_sparse_optimizer(sparse)
+
+def table_stand_in(arguments):
+    rule = arguments.pop("_batch_key", "sparse")
     assert arguments.keys() <= kernel_arguments()
-    optimizers.append(table := torch.optim.SGD([torch.zeros(())], arguments["lr"]))
-    schedulers.append(dispatcher.create_scheduler(table, sparse, STEPS))
-    given = list(repr((table_class, arguments)).encode())
+    return torch.optim.SGD([{"params": [torch.zeros(())], "rule": rule}], arguments["lr"])
+
+
+def train_by_hand(model, optimizers, schedulers, pairs, tables):
+    """Most table kernels need CUDA, so a table's part of the result is what its kernel would be
+    given: the class, the arguments and each rate."""
+    given = list(repr(pairs).encode())
     for step in range(1, STEPS + 1):
-        given.append(table.param_groups[0]["lr"])
+        given += [table.param_groups[0]["lr"] for table in tables]
         model.zero_grad()
         model(step).backward()
-        for optimizer in optimizers:
+        for optimizer in (*optimizers, *tables):
             optimizer.step()
         for scheduler in schedulers:
             if not scheduler.by_epoch or step % STEPS_AN_EPOCH == 0:
@@ -423,15 +442,47 @@ def test_under_build_a_setting_changes_the_weights(path, request):
 
 # The dispatcher is handed one block, and the rest of the config is its caller's to apply.
 @pytest.mark.parametrize("path", [p for p in SETTINGS if p[0].name in schema.BLOCKS], ids=dotted)
-def test_under_the_dispatcher_a_setting_changes_the_weights_or_is_reported(path):
+def test_under_optimizer_builder_a_setting_changes_the_weights_or_is_reported(path):
     need_torchrec()
-    (before, _), (after, said) = (outcome(through_dispatcher, text) for text in case_of(path))
+    (before, _), (after, said) = (outcome(through_optimizer_builder, t) for t in case_of(path))
     name, is_in_table_rule = path[-1].name, "`table_optimizers`" in said
     if is_in_table_rule or any(f"`{field.name}`" in said for field in path[1:]):
         return
     assert after is not None, said
     is_equivalent = name in EQUIVALENT or name == "update"  # IN_BACKWARD is what the class does
     assert differ(before, after) != is_equivalent
+
+
+def is_about_groups(path):
+    """A schedule's curve and an optimizer's arguments are `optimizer_builder`'s, and are tried
+    there. But a class must also read a dense rule's settings from the group."""
+    chosen = [field.containing_oneof.name for field in path if field.containing_oneof]
+    is_dense_rules = "part_optimizers" in dotted(path) and chosen == ["optimizer"]
+    return path[0].name in schema.BLOCKS and (is_dense_rules or not chosen)
+
+
+@pytest.mark.parametrize("path", [*filter(is_about_groups, SETTINGS)], ids=dotted)
+def test_the_dispatcher_applies_a_setting_as_build_does_or_refuses_as_check_foretells(path):
+    need_torchrec()
+    before, after = case_of(path)
+    if len(path) > 2 and path[2].containing_oneof:  # the block needs the rule's class
+        config = json.loads(after)
+        config["dense_optimizer"].pop("adam_optimizer")
+        config["dense_optimizer"][path[2].name] = least(path[2].message_type)
+        after = json.dumps(config)
+    weights, said = outcome(through_dispatcher, after)
+    found = read(Source("<string>", after), (), [check_for_dispatcher]).report.diagnostics
+    if errors := [diagnostic for diagnostic in found if diagnostic.severity == "error"]:
+        assert weights is None
+        assert any(error.message in said for error in errors)
+    elif path[0].name == "dense_optimizer":
+        config = json.loads(after)
+        del config["sparse_optimizer"]
+        expected, _ = outcome(through_build, json.dumps(config))
+        assert weights is expected is None or not differ(weights[: len(expected)], expected)
+    # Only a sharded model shows the conflict, and IN_BACKWARD is what the classes do.
+    elif path[-1].name not in ("strict_matching", "update"):
+        assert differ(outcome(through_dispatcher, before)[0], weights)
 
 
 @pytest.mark.parametrize(
@@ -448,15 +499,18 @@ def test_no_two_members_of_a_oneof_train_alike(path, oneof):
 
 
 @pytest.mark.parametrize("path", SETTINGS, ids=dotted)
-def test_check_foretells_what_the_dispatcher_refuses_or_leaves_out(path):
+def test_check_foretells_what_optimizer_builder_refuses_or_leaves_out(path):
     need_torchrec()
     texts = case_of(path)
-    found = read(Source("<string>", texts[1]), (), [check_for_dispatcher]).report.diagnostics
-    if path[0].name not in schema.BLOCKS:
+    is_of_block = path[0].name in schema.BLOCKS
+    text = f'{{"train_config": {texts[1]}}}' if is_of_block else texts[1]  # a pipeline
+    found = read(Source("<string>", text), (), [check_for_dispatcher]).report.diagnostics
+    if not is_of_block:
         is_reported = any(f"apply `{path[0].name}`" in diagnostic.message for diagnostic in found)
         assert is_reported != path[0].name.startswith(
             ("num_steps", "num_epochs", "schedule_unit", "allow")
         )
     else:
-        is_refused = outcome(through_dispatcher, texts[1])[0] is None
-        assert is_refused == any(diagnostic.severity == "error" for diagnostic in found)
+        is_refused = outcome(through_optimizer_builder, texts[1])[0] is None
+        needs_patch = any("only inside TorchEasyRec" in diagnostic.message for diagnostic in found)
+        assert is_refused == (needs_patch or any(each.severity == "error" for each in found))

@@ -20,15 +20,15 @@ if TYPE_CHECKING:
     from tzopt.diagnostics import ConfigError as ConfigError
     from tzopt.diagnostics import ConfigWarning as ConfigWarning
     from tzopt.diagnostics import Diagnostic as Diagnostic
+    from tzopt.dispatcher.optimizers import create_dense_optimizer as create_dense_optimizer
+    from tzopt.dispatcher.optimizers import create_sparse_optimizer as create_sparse_optimizer
+    from tzopt.dispatcher.schedulers import create_scheduler as create_scheduler
     from tzopt.hosts.lightning import LightningCallback as LightningCallback
     from tzopt.hosts.trainer import Trainer as Trainer
     from tzopt.hosts.trainer import TrainerMixin as TrainerMixin
     from tzopt.hosts.trainer_callback import TrainerCallback as TrainerCallback
     from tzopt.lr_scheduler import BaseLR as BaseLR
     from tzopt.optimizer import Optimizer as Optimizer
-    from tzopt.optimizer_builder import create_dense_optimizer as create_dense_optimizer
-    from tzopt.optimizer_builder import create_scheduler as create_scheduler
-    from tzopt.optimizer_builder import create_sparse_optimizer as create_sparse_optimizer
     from tzopt.plan.plan import Plan as Plan
     from tzopt.protos.train_pb2 import TrainConfig as TrainConfig
     from tzopt.resolve.read import check as check
@@ -43,9 +43,10 @@ _EXPORTS = {
     "checkpoint.api": ("import_checkpoint", "load_checkpoint", "save_checkpoint"),
     "compiler": ("attach", "build"),
     "diagnostics": ("ConfigError", "ConfigWarning", "Diagnostic"),
+    "dispatcher.optimizers": ("create_dense_optimizer", "create_sparse_optimizer"),
+    "dispatcher.schedulers": ("create_scheduler",),
     "lr_scheduler": ("BaseLR",),
     "optimizer": ("Optimizer",),
-    "optimizer_builder": ("create_dense_optimizer", "create_scheduler", "create_sparse_optimizer"),
     "plan.plan": ("Plan",),
     "protos.train_pb2": ("TrainConfig",),
     "resolve.read": ("check", "load", "loads"),

@@ -15,7 +15,7 @@ from tzopt.cli.folders import configs_in
 from tzopt.cli.options import add_imports, add_overrides, import_user_module
 from tzopt.diagnostics import Diagnostic, printable, render
 from tzopt.diagnostics.codes import ERRORS, WARNINGS
-from tzopt.resolve.check_dispatcher import check_for_dispatcher
+from tzopt.plan.check_dispatcher import check_for_dispatcher
 from tzopt.resolve.read import read
 from tzopt.terminal import has_colour
 

@@ -14,6 +14,7 @@ from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import config_error, quote
 from tzopt.diagnostics.report import blaming
 from tzopt.literals import parse_params
+from tzopt.model.param_groups import set_option
 
 
 class BaseLR(LRScheduler):
@@ -70,7 +71,7 @@ class BaseLR(LRScheduler):
 
     def _write_rates(self) -> None:
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
-            group["lr"] = rate
+            set_option(group, "lr", rate)
 
 
 def plugin_scheduler(name: str, params: str, optimizer: Optimizer, by_epoch: bool) -> BaseLR:

@@ -212,12 +212,12 @@ class _RuleCurves:
                 if name == "lr_scale" or (name == "weight_decay" and group.planned.no_decay):
                     continue
                 scaled = value * group.planned.lr_factor if name == "lr" else value
-                if _set_setting(group.options, name, scaled):
+                if set_setting(group.options, name, scaled):
                     changed = name
         return changed
 
 
-def _set_setting(options: ParamGroup, setting: str, value: float) -> bool:
+def set_setting(options: ParamGroup, setting: str, value: float) -> bool:
     if option_for(setting, options) == setting:
         return set_option(options, setting, value)
     betas = list(options["betas"])  # some plugins have a third

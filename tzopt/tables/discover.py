@@ -103,6 +103,12 @@ def is_sharded_collection(module: nn.Module) -> bool:
     return is_a(module, "ShardedEmbeddingBagCollection", "ShardedEmbeddingCollection")
 
 
+def is_in_key_value_store(sharded: Any) -> bool:
+    """Whether it has a table on an SSD or the like, which only its own kernel can reach."""
+    kernels = {sharding.compute_kernel for sharding in sharded.module_sharding_plan.values()}
+    return not kernels <= {*_KNOWN_KERNELS, "dense"}
+
+
 def _has_own_optimizer(module: nn.Module) -> bool:
     """As `FusedEmbeddingBagCollection` has. Those of sharded collections are ours."""
     if not hasattr(type(module), "fused_optimizer") or is_a(module, "DistributedModelParallel"):

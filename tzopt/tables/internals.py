@@ -19,6 +19,8 @@ from tzopt.torch_internals import direct_children, direct_parameters
 
 _ATTACHMENT = "tzopt_attachment"
 SHARDED_EVICT = "_evict"
+KERNEL_KEY = "_batch_key"
+"""An optimizer's argument that no kernel gets. Only tables with equal keys share a kernel."""
 INSIDE_MANAGER = "_embedding_module."
 
 
@@ -104,7 +106,7 @@ def tag(weight: Any, cls: type, kwargs: dict[str, Any], kernel_key: str) -> None
     planner sizes the state by `cls`, and the kernel is the `optimizer` of `kwargs`.
     """
     weight._optimizer_classes = [cls]
-    weight._optimizer_kwargs = [_KernelArguments(kwargs, _batch_key=kernel_key)]
+    weight._optimizer_kwargs = [_KernelArguments(kwargs | {KERNEL_KEY: kernel_key})]
     weight._in_backward_optimizers = []  # hand-made plans look for it
 
 
@@ -140,6 +142,18 @@ def kernels_of(sharded: Any, tables: Mapping[str, Table]) -> Iterator[Kernel]:
                 [(row, column) for row, column in offsets],
                 [shard.num_features() for shard in shards],
             )
+
+
+def kernel_arguments_of(sharded: Any) -> dict[str, Mapping[str, Any]]:
+    """What sharding was told for each table that has a shard on this rank."""
+    lookups = (getattr(lookup, "module", lookup) for lookup in sharded._lookups)
+    configs = (wrapper.config for lookup in lookups for wrapper in lookup._emb_modules)
+    return {s.name: s.fused_params or {} for config in configs for s in config.embedding_tables}
+
+
+def wrapped_optimizer(optimizer: Any) -> Any:
+    """What a `KeyedOptimizerWrapper` or an `OptimizerWrapper` is around, or None."""
+    return getattr(optimizer, "_optimizer", None)
 
 
 def mark_gradient(shard: nn.Parameter, mark: Tensor) -> None:
