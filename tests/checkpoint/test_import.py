@@ -9,7 +9,6 @@ import recommender
 import torch
 import torch.distributed.checkpoint as dcp
 from dense import assert_same
-from optional import need_torchrec
 from recommender import SPARSE
 from torch import nn, optim
 from torch.distributed.checkpoint import state_dict as helpers
@@ -226,21 +225,8 @@ def test_plain_tables_come_from_an_optimizer_of_their_own():
     recommender.assert_same(recommender.weights_of(model), expected)
 
 
-def hand_wired(name, placement, head=lambda p: optim.SGD(p, recommender.HEAD_LR)):
-    torchrec = need_torchrec()
-    from torch.distributed.optim import _apply_optimizer_in_backward
-    from torchrec.optim.optimizers import in_backward_optimizer_filter
-
-    model = recommender.Recommender("sum", torch.device("meta"))
-    cls = {"adagrad": optim.Adagrad, "rowwise_adagrad": torchrec.optim.RowWiseAdagrad}[name]
-    _apply_optimizer_in_backward(cls, model.tables.parameters(), {"lr": 0.1})
-    model, start = recommender.shard(model, placement), recommender.start_weights()
-    for table, (row, column), tensor in recommender.local_shards_of(model):
-        tensor.detach().copy_(start[table][row:, column:][: tensor.shape[0], : tensor.shape[1]])
-    parameters = dict(in_backward_optimizer_filter(model.named_parameters()))
-    rest = torchrec.optim.KeyedOptimizerWrapper(parameters, head)
-    optimizer = torchrec.optim.CombinedOptimizer([model.fused_optimizer, rest])
-    optimizer.scale = lambda loss: loss
+def hand_wired(*arguments):
+    model, optimizer = recommender.hand_wired(*arguments)
     recommender.train(model, optimizer, ROW_BATCHES[:3])
     return model, optimizer
 

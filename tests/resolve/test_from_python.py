@@ -67,7 +67,7 @@ def test_a_held_config_or_block_keeps_its_file_however_many_are_loaded(tmp_path)
 
 def test_the_text_of_a_dropped_config_is_let_go():
     text = f"dense_optimizer {{ {SGD} }}"
-    section, _ = loaded.recall(tzopt.loads(text))
+    section, *_ = loaded.recall(tzopt.loads(text))
     source = weakref.ref(section.span.source)
     del section
     assert any(tzopt.loads(text) and source() is None for _ in range(5000))

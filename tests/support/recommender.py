@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from optional import need_torchrec
 from ranks import rank_and_size
-from torch import nn
+from torch import nn, optim
 
 import tzopt
 
@@ -180,6 +180,25 @@ def make_model(config, placement, lookup="sum", dtype="FP32", wrap=lambda model:
         for name, (row, column), tensor in local_shards_of(model):
             tensor.copy_(start[name][row:, column:][: tensor.shape[0], : tensor.shape[1]])
     return model
+
+
+def hand_wired(name, placement, head=lambda p: optim.SGD(p, HEAD_LR)):
+    """TorchRec's own way, with fused tables and `head` for the rest."""
+    torchrec = need_torchrec()
+    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+    model = Recommender("sum", torch.device("meta"))
+    cls = {"adagrad": optim.Adagrad, "rowwise_adagrad": torchrec.optim.RowWiseAdagrad}[name]
+    _apply_optimizer_in_backward(cls, model.tables.parameters(), {"lr": 0.1})
+    model, start = shard(model, placement), start_weights()
+    for table, (row, column), tensor in local_shards_of(model):
+        tensor.detach().copy_(start[table][row:, column:][: tensor.shape[0], : tensor.shape[1]])
+    parameters = dict(in_backward_optimizer_filter(model.named_parameters()))
+    rest = torchrec.optim.KeyedOptimizerWrapper(parameters, head)
+    optimizer = torchrec.optim.CombinedOptimizer([model.fused_optimizer, rest])
+    optimizer.scale = lambda loss: loss
+    return model, optimizer
 
 
 def local_shards_of(model):

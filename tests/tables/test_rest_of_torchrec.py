@@ -202,8 +202,8 @@ def test_a_table_that_torcheasyrec_marks_as_not_trainable_stays(one_rank, placem
 def test_fused_params_that_the_config_overrules_are_reported(one_rank):
     from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
-    def build(**fused_params):
-        config = tzopt.loads(config_text(SPARSE["adagrad"]))
+    def build(more="", **fused_params):
+        config = tzopt.loads(config_text(f"{SPARSE['adagrad']} {more}"))
         tzopt.attach(config, model := Recommender("sum", torch.device("meta")), CPU)
         sharders = [EmbeddingBagCollectionSharder(fused_params=fused_params)]
         return tzopt.build(config, shard(model, "table_wise", sharders=sharders))
@@ -211,6 +211,8 @@ def test_fused_params_that_the_config_overrules_are_reported(one_rank):
     assert build(learning_rate=0.1, cache_load_factor=0.5).plan.diagnostics == ()
     with pytest.warns(tzopt.ConfigWarning, match="overrules `learning_rate`, `eps` in"):
         build(learning_rate=0.5, eps=0.1)
+    with pytest.warns(tzopt.ConfigWarning, match="has no field for `max_norm`"):
+        build("update: AT_STEP", max_norm=1.0)
 
 
 @pytest.mark.parametrize("path", ["b.t", "b.embedding_bags.t"])

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import nullcontext
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from tzopt.checkpoint import by_rank, fit, format, renaming, restore
@@ -157,34 +158,63 @@ def import_checkpoint(
     TorchEasyRec's `model.ckpt-N`. `updates` and `names` are as for `Optimizer.import_state`, and
     the others as for `load_checkpoint`. One with tzopt's own state is simply resumed.
     """
-    runner, model = runner_of(optimizer), as_one_model(model)
-    renamed = {str(old): new for old, new in names.items()} if isinstance(names, Mapping) else {}
+    renamed = _renamed(names)
     with reader.opened(path, weights_only) as tree:
-        if _our_optimizers(tree) and updates is None and (renamed or names is None):
-            options = reset_mismatched, restart_schedules, grow_rows
+        is_ours = _our_optimizers(tree) and updates is None and (renamed or not names)
+        options = reset_mismatched, restart_schedules, grow_rows
+        if is_ours:
             load_checkpoint(
                 path, model, optimizer, *options, names=renamed, weights_only=weights_only
             )
-            return
-        reader.verify(tree)
-        with fail_on_all_ranks(NOTHING_LOADED):
-            restore.refuse_load_among_averages(model)
-            runner.follow_model()
-            weights = Weights(tree, model, renamed)
-        weights.fit_to_model(grow_rows or reset_mismatched)
-        with fail_on_all_ranks(NOTHING_LOADED):
+        else:
+            import_tree(tree, path, as_one_model(model), optimizer, updates, names, *options)
+
+
+def import_tree(
+    tree: reader.Tree,
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer,
+    updates: int | None,
+    names: Names,
+    reset_mismatched: bool,
+    restart_schedules: bool,
+    grow_rows: bool,
+    takes_state: bool = True,
+) -> None:
+    """`tree` is the open folder. Without `takes_state`, only weights, averages and counts load."""
+    runner, renamed, states = runner_of(optimizer), _renamed(names), None
+    recipe = runner.run.recipe
+    reader.verify(tree)
+    with fail_on_all_ranks(NOTHING_LOADED):
+        restore.refuse_load_among_averages(model)
+        runner.follow_model()
+        weights = Weights(tree, model, renamed)
+    weights.fit_to_model(grow_rows or reset_mismatched)
+    with fail_on_all_ranks(NOTHING_LOADED):
+        if takes_state:
             states = states_by_name(folders.optimizers_in(tree), runner.run.inventory, names)
-            states = {
-                n: state for n, state in states.items() if plain_name(n) not in weights.elsewhere
-            }
-            averages = {renamed.get(n, n): value for n, value in folders.averages_in(tree).items()}
-            importing = StateImport(runner.run, states, updates)
-            snapshot = importing.snapshot(averages, folders.epoch_in(path), weights.grown)
-            snapshot.restarts_schedules = restart_schedules
-            restore.check(optimizer, snapshot, reset_mismatched, weights.misfits)
-        with fail_on_all_ranks(PARTLY_LOADED):
-            weights.load()
-            restore.restore(optimizer, snapshot, importing.notes)
+            states = {n: s for n, s in states.items() if plain_name(n) not in weights.elsewhere}
+        steps = folders.steps_in(path) if updates is None else None
+        # A fused kernel saves no count, so the age of its moments has to be given.
+        needs_age = any(
+            r.sparse_spec.counts_steps for r in recipe.rules_of("sparse") if r.optimizer
+        )
+        if updates is None and (steps or not takes_state or (restart_schedules and not needs_age)):
+            updates = (steps or 0) // recipe.accumulation_steps
+        importing = StateImport(runner.run, states, updates)
+        averages = folders.averages_in(tree, renamed)
+        snapshot = importing.snapshot(averages, folders.epoch_in(path), weights.grown)
+        snapshot.values["steps"] = steps or snapshot.values["steps"]
+        snapshot.restarts_schedules = restart_schedules
+        restore.check(optimizer, snapshot, reset_mismatched, weights.misfits)
+    with fail_on_all_ranks(PARTLY_LOADED):
+        weights.load()
+        restore.restore(optimizer, snapshot, importing.notes)
+
+
+def _renamed(names: Names) -> dict[str, str]:
+    return {str(old): new for old, new in names.items()} if isinstance(names, Mapping) else {}
 
 
 def import_state(

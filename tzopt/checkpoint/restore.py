@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from tzopt.checkpoint import fit, format
 from tzopt.checkpoint.aliasing import refuse_overwritten
 from tzopt.checkpoint.base import held_states_of, runner_of
+from tzopt.checkpoint.importing.conversion import take_back_keys
 from tzopt.diagnostics import listing
 from tzopt.distributed.ranks import is_first_rank
 from tzopt.model.wrappers import plain_name
@@ -48,6 +49,7 @@ def snapshot_of(optimizer: Optimizer, state: Mapping[str, Any]) -> Snapshot:
     snapshot = format.from_state_dict(state, runner.run)
     if (share := snapshot.share) and tuple(share) != format.share_of(runner.run):
         raise CheckpointError(f"this is only rank {share[0]}'s share of {share[1]}: {_USE_DCP}")
+    take_back_keys(snapshot)
     return snapshot
 
 

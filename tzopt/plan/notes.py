@@ -127,6 +127,8 @@ def table_notes(recipe: Recipe, table: TableFacts, assignment: Assignment) -> It
     elif assignment.update and table.itemsize < 4:
         how = "to the nearest value" if recipe.rounds_tables_at_random is False else "at random"
         yield f"AT_STEP rounds half-precision rows {how}"
+    if table.placement == "data_parallel" and assignment.update:
+        yield "hand-wired TorchRec would leave a data-parallel table to the dense optimizer"
     if spec.is_row_wise and table.column_shards > 1:
         yield (
             f"row statistics of `{table.names[0]}` are taken over each of its "

@@ -10,6 +10,7 @@ from tzopt.diagnostics import Report, listing
 from tzopt.diagnostics.places import MODEL
 from tzopt.diagnostics.report import blaming
 from tzopt.plan.assignment import Assignment, Group
+from tzopt.plan.data_parallel import check_data_parallel
 from tzopt.plan.dense import fp32_bytes, plan_dense
 from tzopt.plan.facts import ModelFacts, TableFacts
 from tzopt.plan.grouping import group
@@ -29,6 +30,7 @@ def make_plan(recipe: Recipe, model: ModelFacts, report: Report) -> Plan:
     _check_self_updating(recipe, model, report)
     tables = plan_tables(recipe, model.tables, report)
     dense, parameters = plan_dense(recipe, model, report)
+    check_data_parallel(recipe, model.tables, tables, report)
     _check_frozen_modules(dense, tables, report)
     _check_frozen_stay(model, [*tables, *parameters], report)
     _check_local_norm(recipe, model, report)

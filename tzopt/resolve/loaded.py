@@ -23,6 +23,7 @@ class _Record(NamedTuple):
     as_loaded: bytes
     section: Section
     warnings: list[Diagnostic]
+    is_pipeline: bool
     blocks: list[Message]
     """Those of a config. protobuf would drop one that nothing holds, and make it anew."""
 
@@ -33,7 +34,9 @@ class _Records:
         self._sweep_at = 0
         self._lock = threading.Lock()
 
-    def remember(self, config: Message, root: Section, warnings: list[Diagnostic]) -> None:
+    def remember(
+        self, config: Message, root: Section, warnings: list[Diagnostic], is_pipeline: bool
+    ) -> None:
         messages, sections = [config], [root]
         for name in schema.BLOCKS:
             if section := root.child(name):  # an absent block would hold its config for good
@@ -45,14 +48,16 @@ class _Records:
             for message, section in zip(messages, sections, strict=True):
                 blocks = messages[1:] if message is config else []
                 as_loaded = message.SerializeToString()
-                self._by_id[id(message)] = _Record(message, as_loaded, section, warnings, blocks)
+                self._by_id[id(message)] = _Record(
+                    message, as_loaded, section, warnings, is_pipeline, blocks
+                )
 
-    def recall(self, message: Message) -> tuple[Section | None, list[Diagnostic]]:
-        """Its section, unless it was edited since, and what it has been warned of."""
+    def recall(self, message: Message) -> tuple[Section | None, list[Diagnostic], bool]:
+        """Its section, unless it was edited since; its warnings; and whether it is a pipeline's."""
         if (record := self._by_id.get(id(message))) is None:
-            return None, []
+            return None, [], False
         is_edited = message.SerializeToString() != record.as_loaded
-        return None if is_edited else record.section, record.warnings
+        return None if is_edited else record.section, record.warnings, record.is_pipeline
 
     def _forget_unheld(self) -> None:
         # The count of an object that only a tuple holds differs between versions of Python.

@@ -52,7 +52,7 @@ def checking(
     On leaving, the report's errors are raised, or else its new warnings given.
     """
     text = as_text(message, block) if block else whole_config_text(message)
-    report, (root, already_given), is_pipeline = Report(), loaded.recall(message), False
+    report, (root, already_given, is_pipeline) = Report(), loaded.recall(message)
     if root is None:
         tree = files.scan(Source("<config>", text), report)
         ours = files.train_config(tree, report)

@@ -99,5 +99,6 @@ def _tree_of(given: Input, open_base: OpenBase | None, report: Report) -> tuple[
 
 def _accept(reading: Reading) -> TrainConfig:
     reading.report.conclude()
-    loaded.remember(reading.config, reading.recipe.written, reading.report.diagnostics)
+    recipe, warnings = reading.recipe, reading.report.diagnostics
+    loaded.remember(reading.config, recipe.written, warnings, recipe.is_pipeline)
     return reading.config

@@ -32,8 +32,19 @@ def check_sharders(
                     "no-effect",
                     assignment.rule.written.optimizer.span,
                     f"the config overrules {listing(lost)} in the sharder's `fused_params`",
-                    "remove that there, and set it here",
+                    _remedy(lost, assignment),
                 )
+
+
+def _remedy(lost: list[str], assignment: Assignment) -> str:
+    fields = {"optimizer", "learning_rate", "stochastic_rounding", *assignment.rule.settings}
+    if lacking := [key for key in lost if key not in fields]:
+        return (
+            f"remove that there. `{assignment.rule.optimizer}_optimizer` has no field for "
+            f"{listing(lacking)}, which only the fused kernel reads, and the update is AT_STEP: "
+            f"{assignment.update_reason}"
+        )
+    return "remove that there, and set it in the config"
 
 
 def _is_lost(key: str, value: Any, assignment: Assignment) -> bool:

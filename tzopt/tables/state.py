@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tzopt.catalog.sparse import is_row_state
 from tzopt.diagnostics import listing
-from tzopt.model.copying import Copy, fill, fits
+from tzopt.model.copying import Copy, fill, fits, pieces_of
 from tzopt.snapshot import WINDOW_KEY, Entry, Snapshot, is_reserved
 from tzopt.tables.at_step import AtStep
 from tzopt.tables.table import Offset, Piece, Shard, Table
@@ -68,8 +68,10 @@ def load(updaters: Sequence[Updater], tables: Sequence[Table], snapshot: Snapsho
     shards = _shards_by_table(updaters)
     for table, entry in saved.items():
         for key in sorted(entry.keys() - {"step"}):
-            view = _as_torchrec_has_it if len(entry[key].shape) == 1 else _assemble
-            copies.append((entry[key], view(table, key, shards[table]) if shards[table] else None))
+            live = _assemble(table, key, shards[table]) if shards[table] else None
+            if live is not None and len(entry[key].shape) == 1:
+                live = as_one_vector(table, live)
+            copies.append((entry[key], live))
     fill(copies)
 
 
@@ -119,15 +121,16 @@ def _assemble(table: Table, key: str, shards: list[Shard]) -> Tensor:
     return sharded_tensor(local, pieces, table.ranks)
 
 
-def _as_torchrec_has_it(table: Table, key: str, shards: list[Shard]) -> Tensor:
-    """Row statistics as one vector: those of one column shard after those of another."""
+def as_one_vector(table: Table, statistics: Tensor) -> Tensor:
+    """A view of row statistics in TorchRec's form: those of one column shard after another's."""
     if len(table.pieces) <= 1:
-        return shards[0].state[key][:, 0]
+        return statistics[:, 0]
 
-    def start(offset: Offset) -> tuple[int]:
-        row, column = _place(table, key, offset)
+    def start(row: int, column: int) -> tuple[int]:
         return (column * table.facts.shape[0] + row,)
 
-    pieces = [(start(offset), size[:1], rank) for offset, size, rank in table.pieces]
-    local = {start(shard.offset): shard.state[key][:, 0] for shard in shards}
+    pieces = [
+        (start(*_place(table, "row_", at)), size[:1], rank) for at, size, rank in table.pieces
+    ]
+    local = {start(*at): piece[:, 0] for at, piece in pieces_of(statistics).items()}
     return sharded_tensor(local, pieces, table.ranks)

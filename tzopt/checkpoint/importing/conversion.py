@@ -1,17 +1,21 @@
-"""Another optimizer's state for one parameter, under our keys, or why it does not fit."""
+"""Another optimizer's state for one parameter, under our keys, or why it does not fit; and back."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from tzopt.catalog.optimizer import Shape
-from tzopt.catalog.sparse import SparseSpec, is_row_state
+from tzopt.catalog.sparse import SPARSE, SparseSpec, is_row_state
 from tzopt.checkpoint.fit import other_column_shards
 from tzopt.model.copying import fits
 from tzopt.model.tensors import is_dtensor
 from tzopt.resolve.rule import Rule
-from tzopt.snapshot import Entry
+from tzopt.snapshot import Entry, Snapshot
+from tzopt.tables.state import as_one_vector
+from tzopt.tables.table import Table
 
 _COUNTS = ("step", "iter")
 _BOOKKEEPING = (*_COUNTS, "RMS")  # which transformers' Adafactor computes anew at each step
@@ -64,6 +68,31 @@ def for_table(rule: Rule, shape: Shape, state: Entry, column_shards: int) -> Ent
             raise Unconvertible(other_column_shards(int(saved_shards), column_shards))
         _check_shape(key, value, by_row if is_row_state(key) else [(rows, dim)])
     return ours
+
+
+def with_torchrecs_keys(entry: Entry, table: Table, spec: SparseSpec) -> Entry:
+    """A table's entry, as hand-wired TorchRec would look for it."""
+    if (
+        table.facts.placement != "sharded" and not spec.is_row_wise
+    ):  # torch's optimizer has it there
+        return entry | ({"step": torch.tensor(float(entry["step"]))} if "step" in entry else {})
+    entry, keys = dict(entry), ("momentum1", "exp_avg_sq") if spec.fused_on else ()
+    for ours, theirs in zip(spec.state, keys, strict=False):
+        # Row statistics are small, and stay in our form too: only that can gain rows.
+        value = as_one_vector(table, entry[ours]) if is_row_state(ours) else entry.pop(ours)
+        entry[f"{table.name}.{theirs}"] = value
+    return entry
+
+
+def take_back_keys(snapshot: Snapshot) -> None:
+    """Undo `with_torchrecs_keys`."""
+    for name, described in snapshot.values["parameters"].items():
+        side, _, optimizer = described["optimizer"].partition(" ")
+        if side == "sparse" and optimizer in SPARSE and name in snapshot.entries:
+            entry = snapshot.entries[name]
+            spec = SPARSE[optimizer]
+            theirs = {_our_key(spec, k.rpartition(".")[2]): entry[k] for k in entry if "." in k}
+            snapshot.entries[name] = theirs | {k: entry[k] for k in entry if "." not in k}
 
 
 def _our_key(spec: SparseSpec, key: str) -> str:

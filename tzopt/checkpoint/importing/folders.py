@@ -1,15 +1,18 @@
-"""What a folder from another trainer holds: optimizers, and TorchEasyRec's averages and epoch."""
+"""What a folder from another trainer holds: optimizers, and TorchEasyRec's averages and counts."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tzopt.checkpoint.storage import reader
+from tzopt.checkpoint.storage import index, reader
 from tzopt.checkpoint.storage.location import Location
 from tzopt.model.copying import materialised
+
+AVERAGES_COUNT = "__n_averaged__"
 
 
 def optimizers_in(tree: reader.Tree) -> list[reader.Tree]:
@@ -35,9 +38,17 @@ def _optimizers_in(tree: Any) -> Iterator[reader.Tree]:
             yield from _optimizers_in(branch)
 
 
-def averages_in(tree: reader.Tree) -> dict[str, Any]:
+def averages_in(tree: reader.Tree, names: Mapping[str, str]) -> dict[str, Any]:
     averages = reader.with_small_values(tree.get("dense_ema", {}))
-    return averages if averages.get("__n_averaged__") else {}
+    renamed = {names.get(name, name): value for name, value in averages.items()}
+    return renamed if averages.get(AVERAGES_COUNT, 1) else {}
+
+
+def steps_in(path: str | os.PathLike[str]) -> int | None:
+    """The calls to `step()` so far. TorchEasyRec names a folder by its last, counted from 0."""
+    folder = Location.of(path)
+    last = re.fullmatch(r"model\.ckpt-(\d+)", folder.name)
+    return int(last[1]) + 1 if last and (folder / "model" / index.NAME).is_file() else None
 
 
 def epoch_in(path: str | os.PathLike[str]) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 from tzopt.catalog.optimizer import Shape
 from tzopt.checkpoint.fit import describe_parameters
 from tzopt.checkpoint.importing import conversion
+from tzopt.checkpoint.importing.folders import AVERAGES_COUNT
 from tzopt.checkpoint.importing.foreign import ForeignState
 from tzopt.dense.plugin import PluginInstance
 from tzopt.diagnostics import listing
@@ -27,14 +28,17 @@ _NOT_SETTINGS = (*KERNEL_OPTIONS, "initial_lr")
 
 
 class StateImport:
-    def __init__(self, run: Run, states: Mapping[str, ForeignState], updates: int | None) -> None:
-        self._run, self._states = run, states
+    def __init__(
+        self, run: Run, states: Mapping[str, ForeignState] | None, updates: int | None
+    ) -> None:
+        """With None for `states`, every parameter is meant to start afresh."""
+        self._run, self._states, self._expects_state = run, states or {}, states is not None
         self._described = describe_parameters(run)
         dense = run.stage(DenseUpdate)
         self._plugins = {
             g: plugin for plugin in (dense.plugins if dense else ()) for g in plugin.groups
         }
-        steps = (conversion.step_of(foreign.state) for foreign in states.values())
+        steps = (conversion.step_of(foreign.state) for foreign in self._states.values())
         self._steps = [step for step in steps if step is not None]
         self._updates = _clock(updates, self._steps)
         self._has_averages = False
@@ -93,7 +97,7 @@ class StateImport:
         return entry | ({"step": torch.tensor(step)} if rule.dense_spec.step_bytes else {})
 
     def _check_may_lack_state(self, name: str) -> None:
-        if not self._described[name]["state"]:
+        if not (self._expects_state and self._described[name]["state"]):
             return
         if name not in self._states:
             raise conversion.Unconvertible("not in the imported state")
@@ -133,7 +137,7 @@ class StateImport:
         for name in taken:
             snapshot.entries.setdefault(name, {})["ema"] = averages[name]
         snapshot.values["ema_unstarted"] = sorted(shapes.keys() - taken)
-        snapshot.values["ema_updates"] = int(averages.get("__n_averaged__", 0))
+        snapshot.values["ema_updates"] = int(averages.get(AVERAGES_COUNT, bool(taken)))
         self._has_averages = bool(averages)
 
     def notes(self) -> Iterator[str]:
@@ -145,9 +149,8 @@ class StateImport:
                 for change in _changes(self._states[name], group.options, rule):
                     yield f"with the config's `{rule.name}` {change}"
         sparse = (g.planned.rule for g in run.groups if g.planned.rule.side == "sparse")
-        if any(rule.sparse_spec.counts_steps for rule in sparse) and not (
-            self._updates or self._steps
-        ):
+        has_moments = self._states and any(rule.sparse_spec.counts_steps for rule in sparse)
+        if has_moments and not (self._updates or self._steps):
             yield "tables' moments without their age: give `updates`, and restart the schedules"
         if run.recipe.plateaus:
             yield "no plateau's history: it starts from `lr`, with no cut"
