@@ -1,6 +1,7 @@
 """Holds each file of configs/published to its source's formulas.
 
 `t` counts updates from 0, `k` from 1, and `e` counts epochs from 0. No formula uses tzopt's code.
+A file that counts tokens has its formulas in tokens.
 """
 
 import math
@@ -66,11 +67,21 @@ def nanogpt(t):
     return 6e-4 * (t + 1) / 2001 if t < 2000 else between(6e-4, 6e-5, (t - 2000) / 598_000)
 
 
-def olmo2(t):
-    tokens, warmup = (t + 1) * 1024 * 4096, 8_388_608_000
-    if tokens < warmup:
-        return 3e-4 * tokens / warmup
-    return between(3e-4, 3e-5, min(1, (tokens - warmup) / (5e12 - warmup)))
+def olmo2():
+    batch, warmup, end = 1024 * 4096, 8_388_608_000, 5 * 10**12
+
+    def rate(earlier_tokens):
+        tokens = earlier_tokens + batch
+        if tokens < warmup:
+            return 3e-4 * tokens / warmup
+        return between(3e-4, 3e-5, min(1, (tokens - warmup) / (end - warmup)))
+
+    return Formula(rate, 1_250_000 * batch, (warmup // 2, warmup, end))
+
+
+def modernbert(tokens):
+    """The source asks for this one batch late, as the file says."""
+    return 8e-4 * min(1, 1e-10 + (1 - 1e-10) * tokens / 3e9)
 
 
 def llama3(t):
@@ -165,6 +176,11 @@ def shared(formula, *rules):
     return dict.fromkeys(rules, formula)
 
 
+FASTAI_NORMS = (
+    "dense/BatchNorm1d+BatchNorm2d+BatchNorm3d+LayerNorm"
+    "+InstanceNorm1d+InstanceNorm2d+InstanceNorm3d"
+)
+
 RECAP_TOWERS = {
     "favorited": (8e-4, 5000),
     "good_clicked_convo_desc_favorited_or_replied": (1e-4, 2000),
@@ -182,10 +198,11 @@ RECAP_TOWERS = {
 # decay. A plateau's formula is its rate with no cuts; the tests at the end make the cuts.
 SOURCES = {
     "nanogpt": {"dense": Formula(nanogpt, 600_001, (2000,))},
-    "olmo2": shared(Formula(olmo2, 1_250_000, (2000, 1_192_093)), "dense", "dense/Embedding"),
+    "olmo2": shared(olmo2(), "dense", "dense/Embedding"),
     "llama3": {"dense": Formula(llama3, 1000, (200,))},
     "pythia": {"dense": Formula(pythia, 143_000, (1430, 115_139))},
     "smollm2": {"dense": Formula(smollm2, 5_240_000, (2000, 4_716_000))},
+    "modernbert": {"dense": Formula(modernbert, 1719 * 10**9, (10**9, 3 * 10**9))},
     "bert_lamb": {"dense": Formula(bert_lamb, 7038, (2000,))},
     "zephyr_sft": {"dense": warm_cosine(2e-5, math.ceil(RUN / 10), RUN)},
     "llama3_lora": {"dense": warm_cosine(3e-4, 100, RUN)},
@@ -206,10 +223,8 @@ SOURCES = {
         "dense": warm_cosine(1e-4, 500, RUN),
         "ema": Formula(lambda t: min(0.9999, 1 - (t + 1) ** -0.75), 300_000, (215_443,)),
     },
-    "one_cycle": {
-        "dense": one_cycle(1e-3 / 25, 1e-3, 1e-3 / 1e5),
-        "dense beta1": one_cycle(0.95, 0.85, 0.95),
-    },
+    "one_cycle": shared(one_cycle(1e-3 / 25, 1e-3, 1e-3 / 1e5), "dense", FASTAI_NORMS)
+    | shared(one_cycle(0.95, 0.85, 0.95), "dense beta1", f"{FASTAI_NORMS} beta1"),
     "conformer": {"dense": Formula(conformer, 400_000, (40_000,))},
     "wav2vec2": {"dense": Formula(wav2vec2, 80_000, (8000, 40_000))},
     "conv_tasnet": {"dense": flat(1e-3)},
@@ -297,7 +312,52 @@ def test_curves_are_the_sources(name):
         within = pytest.approx(expected, rel=0, abs=TOLERANCE * max(expected.values()))
         assert {t: curve(t) for t in expected} == within, key
     rate = SOURCES[name]["dense"]
-    assert (recipe.epochs if rate.by_epoch else recipe.updates) in (None, rate.length)
+    assert (recipe.epochs if rate.by_epoch else recipe.length) in (None, rate.length)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_header_asks_for_end_epoch_just_where_epochs_matter(name):
+    text = (FOLDER / f"{name}.config").read_text("utf-8")
+    assert ("end_epoch()`" in text) == recipe_of(name).needs_epochs
+
+
+def test_one_cycle_decays_all_but_biases_and_fastais_norms():
+    model = nn.Sequential(
+        nn.Linear(2, 2),
+        nn.PReLU(),
+        nn.GroupNorm(1, 2),
+        nn.BatchNorm1d(2),
+        nn.InstanceNorm2d(2, affine=True),
+        nn.LayerNorm(2),
+    )
+    optimizer = tzopt.build(tzopt.load(FOLDER / "one_cycle.config"), model.double(), num_steps=100)
+    for weight in model.parameters():
+        nn.init.ones_(weight)
+        weight.grad = torch.zeros_like(weight)
+    optimizer.step()
+    decayed = [name for name, weight in model.named_parameters() if (weight < 1).all()]
+    assert decayed == ["0.weight", "1.weight", "2.weight"]
+
+
+def test_modernbert_slows_its_update_and_its_decay_at_a_spike():
+    model = nn.Linear(1, 1).double()
+    optimizer = tzopt.build(tzopt.load(FOLDER / "modernbert.config"), model)
+    expected = torch.tensor([model.weight.item(), model.bias.item()], dtype=torch.float64)
+    decay = torch.tensor([1e-5, 0], dtype=torch.float64)
+    mean = square = tokens = 0
+    for k, gradient in enumerate([1, -2, 1, 50, 1, 2], start=1):
+        batch = k * 400_000_000
+        optimizer.zero_grad()
+        optimizer.scale(gradient * (model.weight + model.bias).sum(), weight=batch).backward()
+        optimizer.step()
+
+        mean = 0.9 * mean + 0.1 * gradient
+        square = 0.98 * square + 0.02 * gradient**2
+        size = math.sqrt(square / (1 - 0.98**k))
+        rate = modernbert(tokens) / max(1, abs(gradient) / size)
+        expected = expected * (1 - decay * rate / 8e-4) - rate * mean / (1 - 0.9**k) / (size + 1e-6)
+        tokens += batch
+    assert [model.weight.item(), model.bias.item()] == pytest.approx(expected.tolist(), abs=1e-12)
 
 
 def follow(name, metrics):
