@@ -22,6 +22,7 @@ ROWS = {
     "lion": "formulas:lion",
     "lamb": "formulas:lamb",
     "muon": "formulas:muon",
+    "experts": "formulas:muon_on_experts",
     "ftrl": "formulas:ftrl",
     "compiled": "formulas:compiled",
     "rules": "whole_step:many_rules",

@@ -17,8 +17,10 @@ from benchmarks.figures import Figure
 from benchmarks.timing import Work, race
 
 _LION = "lion_optimizer { lr: 0.0001 weight_decay: 0.01 }"
+_MUON = "muon_optimizer { lr: 0.01 weight_decay: 0.1 }"
 _ADABELIEF = "adabelief_optimizer { lr: 0.001 }"
 _MATRICES = [shape for shape in SHAPES[1:9] if len(shape) == 2]  # of the first encoder block
+_EXPERTS = [(64, 128, 256)]
 _FTRL_RATE, _FTRL_START, _L1, _L2 = 0.01, 0.1, 0.001, 0.001
 
 
@@ -44,12 +46,26 @@ def lamb() -> Iterator[Figure]:
 def muon() -> Iterator[Figure]:
     twin = t5_small(_MATRICES)
     theirs = torch.optim.Muon(twin, lr=0.01, weight_decay=0.1)
-    model, ours = built("muon_optimizer { lr: 0.01 weight_decay: 0.1 }", _MATRICES)
+    model, ours = built(_MUON, _MATRICES)
     race(ours.step, theirs.step, rounds=2, warmup=0)
     # Both sides iterate in bf16.
     require_same_change(t5_small(_MATRICES), model, twin, torch.finfo(torch.bfloat16).eps)
     times = race(ours.step, theirs.step, rounds=11, warmup=1)
     yield Figure("Muon step", "torch's `Muon`", "cost", 1.0, "s", *times)
+
+
+def muon_on_experts() -> Iterator[Figure]:
+    (start,), (stack,) = t5_small(_EXPERTS), t5_small(_EXPERTS)
+    twin = [nn.Parameter(expert) for expert in stack.detach()]
+    for expert, gradient in zip(twin, stack.grad, strict=True):
+        expert.grad = gradient
+    theirs = torch.optim.Muon(twin, lr=0.01, weight_decay=0.1)
+    model, ours = built(_MUON, _EXPERTS)
+    race(ours.step, theirs.step, rounds=2, warmup=0)
+    require_same_change(start, model[0], twin, torch.finfo(torch.bfloat16).eps)
+    times = race(ours.step, theirs.step, rounds=7, warmup=0)
+    work = "Muon on a stack of 64 experts"
+    yield Figure(work, "torch's `Muon` on each", "cost", 0.7, "s", *times)
 
 
 def ftrl() -> Iterator[Figure]:

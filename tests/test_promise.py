@@ -161,6 +161,11 @@ CASES = {
     "MuonOptimizer.nesterov": (False,),
     "ns_steps": (2,),
     "adjust_lr": ("MATCH_RMS_ADAMW",),
+    "row_blocks": ([2, 1],),
+    **dict.fromkeys(["full_precision", "equalize_rows", "polar_express", "renormalize"], (True,)),
+    "neuron_beta2": (0.5,),
+    "cautious_decay": (True, {"weight_decay": 0.3}),
+    "adjust_decay": (True, {"weight_decay": 0.3, "adjust_lr": "MATCH_RMS_ADAMW"}),
     "always_adapt": (True, {"weight_decay": 0, "lr": 0.002}),
     "learning_rate_power": (-0.25,),
     **dict.fromkeys(["ftrl_beta", "l1_reg", "l2_reg"], (1,)),
@@ -297,6 +302,8 @@ class Model(nn.Module):
         if "muon_optimizer" in str(config):  # which takes only matrices
             for vector in (weight for weight in self.parameters() if weight.ndim == 1):
                 vector.requires_grad = False
+            if "row_blocks" in str(config) and not has_tables:  # their two rows cannot be split so
+                self.users.weight.requires_grad = self.items.weight.requires_grad = False
         if config.dense_optimizer.HasField("half_precision"):
             self.head.bfloat16()
         if config.sparse_optimizer.HasField("stochastic_rounding"):

@@ -67,6 +67,27 @@ def nanogpt(t):
     return 6e-4 * (t + 1) / 2001 if t < 2000 else between(6e-4, 6e-5, (t - 2000) / 598_000)
 
 
+def nanochat():
+    length, fall = 2520, round(0.65 * 2520)
+
+    def curve(value):
+        return Formula(value, length, (40, 400, length - fall))
+
+    def rate(peak):
+        return curve(lambda t: peak * min((t + 1) / 40, 1, 0.05 + 0.95 * (length - t) / fall))
+
+    def momentum(t):
+        return min(0.85 + 0.12 * t / 400, 0.97, 0.9 + 0.07 * (length - t) / fall)
+
+    peaks = {"transformer.h": 0.02, "lm_head": 0.008, "transformer.wte": 0.3, "value_embeds": 0.15}
+    peaks |= {"resid_lambdas": 0.005, "x0_lambdas": 0.5}
+    return {f"dense/{name}": rate(peak) for name, peak in peaks.items()} | {
+        "dense": rate(0.2),
+        "dense/transformer.h momentum": curve(momentum),
+        "dense/transformer.h weight_decay": curve(lambda t: between(0.28, 0, t / length)),
+    }
+
+
 def olmo2():
     batch, warmup, end = 1024 * 4096, 8_388_608_000, 5 * 10**12
 
@@ -198,6 +219,7 @@ RECAP_TOWERS = {
 # decay. A plateau's formula is its rate with no cuts; the tests at the end make the cuts.
 SOURCES = {
     "nanogpt": {"dense": Formula(nanogpt, 600_001, (2000,))},
+    "nanochat": nanochat(),
     "olmo2": shared(olmo2(), "dense", "dense/Embedding"),
     "llama3": {"dense": Formula(llama3, 1000, (200,))},
     "pythia": {"dense": Formula(pythia, 143_000, (1430, 115_139))},

@@ -107,7 +107,8 @@ class Inventory:
             self._holders.setdefault(parameter, holder)
             kinds = (*type(module).__mro__, *type(holder).__mro__)
             classes = frozenset(kind.__name__ for kind in kinds)
-            self._traits[stage][name] = Traits(ndim, classes, as_written)
+            groups = getattr(holder, "groups", 1) if "_ConvNd" in classes else 1
+            self._traits[stage][name] = Traits(ndim, classes, as_written, groups)
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 self.renormalised.append(name)
             if isinstance(module, NORMS):

@@ -38,6 +38,11 @@ NAMES_IN_AN_INDEX = {
 """By module, those of torch's that the pickle in a checkpoint's `.metadata` may call."""
 
 
+def cpu_multiplies_bf16() -> bool:
+    """Whether it has fast kernels for the products of bf16 matrices."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # type: ignore[no-any-return]
+
+
 # Modules. The public iterators leave out repeats, and are too slow for each step.
 
 

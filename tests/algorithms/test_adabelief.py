@@ -156,15 +156,11 @@ def test_runs_the_closure_keeps_gradients_and_skips_parameters_without_one():
     assert unused not in optimizer.state
 
 
-@pytest.mark.parametrize(
-    ("grad", "reason"),
-    [(torch.eye(2).to_sparse(), "sparse gradient"), (torch.eye(2) * 1j, "complex parameter")],
-)
-def test_refuses_an_unusable_gradient_before_changing_anything(grad, reason):
-    good, bad = Parameter(torch.ones(2)), Parameter(torch.ones(2, 2, dtype=grad.dtype))
-    good.grad, bad.grad = torch.ones(2), grad
+def test_refuses_a_sparse_gradient_before_changing_anything():
+    good, bad = Parameter(torch.ones(2)), Parameter(torch.ones(2, 2))
+    good.grad, bad.grad = torch.ones(2), torch.eye(2).to_sparse()
     optimizer = adabelief([good, bad])
-    with pytest.raises(RuntimeError, match=rf"AdaBelief .* {reason} .*\(2, 2\)"):
+    with pytest.raises(RuntimeError, match=r"AdaBelief .* sparse gradient .*\(2, 2\)"):
         optimizer.step()
     assert (good == 1).all()
     assert not optimizer.state

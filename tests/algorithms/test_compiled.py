@@ -79,6 +79,13 @@ def test_each_formula_is_traced_once_for_all_rates(graphs, optimizer, shapes):
     assert graphs
 
 
+def test_muon_with_all_its_options_on_a_stack(graphs):
+    switches = "full_precision equalize_rows polar_express renormalize cautious_decay adjust_decay"
+    fields = " ".join(f"{name}: true" for name in switches.split())
+    fields += " lr: 0.1 weight_decay: 0.3 ns_steps: 2 neuron_beta2: 0.9 row_blocks: [2, 1]"
+    assert_trains_alike(f"muon_optimizer {{ {fields} }}", [(3, 9, 4)])
+
+
 @pytest.mark.parametrize("mode", ["NATIVE", "MASTER_WEIGHTS", "STOCHASTIC"])
 def test_with_half_precision(graphs, mode):
     assert_trains_alike(

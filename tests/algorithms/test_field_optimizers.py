@@ -118,7 +118,7 @@ def test_muon_is_torchs(adjust, nesterov):
 
 def test_muon_on_a_vector_shows_the_selector_to_add():
     rule = 'part_optimizers { module: "encoder" muon_optimizer { lr: 0.1 } }'
-    with pytest.raises(tzopt.ConfigError, match=r"(?s)`encoder.bias`.*min_ndim: 2 max_ndim: 2"):
+    with pytest.raises(tzopt.ConfigError, match=r"(?s)`encoder.bias`.*add `min_ndim: 2`"):
         dense.build(f"sgd_optimizer {{ lr: 0.1 }} {rule}", dense.make_model())
 
 

@@ -498,3 +498,15 @@ def test_format_1_loads_for_good(name, how):
     """Written after two updates by the first release. Never write these files again."""
     resumed = run(FORMAT_1_CONFIG, "plain", 2, END, FORMAT_1 / name, how)
     assert_same(resumed, run(FORMAT_1_CONFIG, "plain", None, END))
+
+
+def test_names_that_are_digits_are_not_taken_for_places_in_the_groups():
+    rule = 'part_optimizers { module: "0" lr_scale: 2 }'
+    models = [nn.ParameterList(torch.ones(2) for _ in range(3)) for _ in range(2)]
+    first, second = (pair(f"{ADAM} {rule}", model=model)[1] for model in models)
+    for index, weight in enumerate(models[0]):
+        weight.grad = torch.full((2,), 10.0 * index)
+    first.step()
+    second.load_state_dict(first.state_dict())
+    found = [second.state[weight]["exp_avg"][0].item() for weight in models[1]]
+    assert found == pytest.approx([0, 1, 2])

@@ -39,6 +39,8 @@ RULES = [
     'module: "layers.3.up" lr_scale: 2 frozen_updates: 1',
     'module_type: "LayerNorm" adagrad_optimizer { lr: 0.01 eps: 0.01 } clamp { max: 1 }',
 ]
+NANOCHAT = """equalize_rows: true polar_express: true renormalize: true neuron_beta2: 0.9
+  cautious_decay: true adjust_decay: true"""
 # At a resume these change no meaning, but the groups and the names of rules.
 REWORDINGS = ['part_optimizers { module: "layers.2.down" lr_scale: 1 }', ""]
 
@@ -59,12 +61,20 @@ class Draw(NamedTuple):
     def config(self, layout, is_resumed):
         rate = "0.01" if is_resumed and self.halves_rate else "0.02"
         text = self.text.replace("RATE", rate).replace("EDIT", self.edit if is_resumed else "")
-        is_plain = layout and not {"fsdp", "tensor", "sequence"} & {*str(layout).split("+")}
+        with_dtensors = {"fsdp", "tensor", "sequence", *["experts"] * ("mixer" in text)}
+        is_plain = layout and not with_dtensors & {*str(layout).split("+")}
         return text.replace("SHARDING", "enable_state_sharding: true" if is_plain else "")
 
 
 def maybe(rng, *texts):
     return rng.choice(texts) if rng.random() < 0.5 else ""
+
+
+def draw_muon(rng):
+    """On matrices, stacks and convolutions. In bf16 it would magnify the order of a sum."""
+    fields = f"{maybe(rng, 'row_blocks: [2, 1]')} {maybe(rng, NANOCHAT)}"
+    muon = f"muon_optimizer {{ lr: RATE weight_decay: 0.1 full_precision: true {fields} }}"
+    return maybe(rng, f'part_optimizers {{ regex_pattern: ".*(up|mixer).*" min_ndim: 2 {muon} }}')
 
 
 def draw(seed, choices, has_tables=False):
@@ -93,7 +103,8 @@ def draw(seed, choices, has_tables=False):
             maybe(rng, "no_decay {}"),
             maybe(rng, 'layer_decay { decay: 0.5 layers: "layers" }'),
         ]
-        dense += [maybe(rng, *(f"part_optimizers {{ {rule} }}" for rule in RULES)), "EDIT"]
+        dense += [maybe(rng, *(f"part_optimizers {{ {rule} }}" for rule in RULES))]
+        dense += [draw_muon(rng), "EDIT"]
     rest += [clipping and f"grad_clipping {{ {clipping} }}"]
     return Draw(
         text=f"dense_optimizer {{ {' '.join(dense)} }} {' '.join(rest)}",

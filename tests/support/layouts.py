@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, parallel
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, parallel
 from torch.nn.parallel import DistributedDataParallel
 
 import tzopt
@@ -35,11 +35,32 @@ class SumOverRanks(torch.autograd.Function):
         return SumOverRanks.apply(gradient, ctx.group), None
 
 
-class Block(nn.Module):
-    expert_group = None
+class Mixer(nn.Module):
+    """A convolution, and experts that are stacked in one tensor."""
+
+    gradient_placements = None
 
     def __init__(self):
         super().__init__()
+        self.convolution = nn.Conv1d(WIDTH, 6, 2)
+        self.experts = nn.Parameter(torch.randn(4, 6, WIDTH) / 3)
+
+    def split(self, mesh, axis):
+        self.experts = nn.Parameter(distribute_tensor(self.experts.detach(), mesh, [Shard(axis)]))
+
+    def forward(self, x):
+        experts = self.experts
+        if hasattr(experts, "full_tensor"):
+            experts = experts.full_tensor(grad_placements=self.gradient_placements)
+        return (self.convolution(x.mT).mT.tanh() @ experts.unsqueeze(1)).tanh().mean(0)
+
+
+class Block(nn.Module):
+    expert_group = None
+
+    def __init__(self, has_mixer):
+        super().__init__()
+        self.mixer = Mixer() if has_mixer else None
         self.norm, self.up, self.down = (
             nn.LayerNorm(WIDTH),
             nn.Linear(WIDTH, 6),
@@ -48,6 +69,8 @@ class Block(nn.Module):
         self.experts = nn.ModuleDict({str(i): nn.Linear(WIDTH, WIDTH) for i in range(EXPERTS)})
 
     def forward(self, x):
+        if self.mixer:
+            x = x + self.mixer(x)
         x = x + self.down(self.up(self.norm(x)).tanh())
         if (group := self.expert_group) is None:
             return x + sum(expert(x).tanh() for expert in self.experts.values())
@@ -61,10 +84,10 @@ class Block(nn.Module):
 class Network(nn.Module):
     """Some of its layers, under the names that they have in the whole."""
 
-    def __init__(self, keep=range(LAYERS)):
+    def __init__(self, keep=range(LAYERS), has_mixers=False):
         super().__init__()
         torch.manual_seed(3)
-        every = [Block() for _ in range(LAYERS)]
+        every = [Block(has_mixers) for _ in range(LAYERS)]
         self.layers = nn.ModuleDict({str(i): every[i] for i in keep})
 
     def forward(self, x):
@@ -86,16 +109,22 @@ def split_tensors(block, mesh, by_sequence):
         plan["norm"] = parallel.SequenceParallel()
         plan["up"] = parallel.ColwiseParallel(input_layouts=Shard(1))
     parallel.parallelize_module(block, mesh, plan)
+    if block.mixer:  # FSDP2 then shards the experts a second time, or beside their rows
+        block.mixer.split(mesh, 0 if by_sequence else 1)
 
 
-def split_experts(stage, group):
+def split_experts(stage, mesh):
+    group = mesh.get_group()
     for block in stage.layers.values():
         del block.experts[str(1 - group.rank())]
         block.expert_group = group
-        for weight in block.experts.parameters():  # DDP averages the others
-            weight.register_hook(lambda gradient: gradient / group.size())
-    ignored = [name for name, _ in stage.named_parameters() if "experts" in name]
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(stage, ignored)
+        if block.mixer:
+            block.mixer.split(mesh, 0)
+            block.mixer.gradient_placements = [Partial()]
+    ignored = {name: weight for name, weight in stage.named_parameters() if "experts" in name}
+    for weight in ignored.values():  # DDP averages the others
+        weight.register_hook(lambda gradient: gradient / group.size())
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(stage, list(ignored))
 
 
 def lay_out(stage, axes):
@@ -106,7 +135,7 @@ def lay_out(stage, axes):
         for module in (*stage.layers.values(), stage):
             fully_shard(module, mesh=mesh_of(2) if "copies" in axes else axes["fsdp"])
     if "experts" in axes:
-        split_experts(stage, axes["experts"].get_group())
+        split_experts(stage, axes["experts"])
     if (mesh := axes.get("ddp") or axes.get("experts")) is not None:
         return DistributedDataParallel(stage, process_group=mesh.get_group())
     return stage
@@ -124,7 +153,7 @@ class Job:
         first, size = self.pipeline.get_local_rank() if self.pipeline else 0, LAYERS // self.count
         self.numbers = range(first, self.count, 2)
         kept = (range(n * size, (n + 1) * size) for n in self.numbers)
-        self.stages = [lay_out(Network(layers), axes) for layers in kept]
+        self.stages = [lay_out(Network(layers, "mixer" in text), axes) for layers in kept]
         split_over = self.pipeline if layout else ()
         self.optimizer = tzopt.build(tzopt.loads(text), self.stages, split_over=split_over)
         self.is_weighted, self.weight = is_weighted, None

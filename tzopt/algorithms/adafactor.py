@@ -58,6 +58,7 @@ class Adafactor(FormulaOptimizer):
         *("lr", "scale_parameter", "relative_step", "warmup_init", "beta1", "clip_threshold"),
         *("decay_rate", "eps1", "eps2", "weight_decay", "lr_scale"),
     )
+    takes_complex = False
 
     def __init__(self, params: ParamsT, **options: Any) -> None:
         super().__init__(params, **{"lr": None, "beta1": None, "lr_scale": 1.0} | options)

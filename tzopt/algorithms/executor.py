@@ -18,7 +18,7 @@ from tzopt.algorithms.compiled import compiling
 from tzopt.algorithms.stack import Stack, UncutStack
 from tzopt.algorithms.tensor_list import TensorList
 from tzopt.model.batches import batch_size, batches, blocks, copy_all, wide_dtype, widened
-from tzopt.model.tensors import is_dtensor, local
+from tzopt.model.tensors import as_real, is_dtensor, local
 
 State = dict[str, Tensor]
 Scalars = TypeVar("Scalars")
@@ -33,9 +33,9 @@ class Operands(NamedTuple):
     state: State
 
     def shards(self, keys: Sequence[str]) -> list[Tensor]:
-        """The weights, the gradient and that state, each with at least one axis."""
+        """The weights, the gradient and that state, each real and with at least one axis."""
         tensors = map(local, (self.parameter, self.gradient, *(self.state[key] for key in keys)))
-        return [tensor if tensor.ndim else tensor.view(1) for tensor in tensors]
+        return [tensor if tensor.ndim else tensor.view(1) for tensor in map(as_real, tensors)]
 
 
 def apply_elementwise(

@@ -25,6 +25,8 @@ class FormulaOptimizer(torch.optim.Optimizer):
     """Its keyword arguments. All are needed, since their defaults and limits are the schema's."""
     moment_names: ClassVar[tuple[str, ...]]
     """State that has the weight's shape and starts at 0. For any other, override `_moments`."""
+    takes_complex: ClassVar[bool] = True
+    """As two real weights, which means nothing to a formula that looks at rows and columns."""
     is_compiled = False
     """Not an option of the groups, so that a checkpoint is the same either way."""
 
@@ -93,15 +95,15 @@ class FormulaOptimizer(torch.optim.Optimizer):
                 f"{name} cannot use the sparse gradient of the parameter of shape {shape}: "
                 "build its embedding with sparse=False, or give it a sparse optimizer"
             )
-        if grad.is_complex():
+        if grad.is_complex() and not self.takes_complex:
             raise RuntimeError(
                 f"{name} cannot update the complex parameter of shape {shape}: "
-                "store it as torch.view_as_real does"
+                "give it another optimizer"
             )
         if is_dtensor(param) and is_dtensor(grad) and grad.placements != param.placements:
             # Tensor parallelism can leave a gradient as partial sums.
             grad = grad.redistribute(placements=param.placements)
-        return grad
+        return grad.resolve_conj() if grad.is_conj() else grad
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of the state at full precision; torch's would round it to the weights'."""

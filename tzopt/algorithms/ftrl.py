@@ -36,7 +36,7 @@ class FTRL(FormulaOptimizer):
     )
 
     def _moments(self, param: Tensor, group: ParamGroup) -> State:
-        start = group["initial_accumulator_value"]
+        start = group["initial_accumulator_value"] * (1 + 1j if param.is_complex() else 1)
         return {"sum": zeros_like(param).fill_(start), "linear": zeros_like(param)}
 
     def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:

@@ -14,6 +14,7 @@ from tzopt.model.tensors import is_dtensor, local
 from tzopt.torch_internals import dtensor
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Placement
 
 
@@ -67,29 +68,41 @@ class Stack:
         norms: Tensor = torch.linalg.vector_norm(rows, dim=[*range(1, rows.ndim)], keepdim=True)
         return self.over_shards(norms.square_()).sqrt_() if is_dtensor(self._parameter) else norms
 
-    def whole(self, operand: Tensor) -> Tensor:
-        """With every rank's shard."""
-        if not is_dtensor(parameter := self._parameter):
+    def is_sharded_from(self, first_axis: int) -> bool:
+        return self._spread(first_axis) is not None
+
+    def whole(self, operand: Tensor, first_axis: int) -> Tensor:
+        """With every rank's shard along the parameter's axes from `first_axis` on."""
+        if not (spread := self._spread(first_axis)):
             return operand
         from torch.distributed.tensor import DTensor
 
-        like = torch.empty(len(operand), *self.shape, device="meta")
-        layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
-        sharded = DTensor.from_local(operand, parameter.device_mesh, _stacked(parameter), **layout)
+        like = torch.empty(
+            *operand.shape[: first_axis + 1], *self.shape[first_axis:], device="meta"
+        )
+        sharded = DTensor.from_local(operand, *spread, shape=like.shape, stride=like.stride())
         return sharded.full_tensor().to(operand.device)  # an offloaded shard went to the mesh's
 
-    def own_part(self, whole: Tensor) -> Tensor:
-        """The reverse of `whole`, for a result that every rank has."""
-        if not is_dtensor(parameter := self._parameter):
+    def own_part(self, whole: Tensor, first_axis: int) -> Tensor:
+        """The reverse of `whole`, for a result that each of those ranks has."""
+        if not (spread := self._spread(first_axis)):
             return whole
         from torch.distributed.tensor import distribute_tensor
 
-        mesh, placements = parameter.device_mesh, _stacked(parameter)
-        return (
-            distribute_tensor(whole, mesh, placements, src_data_rank=None)
-            .to_local()
-            .to(whole.device)
-        )
+        return distribute_tensor(whole, *spread, src_data_rank=None).to_local().to(whole.device)
+
+    def _spread(self, first_axis: int) -> tuple[DeviceMesh, list[Placement]] | None:
+        """How an operand is sharded along those axes, if it is. The others count as whole."""
+        if not is_dtensor(parameter := self._parameter):
+            return None
+        from torch.distributed.tensor import Replicate
+
+        placements = [
+            Replicate() if axis is None or axis < first_axis else _along(how, axis + 1)
+            for how, axis in zip(parameter.placements, _sharded_axes(parameter), strict=True)
+        ]
+        is_whole = all(isinstance(how, Replicate) for how in placements)
+        return None if is_whole else (parameter.device_mesh, placements)
 
 
 class UncutStack(Stack):
@@ -103,14 +116,6 @@ class UncutStack(Stack):
 
     def product(self, block: Tensor, factor: Tensor) -> Tensor:
         return block * factor
-
-
-def _stacked(parameter: DTensor) -> list[Placement]:
-    """Its placements, for a tensor that has one more axis in front."""
-    return [
-        how if axis is None else _along(how, axis + 1)
-        for how, axis in zip(parameter.placements, _sharded_axes(parameter), strict=True)
-    ]
 
 
 def _along(sharding: Any, axis: int) -> Any:
@@ -147,6 +152,22 @@ def zeros_without(axis: int, parameter: Tensor) -> Tensor:
     # Uneven shards do not tell the whole shape.
     whole = torch.empty([parameter.shape[axis] for axis in kept], device="meta")
     return dtensor(zeros, parameter.device_mesh, placements, whole)
+
+
+def zeros_along(parameter: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """State whose last axis is whole on every rank. The others are the parameter's first ones."""
+    shard, kept = local(parameter), len(shape) - 1
+    zeros = shard.new_zeros([*shard.shape[:kept], shape[-1]], dtype=wide_dtype(parameter))
+    if not is_dtensor(parameter):
+        return zeros
+
+    from torch.distributed.tensor import Replicate
+
+    placements = [
+        Replicate() if axis is None or axis >= kept else how
+        for how, axis in zip(parameter.placements, _sharded_axes(parameter), strict=True)
+    ]
+    return dtensor(zeros, parameter.device_mesh, placements, torch.empty(shape, device="meta"))
 
 
 def _sharded_axes(parameter: DTensor) -> list[int | None]:

@@ -10,12 +10,18 @@ from typing import Any, Literal
 from tzopt.catalog import registry
 from tzopt.catalog.choices import HalfPrecision
 from tzopt.catalog.curves import ScheduleSpec
+from tzopt.catalog.matrices import neurons_shape
 from tzopt.catalog.optimizer import ANYWHERE, OptimizerSpec, Settings, Shape
 from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import Report, Section
 from tzopt.literals import parse_params
 
 HALVES = ("torch.bfloat16", "torch.float16")
+MUON_EXTRAS = (
+    *("row_blocks", "full_precision", "equalize_rows", "polar_express", "renormalize"),
+    *("neuron_beta2", "cautious_decay", "adjust_decay"),
+)
+"""The settings that torch's Muon lacks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +35,7 @@ class DenseSpec(OptimizerSpec):
     """Whether half-precision weights get fp32 state."""
     fuses_dtensors: bool = False
     takes_only_matrices: bool = False
+    takes_complex: bool = True
     formula: Literal["elementwise", "whole tensors"] | None = None
     """What its update looks at, if that is one of ours, which `compile` applies to."""
 
@@ -146,6 +153,37 @@ class _LARS(DenseSpec):
         if is_plain and written.lacks("weight_decay") and written["eta"] != written.defaults["eta"]:
             message = "`eta` does nothing, since without `weight_decay` there is no trust ratio"
             report.add("no-effect", written.at("eta"), message, "add that, or `always_adapt: true`")
+
+
+class _Muon(DenseSpec):
+    def settings(self, written: Section) -> dict[str, Any]:
+        """Without the extras that are off, so that plain Muon is shown and saved as torch's."""
+        off = [name for name in MUON_EXTRAS if not written[name]]
+        return {name: v for name, v in super().settings(written).items() if name not in off}
+
+    def keeps_state_for(self, setting: str) -> bool:
+        return setting == "neuron_beta2"
+
+    def state(self, settings: Settings, shape: Shape) -> dict[str, Shape]:
+        state = super().state(settings, shape)
+        if settings.get("neuron_beta2") is not None and len(shape) >= 2:
+            state["neuron_avg_sq"] = neurons_shape(shape, settings)
+        return state
+
+    def check(self, written: Section, report: Report) -> None:
+        if written.has("row_blocks") and len(written["row_blocks"]) == 1:
+            message, help = (
+                "one block is the whole matrix",
+                "give each block's share, as `[2, 1, 1]`",
+            )
+            report.add("no-effect", written.at("row_blocks"), message, help)
+        if written["polar_express"] and written["ns_steps"] > 5:
+            message = "`polar_express` has coefficients for only 5 iterations"
+            report.add("conflict", written.at("ns_steps"), message, "lower `ns_steps`")
+        for name in ("cautious_decay", "adjust_decay"):
+            if written[name] and written.lacks("weight_decay"):
+                message = f"`{name}` does nothing without `weight_decay`"
+                report.add("no-effect", written.at(name), message, "add that, or remove it")
 
 
 class RelativeStep(ScheduleSpec, kind="relative_step"):
@@ -272,15 +310,17 @@ DENSE = {
         _Adafactor,
         "adafactor.Adafactor",
         switches={"eps2": "scale_parameter"},
+        takes_complex=False,
         formula="whole tensors",
         decouples_decay=True,
     ),
     "muon": _ours(
-        DenseSpec,
+        _Muon,
         "muon.Muon",
         "momentum_buffer",
         decouples_decay=True,
         takes_only_matrices=True,
+        takes_complex=False,
         formula="whole tensors",
     ),
     "lion": _ours(DenseSpec, "lion.Lion", "exp_avg", decouples_decay=True),

@@ -97,6 +97,7 @@ def from_state_dict(state: Mapping[str, Any], run: Run) -> Snapshot:
     members = [list(group.get("param_names", group["params"])) for group in groups]
     names = dict(zip(chain(*(group["params"] for group in groups)), chain(*members), strict=True))
     names |= {str(key): name for key, name in names.items()}  # as a folder has them
+    names |= {name: name for name in chain(*members)}  # those of a `ParameterList` are digits
     entries = {names.get(key, key): entry for key, entry in state.get("state", {}).items()}
     saved_groups = [
         SavedGroup(n, options_of(group)) for n, group in zip(members, groups, strict=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tzopt.model.batches import Flat, batches, copy_all, shards, upload, wide_copies, wide_dtype
-from tzopt.model.tensors import blank_like, is_half, local
+from tzopt.model.tensors import as_real, blank_like, is_half, local
 
 
 class Correction(NamedTuple):
@@ -37,8 +37,10 @@ class Correction(NamedTuple):
             elif self.factor != 1:
                 torch._foreach_mul_(batch, self.factor)
             if self.limit is not None:
-                torch._foreach_clamp_min_(batch, -self.limit)
-                torch._foreach_clamp_max_(batch, self.limit)
+                # A conjugate view has no real one, but the limits are the same for either sign.
+                parts = [as_real(g.conj() if g.is_conj() else g) for g in batch]
+                torch._foreach_clamp_min_(parts, -self.limit)
+                torch._foreach_clamp_max_(parts, self.limit)
 
 
 def _multiply(gradients: list[Tensor], factor: Tensor) -> None:

@@ -226,6 +226,7 @@ class DenseInstance:
             return self.optimizer.initial_state(parameter, group.options)
         entry = {"step": torch.zeros((), dtype=torch.float32)} if self.spec.step_bytes else {}
         start = group.options.get("initial_accumulator_value", 0)
+        start *= 1 + 1j if parameter.is_complex() else 1
         # By the config too, since a curve may take a momentum through 0.
         keys = self.spec.state(group.planned.settings, ()) | self.spec.state(group.options, ())
         for key in keys:

@@ -34,6 +34,11 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """A view in which each complex value is two real ones, along a new last axis."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def sharded_as(shard: Tensor, like: Tensor) -> Tensor:
     """The reverse of `local`."""
     if not is_dtensor(like):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tzopt.catalog.choices import UpdateMode
+from tzopt.catalog.matrices import TensorKind
 from tzopt.catalog.optimizer import Shape
 from tzopt.resolve.rule import Rule
 
@@ -33,6 +34,8 @@ class Assignment:
     """The part of `state_bytes` that is its fp32 copy."""
     lr_factor: float = 1.0
     """That of `layer_decay`."""
+    kind: TensorKind | None = None
+    """Where its optimizer must be told that."""
 
 
 class Group(NamedTuple):
@@ -43,10 +46,12 @@ class Group(NamedTuple):
     parameters: tuple[str, ...]
     no_decay: bool = False
     lr_factor: float = 1.0
+    kind: TensorKind | None = None
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.rule.settings | ({"weight_decay": 0.0} if self.no_decay else {})
+        settings = self.rule.settings | (self.kind._asdict() if self.kind else {})
+        return settings | ({"weight_decay": 0.0} if self.no_decay else {})
 
 
 class Instance(NamedTuple):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tzopt.catalog.choices import HalfPrecision
+from tzopt.catalog.matrices import TensorKind, block_rows
 from tzopt.diagnostics import Report, listing
 from tzopt.plan.assignment import Assignment
 from tzopt.plan.compiled import check_compiled_rules
@@ -35,7 +36,8 @@ def plan_dense(
     exempt, assignments = exempt_from_decay(recipe, model, report), []
     factors = layer_factors(recipe, model.stages, report)
     for rule in rules:
-        _check_matrices(rule, owned[rule.name], report)
+        _check_complex(rule, owned[rule.name], report)
+        _check_matrices(rule, owned[rule.name], model, report)
     check_compiled_rules(recipe, owned, report)
     for parameter, owner in zip(parameters, owners, strict=True):
         rule, name = final[owner.rule.name], parameter.names[0]
@@ -55,6 +57,7 @@ def plan_dense(
                 other_bytes=tuple(_other_bytes(recipe, parameter)),
                 master_bytes=master,
                 lr_factor=factors.get(name, 1.0),
+                kind=_kind_of(rule, parameter, model),
             )
         )
     _check_decays_are_used(recipe, assignments, report)
@@ -109,7 +112,8 @@ def _state_bytes(
     if spec.is_plugin:
         measure = model.measure_plugin_state
         return measure(base_of(rule, recipe), rule, seen) if measure else None
-    return spec.state_bytes(rule.settings, seen.shape, seen.itemsize)
+    kind = _kind_of(rule, parameter, model) or TensorKind()
+    return spec.state_bytes(rule.settings | kind._asdict(), seen.shape, seen.itemsize)
 
 
 def _other_bytes(recipe: Recipe, parameter: ParameterFacts) -> Iterator[tuple[str, int]]:
@@ -143,16 +147,47 @@ def may_fuse(rule: Rule, parameters: Sequence[ParameterFacts]) -> bool:
     )
 
 
-def _check_matrices(rule: Rule, owned: Sequence[ParameterFacts], report: Report) -> None:
+def _kind_of(rule: Rule, parameter: ParameterFacts, model: ModelFacts) -> TensorKind | None:
+    if not rule.dense_spec.takes_only_matrices or len(parameter.shape) <= 2:
+        return None
+    traits = model.traits[parameter.names[0]]
+    if "_ConvTransposeNd" in traits.module_types:
+        # The scale of a weight norm may have one value for all the input channels.
+        groups = math.gcd(traits.convolution_groups, parameter.shape[0])
+        return TensorKind("transposed convolution", groups)
+    return TensorKind("convolution" if "_ConvNd" in traits.module_types else "stack")
+
+
+def _check_complex(rule: Rule, owned: Sequence[ParameterFacts], report: Report) -> None:
+    if rule.frozen or rule.dense_spec.takes_complex:
+        return
+    if names := [parameter.names[0] for parameter in owned if "complex" in parameter.dtype]:
+        optimizer = rule.written.optimizer
+        message = f"`{optimizer.name}` takes only real weights, and not {listing(names, 3)}"
+        report.add("unsupported", optimizer.span, message, "give them another optimizer in a rule")
+
+
+def _check_matrices(
+    rule: Rule, owned: Sequence[ParameterFacts], model: ModelFacts, report: Report
+) -> None:
     if rule.frozen or not rule.dense_spec.takes_only_matrices:
         return
-    if others := [parameter.names[0] for parameter in owned if len(parameter.shape) != 2]:
-        optimizer = rule.written.optimizer
-        help = "add `min_ndim: 2 max_ndim: 2` to the rule"
+    optimizer, uneven = rule.written.optimizer, {}
+    if others := [parameter.names[0] for parameter in owned if len(parameter.shape) < 2]:
+        help = "add `min_ndim: 2` to the rule"
         if rule.origin is not Origin.RULE:
-            help = f"move it into `part_optimizers {{ min_ndim: 2 max_ndim: 2 {optimizer.name} ...`"
-        message = f"`{optimizer.name}` takes only matrices, and not {listing(others, 3)}"
+            help = f"move it into `part_optimizers {{ min_ndim: 2 {optimizer.name} ...`"
+        message = f"`{optimizer.name}` finds no matrix in {listing(others, 3)}"
         report.add("unsupported", optimizer.span, message, help)
+    for parameter in (parameter for parameter in owned if len(parameter.shape) >= 2):
+        rows = (_kind_of(rule, parameter, model) or TensorKind()).matrices(parameter.shape)[-2]
+        if sum(block_rows(rows, rule.settings.get("row_blocks"))) != rows:
+            uneven[parameter.names[0]] = rows
+    if uneven:
+        rows = next(iter(uneven.values()))
+        message = f"`row_blocks` cannot split the rows of {listing(uneven, 3)} in these proportions"
+        help = f"the first has {rows}; put it in a rule that selects only the fused weights"
+        report.add("conflict", optimizer.at("row_blocks"), message, help)
 
 
 def _check_decays_are_used(recipe: Recipe, assignments: list[Assignment], report: Report) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
+from tzopt.catalog.matrices import TensorKind
 from tzopt.plan.assignment import Assignment, Group, Instance
 from tzopt.plan.dense import base_of
 from tzopt.plan.plan import Plan
@@ -31,17 +32,18 @@ def group(plan: Plan) -> tuple[tuple[Group, ...], tuple[Instance, ...]]:
 
 def _groups_of(rule: Rule, owned: list[Assignment]) -> list[Group]:
     decays, members = rule.may_decay, defaultdict(list)
-    for assignment in owned:
-        members[assignment.lr_factor, assignment.no_decay and decays].append(assignment.name)
-    groups = [
-        Group(_name(rule, factor, no_decay), rule, tuple(names), no_decay, factor)
-        for (factor, no_decay), names in members.items()
-    ]
+    # A program counts on its own groups, so there the matrices stay with the other tensors.
+    usual = next((a.kind for a in owned if a.kind and rule.is_callers), None)
+    for a in owned:
+        members[a.no_decay and decays, a.lr_factor, a.kind or usual].append(a.name)
+    groups = [Group(_name(rule, *key), rule, tuple(names), *key) for key, names in members.items()]
     return sorted(groups, key=lambda group: (-group.lr_factor, group.no_decay))
 
 
-def _name(rule: Rule, lr_factor: float, no_decay: bool) -> str:
+def _name(rule: Rule, no_decay: bool, lr_factor: float, kind: TensorKind | None) -> str:
     name = rule.name
+    if kind:
+        name += f" ({kind})"
     if lr_factor != 1:
         name += f" (x{lr_factor:.6g})"
     if no_decay:

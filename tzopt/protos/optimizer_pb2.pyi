@@ -701,7 +701,7 @@ class RMSpropOptimizer(_message.Message):
     def __init__(self, lr: _Optional[float] = ..., alpha: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., momentum: _Optional[float] = ..., centered: bool = ...) -> None: ...
 
 class MuonOptimizer(_message.Message):
-    __slots__ = ("lr", "momentum", "nesterov", "ns_steps", "adjust_lr", "weight_decay")
+    __slots__ = ("lr", "momentum", "nesterov", "ns_steps", "adjust_lr", "weight_decay", "row_blocks", "full_precision", "equalize_rows", "polar_express", "renormalize", "neuron_beta2", "cautious_decay", "adjust_decay")
     class AdjustLR(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ORIGINAL: _ClassVar[MuonOptimizer.AdjustLR]
@@ -714,13 +714,29 @@ class MuonOptimizer(_message.Message):
     NS_STEPS_FIELD_NUMBER: _ClassVar[int]
     ADJUST_LR_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    ROW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    FULL_PRECISION_FIELD_NUMBER: _ClassVar[int]
+    EQUALIZE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    POLAR_EXPRESS_FIELD_NUMBER: _ClassVar[int]
+    RENORMALIZE_FIELD_NUMBER: _ClassVar[int]
+    NEURON_BETA2_FIELD_NUMBER: _ClassVar[int]
+    CAUTIOUS_DECAY_FIELD_NUMBER: _ClassVar[int]
+    ADJUST_DECAY_FIELD_NUMBER: _ClassVar[int]
     lr: float
     momentum: float
     nesterov: bool
     ns_steps: int
     adjust_lr: MuonOptimizer.AdjustLR
     weight_decay: float
-    def __init__(self, lr: _Optional[float] = ..., momentum: _Optional[float] = ..., nesterov: bool = ..., ns_steps: _Optional[int] = ..., adjust_lr: _Optional[_Union[MuonOptimizer.AdjustLR, str]] = ..., weight_decay: _Optional[float] = ...) -> None: ...
+    row_blocks: _containers.RepeatedScalarFieldContainer[int]
+    full_precision: bool
+    equalize_rows: bool
+    polar_express: bool
+    renormalize: bool
+    neuron_beta2: float
+    cautious_decay: bool
+    adjust_decay: bool
+    def __init__(self, lr: _Optional[float] = ..., momentum: _Optional[float] = ..., nesterov: bool = ..., ns_steps: _Optional[int] = ..., adjust_lr: _Optional[_Union[MuonOptimizer.AdjustLR, str]] = ..., weight_decay: _Optional[float] = ..., row_blocks: _Optional[_Iterable[int]] = ..., full_precision: bool = ..., equalize_rows: bool = ..., polar_express: bool = ..., renormalize: bool = ..., neuron_beta2: _Optional[float] = ..., cautious_decay: bool = ..., adjust_decay: bool = ...) -> None: ...
 
 class LionOptimizer(_message.Message):
     __slots__ = ("lr", "beta1", "beta2", "weight_decay")

@@ -38,6 +38,7 @@ class Traits(NamedTuple):
     """The names of its module's class, and of that one's bases."""
     as_written: str = ""
     """Its name in the model as its author wrote it, before PEFT or a parametrization."""
+    convolution_groups: int = 1
 
 
 class NameIndex:

@@ -7,6 +7,7 @@ import math
 import torch
 
 from tzopt.model.batches import batches, shards
+from tzopt.model.tensors import as_real
 from tzopt.step.run import Run
 from tzopt.step.stage import Stage, Update
 
@@ -22,7 +23,7 @@ class Clamp(Stage):
             if rule.clamp is None or self.run.clock.freezes(rule):
                 continue
             masters = [update.masters[weight] for weight in weights if weight in update.masters]
-            for batch in batches(shards(weights + masters), math.inf):
+            for batch in batches(map(as_real, shards(weights + masters)), math.inf):
                 if rule.clamp.min is not None:
                     torch._foreach_clamp_min_(batch, rule.clamp.min)
                 if rule.clamp.max is not None:

@@ -137,4 +137,4 @@ class Run:
 
 
 def _key(group: Group) -> object:
-    return group.rule.name, group.no_decay, group.lr_factor
+    return group.rule.name, group.no_decay, group.lr_factor, group.kind
