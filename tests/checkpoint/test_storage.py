@@ -315,16 +315,26 @@ def test_no_way_of_loading_works_among_the_averages(tmp_path):
     assert values(model, optimizer) == {5.0}
 
 
-def test_a_process_that_saved_on_ranks_pauses_once_as_it_exits(tmp_path):
-    """For gloo's threads. The abort that this prevents is too rare to wait for."""
+def test_gloo_may_finish_its_work_as_a_process_that_saved_exits(tmp_path):
+    """Its thread is held until Python is done, and aborts the process if it wakes any later."""
     code = """
-import sys, time, torch, torch.distributed as dist, tzopt
+import atexit, os, sys, threading, torch, torch.distributed as dist, tzopt
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 model = torch.nn.Linear(2, 2)
 optimizer = tzopt.build(tzopt.loads("dense_optimizer { sgd_optimizer { lr: 0.1 } }"), model)
-time.sleep = lambda seconds: print("paused")
-tzopt.save_checkpoint(sys.argv[1], model, optimizer)
-print("saved")
+save, is_held, may_go_on, is_done = tzopt.save_checkpoint, *(threading.Event() for _ in range(3))
+atexit.register(lambda: os.write(1, b"done" if is_done.is_set() else b"still working"))
+save(sys.argv[1], model, optimizer)
+
+def in_gloo(_):
+    if threading.current_thread() is not threading.main_thread():
+        is_held.set()
+        may_go_on.wait()
+        is_done.set()
+
+while not is_held.wait(0.01):
+    dist.all_gather([torch.ones(2**22)], torch.ones(2**22), async_op=True).get_future().then(in_gloo)
+sys.setswitchinterval(100)  # so that only a pause lets another thread run
+atexit.register(may_go_on.set)
 """
-    command = [sys.executable, "-c", code, tmp_path / "c"]
-    assert subprocess.check_output(command, text=True).split() == ["saved", "paused"]
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "c"]) == b"done"

@@ -27,6 +27,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import tzopt
 
+REDUCE_SCATTER = "reduce_scatter_" + (
+    "single" if hasattr(dist, "reduce_scatter_single") else "tensor"
+)
 SGD = "sgd_optimizer { lr: 0.1 momentum: 0 }"
 ADAM = "adam_optimizer { lr: 0.1 }"
 BATCHES = make_batches(3, size=12)
@@ -155,7 +158,7 @@ def no_sync(model):
 
 
 def unsynced(host, synced, window):
-    """Three micro-batches for each update. Returns the weights and the number of all-reduces."""
+    """Three micro-batches for each update. Returns the weights and the number of reductions."""
     rest, rank = f"gradient_accumulation_steps: {window}", rank_and_size()[0]
     if host == "late ddp":
         optimizer = build(ADAM, model := make_model(), rest)
@@ -164,7 +167,9 @@ def unsynced(host, synced, window):
         optimizer = build(ADAM, model := wrap(make_model(), host), rest)
     if host != "fsdp":
         model.register_comm_hook(None, allreduce_hook)  # DDP's own, in Python, where it is counted
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+    # FSDP2 reduces once for each of its two modules.
+    collective, calls_each = (REDUCE_SCATTER, 2) if host == "fsdp" else ("all_reduce", 1)
+    with mock.patch.object(dist, collective, wraps=getattr(dist, collective)) as counted:
         for batch in BATCHES:
             for index, piece in enumerate(batch[rank::2].chunk(3)):
                 with contextlib.nullcontext() if index in synced else no_sync(model):
@@ -173,7 +178,7 @@ def unsynced(host, synced, window):
                     loss.backward()
                 optimizer.step()
             optimizer.flush()
-    return weights_of(model), all_reduce.call_count
+    return weights_of(model), counted.call_count / calls_each
 
 
 @pytest.mark.parametrize(
@@ -181,11 +186,11 @@ def unsynced(host, synced, window):
     [([2], 3, 1), ([2], 5, 1), ([], 3, 1), ([], 5, 1), ([1], 3, 2), ([0, 2], 3, 2)],
 )
 @pytest.mark.parametrize("host", ["ddp", "late ddp", "fsdp"])
-def test_no_sync_changes_nothing_but_the_all_reduces(two_ranks, host, synced, window, reductions):
+def test_no_sync_changes_nothing_but_the_reductions(two_ranks, host, synced, window, reductions):
     first, second = two_ranks(unsynced, host, synced, window)
     assert_same(first, second, 0)
     assert_same(first[0], by_hand(adam, BATCHES), 1e-4)
-    assert host == "fsdp" or first[1] == reductions * len(BATCHES)
+    assert first[1] == reductions * len(BATCHES)
 
 
 class Branches(nn.Module):
