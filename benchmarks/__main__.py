@@ -29,6 +29,7 @@ ROWS = {
     "small": "whole_step:small_model",
     "accumulation": "whole_step:accumulation",
     "master-weights": "whole_step:master_weights",
+    "stochastic": "whole_step:stochastic",
     "sparse-adam": "tables:sparse_adam",
     "at-step": "tables:at_step_adagrad",
     "sharded-tables": "many_tables:sharded_tables",

@@ -29,6 +29,18 @@ def require_same_change(
             )
 
 
+@torch.no_grad()
+def require_same_change_on_average(
+    start: Iterable[Tensor], ours: Iterable[Tensor], theirs: Iterable[Tensor]
+) -> None:
+    """For weights that are rounded at random: how far ours moved in the direction of theirs."""
+    for first, mine, other in zip(start, ours, theirs, strict=True):
+        change, expected = (mine.double() - first).flatten(), (other.double() - first).flatten()
+        share = float(change @ expected / (expected @ expected))
+        if not abs(share - 1) < _TOLERANCE:
+            raise AssertionError(f"weights of shape {tuple(first.shape)} moved {share:g} as far")
+
+
 def unguarded(text: str) -> tzopt.TrainConfig:
     """For a peer that does not look for NaN either."""
     return tzopt.loads(f"{text} on_nonfinite: APPLY")

@@ -1,4 +1,4 @@
-"""The work around torch's fused AdamW: rules, schedules, accumulation and master weights."""
+"""The work around torch's fused AdamW: rules, schedules, accumulation and half precision."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import tzopt
-from benchmarks.agreement import require_same_change, unguarded
+from benchmarks.agreement import require_same_change, require_same_change_on_average, unguarded
 from benchmarks.figures import Figure
 from benchmarks.timing import race
 
@@ -88,6 +88,20 @@ def master_weights() -> Iterator[Figure]:
     require_same_change((half.float() for half in start.parameters()), masters, copies)
     work, peer = "bf16 with MASTER_WEIGHTS and clipping", "fp32 copies and fused AdamW"
     yield Figure(work, peer, "cost", 1.0, "s", *race(ours.step, theirs, rounds=31))
+
+
+def stochastic() -> Iterator[Figure]:
+    model, twin = (_layers(24).bfloat16() for _ in range(2))
+    _with_gradients(model)
+    for weight, half in zip(twin.float().parameters(), model.parameters(), strict=True):
+        weight.grad = half.grad.float()
+    config = unguarded(f"dense_optimizer {{ {_ADAMW} half_precision: STOCHASTIC }}")
+    ours, theirs = tzopt.build(config, model), _adamw(twin.parameters())
+    start = [weight.detach().clone() for weight in twin.parameters()]
+    race(ours.step, theirs.step, rounds=3, warmup=0)
+    require_same_change_on_average(start, model.parameters(), twin.parameters())
+    work, peer = "STOCHASTIC AdamW in bf16", "fused AdamW in fp32"
+    yield Figure(work, peer, "cost", 4.0, "s", *race(ours.step, theirs.step, rounds=31))
 
 
 class _ScheduledAdamW:

@@ -333,7 +333,8 @@ def in_gloo(_):
         is_done.set()
 
 while not is_held.wait(0.01):
-    dist.all_gather([torch.ones(2**22)], torch.ones(2**22), async_op=True).get_future().then(in_gloo)
+    work = dist.all_gather([torch.ones(2**22)], torch.ones(2**22), async_op=True)
+    work.get_future().then(in_gloo)
 sys.setswitchinterval(100)  # so that only a pause lets another thread run
 atexit.register(may_go_on.set)
 """

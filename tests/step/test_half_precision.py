@@ -7,15 +7,18 @@ import torch
 import torch.distributed.checkpoint as dcp
 from dense import BUILT_IN, assert_same, build, make_batches, make_model, ones, push, train, wrap
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import tzopt
-from tzopt.algorithms.rounding import round_at_random
+from tzopt.algorithms.rounding import draws_at, draws_from, round_at_random
 
 HALVES = [torch.bfloat16, torch.float16]
 MODES = ["MASTER_WEIGHTS", "STOCHASTIC"]
 ADAMW = "adamw_optimizer { lr: 0.003 weight_decay: 0.1 }"
 STAGES = """gradient_accumulation_steps: 2 grad_scaler { init_scale: 64 }
             grad_clipping { clipping_type: "norm" max_gradient: 0.5 }"""
+LARGE = (601, 1003)
 BATCHES = make_batches(12)
 
 
@@ -37,7 +40,7 @@ def test_rounding_goes_to_the_two_neighbours_without_bias(dtype, value):
         nearest, torch.tensor(torch.inf if nearest.float() < exact else -torch.inf, dtype=dtype)
     )
     values = exact.repeat(200_000)
-    round_at_random(values, dtype, torch.arange(len(values), dtype=torch.int32))
+    round_at_random(values, dtype, [*draws_from(0, len(values), values.device)])
     assert set(values.tolist()) == {nearest.item(), other.item()}
     assert abs(values.double().mean() - exact) < 0.005 * abs(other.item() - nearest.item())
 
@@ -46,8 +49,75 @@ def test_rounding_goes_to_the_two_neighbours_without_bias(dtype, value):
 def test_rounding_leaves_alone_what_the_dtype_holds(dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).float()
     values = every.clone()
-    round_at_random(values, dtype, torch.arange(len(values), dtype=torch.int32))
+    round_at_random(values, dtype, [*draws_from(0, len(values), values.device)])
     torch.testing.assert_close(values, every, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("first", [0, -70_001, 2**31 - 1000])
+def test_consecutive_draws_are_those_of_their_counters(first):
+    counters = torch.arange(first, first + 200_000).int()
+    assert torch.equal(
+        torch.cat([*draws_from(first, 200_000, counters.device)]), draws_at(counters)
+    )
+
+
+def test_every_draw_is_as_likely_as_any_other():
+    draws = draws_at(torch.arange(7 << 16, 8 << 16, dtype=torch.int32))
+    assert draws.sort().values.tolist() == list(range(2**16))
+
+
+def moves_at_random(model, updates):
+    """Whether each weight went down by a gap. Each does with a chance of 1 in 4."""
+    text = f"sgd_optimizer {{ lr: {2**-10} momentum: 1e-30 }} half_precision: STOCHASTIC"
+    optimizer, moves = build(text, model), []
+    for _ in range(updates):
+        model.w.detach().fill_(1)
+        model.w.grad = torch.ones_like(model.w)
+        optimizer.step()
+        moves.append(model.w.detach() < 1)
+    return torch.stack(moves)
+
+
+def test_draws_are_unbiased_and_independent_over_updates_and_over_blocks():
+    moves = moves_at_random(ones(8, 2**16, dtype=torch.bfloat16), 8).float()
+    assert moves.mean((1, 2)).tolist() == pytest.approx([0.25] * 8, abs=0.002)
+    for dim in (0, 1):
+        correlations = moves.movedim(dim, 0).flatten(1).corrcoef() - torch.eye(8)
+        assert correlations.abs().max() < 0.01
+    neighbours = torch.stack([moves[..., 1:].flatten(), moves[..., :-1].flatten()])
+    assert neighbours.corrcoef()[0, 1].abs() < 0.02
+
+
+def moves_on_each_layout():
+    whole, other = (ones(*LARGE, dtype=torch.bfloat16) for _ in range(2))
+    expected, mesh = moves_at_random(whole, 2), init_device_mesh("cpu", (2,))
+    other.w = nn.Parameter(whole.w.detach().T.contiguous().T)
+    assert torch.equal(moves_at_random(other, 2), expected)
+    for dim in (0, 1):
+        other.w = nn.Parameter(distribute_tensor(whole.w.detach(), mesh, [Shard(dim)]))
+        assert torch.equal(moves_at_random(other, 2).full_tensor(), expected)
+
+
+def test_draws_are_the_same_on_any_layout(two_ranks):
+    two_ranks(moves_on_each_layout)
+
+
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "muon"])
+def test_a_weight_of_several_blocks_moves_as_in_fp32_and_may_be_written_to(name):
+    full, half = ones(*LARGE), ones(*LARGE, dtype=torch.bfloat16)
+    rest = STAGES.replace("0.5", "5")
+    reference, optimizer = (
+        build(f"{name}_optimizer {{ lr: 1e-3 }}", m, rest) for m in (full, half)
+    )
+    for gradient in torch.randint(0, 8, (4, *LARGE)) / 256:
+        for model, its_optimizer in ((full, reference), (half, optimizer)):
+            model.w.data[-1, -1] = 0.5
+            push(its_optimizer, model.w, gradient)
+    state = state_of(optimizer)
+    master = state.pop("tzopt_master")
+    assert torch.equal(half.w, master.bfloat16())
+    assert master[-1, -1].item() == pytest.approx(full.w[-1, -1].item(), abs=2**-8)
+    assert_same([master[:-1], state], [full.w.detach()[:-1], state_of(reference)])
 
 
 @pytest.mark.parametrize("rest", ["", STAGES])

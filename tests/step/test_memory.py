@@ -144,6 +144,17 @@ def test_a_dense_step_makes_no_copy_of_a_large_weight(name):
     assert max(allocations(optimizer.step)) < model.weight.nbytes / 10
 
 
+@pytest.mark.parametrize("mode", ["MASTER_WEIGHTS", "STOCHASTIC"])
+def test_nor_of_one_in_half_precision(mode):
+    model = nn.Linear(4096, 4096, bias=False).bfloat16()
+    config = tzopt.loads(
+        f"dense_optimizer {{ adamw_optimizer {{ lr: 1 }} half_precision: {mode} }}"
+    )
+    optimizer = tzopt.build(config, model)
+    model.weight.grad = torch.ones_like(model.weight)
+    assert max(allocations(optimizer.step)) < model.weight.nbytes / 2
+
+
 @pytest.mark.parametrize("scope", ["", "per_tensor: true"])
 def test_clipping_makes_no_fp32_copy_of_a_large_half_precision_gradient(scope):
     model = nn.Linear(2048, 4096, bias=False).bfloat16()

@@ -1,18 +1,27 @@
 """Rounding at random and without bias, so that an update too small for a dtype counts on average.
 
-A value's draw is a hash of its counter, which says which value of which tensor it is, and in which
-update. So replicas and resumed runs agree, on any device, and no generator is used or saved.
+A value's draw depends only on its counter, which says which value of which tensor it is, and in
+which update. So replicas and resumed runs agree, on any device, and no generator's state is saved.
+
+The draws are read from one shuffled table of all 16-bit numbers. The counter's upper half chooses
+where to start reading, and its lower half how far to go: this is Pearson's hash. So each draw is
+exactly uniform, and consecutive counters get a slice of the table, which costs no arithmetic.
 """
 
 from __future__ import annotations
 
 import hashlib
+import random
+from collections.abc import Iterator, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from tzopt.model.batches import upload
+
 _EXPONENT_BITS = 0x7F800000
-_MIXERS = (0x7FEB352D, 0x846CA68B - 2**32)  # Chris Wellons's "lowbias32"
+_LENGTH = 2**16
 
 
 def first_counter(*identity: object) -> int:
@@ -21,28 +30,53 @@ def first_counter(*identity: object) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def round_at_random(values: Tensor, dtype: torch.dtype, counters: Tensor) -> None:
+@cache
+def _shuffled() -> list[int]:
+    generator = random.Random(0)  # whose `random()` is the same in every version of Python
+    return sorted(range(_LENGTH), key=lambda _: generator.random())
+
+
+@cache
+def _table(device: torch.device) -> Tensor:
+    """Twice in a row, so that no slice has to wrap round."""
+    return upload(_shuffled() * 2, device, torch.int32)
+
+
+def draws_at(counters: Tensor) -> Tensor:
+    """`counters` are int32, in one dimension, and are used up."""
+    table = _table(counters.device)
+    starts = table.index_select(0, (counters >> 16).bitwise_and_(_LENGTH - 1))
+    return table.index_select(0, counters.bitwise_and_(_LENGTH - 1).add_(starts))
+
+
+def draws_from(counter: int, count: int, device: torch.device) -> Iterator[Tensor]:
+    """The same for so many consecutive counters, in pieces."""
+    table, shuffled = _table(device), _shuffled()
+    while count:
+        upper, lower = divmod(counter, _LENGTH)
+        start, length = shuffled[upper % _LENGTH] + lower, min(count, _LENGTH - lower)
+        yield table[start : start + length]
+        counter, count = counter + length, count - length
+
+
+def round_at_random(values: Tensor, dtype: torch.dtype, draws: Sequence[Tensor]) -> None:
     """Move each fp32 value to one of its two neighbours in `dtype`, the nearer the likelier.
 
-    `counters` are int32, and are used up.
+    `values` have one dimension, and `draws`, end to end, have one for each.
 
     >>> values = torch.full((100_000,), 1.001)
-    >>> round_at_random(values, torch.bfloat16, torch.arange(100_000, dtype=torch.int32))
+    >>> round_at_random(values, torch.bfloat16, [*draws_from(0, 100_000, values.device)])
     >>> values.unique().tolist(), round(values.mean().item(), 4)
     ([1.0, 1.0078125], 1.001)
     """
-    for shift, mixer in zip((16, 15), _MIXERS, strict=True):
-        counters.bitwise_xor_(counters >> shift).mul_(mixer)
     bits = values.view(torch.int32)
     if dtype is torch.bfloat16:
         # It is fp32 cut short, so a draw is added to the bits that go. No NaN may carry over.
-        draws = counters.bitwise_right_shift_(16).bitwise_and_(0xFFFF)
-        bits.clamp_(max=0x7FFF0000).add_(draws).bitwise_and_(~0xFFFF)
+        bits.clamp_(max=0x7FFF0000)
+        torch._foreach_add_(bits.split([piece.numel() for piece in draws]), list(draws))
+        bits.bitwise_and_(~0xFFFF)
         return
-    draws, half = (
-        counters.bitwise_right_shift_(8).float().mul_(2**-24).add_(0.5),
-        torch.finfo(dtype),
-    )
+    shares, half = torch.cat(list(draws)).float().add_(0.5).div_(_LENGTH), torch.finfo(dtype)
     gap = (bits & _EXPONENT_BITS).view(torch.float32).clamp_(half.tiny, half.max).mul_(half.eps)
     below = values.div_(gap).floor()
-    values.sub_(below).gt_(draws).add_(below).mul_(gap)
+    values.sub_(below).gt_(shares).add_(below).mul_(gap)

@@ -83,13 +83,13 @@ def hand_over(gradients: Mapping[Tensor, Tensor]) -> None:
 
 
 def in_fp32(
-    gradients: Mapping[Tensor, Tensor], correction: Correction | None
+    gradients: Mapping[Tensor, Tensor], like: Mapping[Tensor, Tensor], correction: Correction | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Those of half-precision weights are corrected only now, since unscaling would lose them."""
     for batch in batches(gradients):
         wide = [gradients[parameter].to_dense() for parameter in batch]
-        if any(gradients[parameter] is parameter.grad for parameter in batch):
-            wide = wide_copies(wide, like=batch)
+        if any(map(is_half, wide)):
+            wide = wide_copies(wide, like=[like[parameter] for parameter in batch])
         by_parameter = dict(zip(batch, wide, strict=True))
         if correction:
             correction.apply(by_parameter)

@@ -145,6 +145,11 @@ class DenseInstance:
     def _options_read(self, group: LiveGroup) -> set[str]:
         return set(self.optimizer.defaults)
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it may be shown a part of a tensor, with that part of its state."""
+        return self.spec.formula != "whole tensors" and not self.starts_lazily
+
     def step(self, stand_ins: Mapping[Tensor, Tensor] | None = None) -> None:
         """Update these, in the place of their parameters, or else all the parameters themselves."""
         if stand_ins is None:

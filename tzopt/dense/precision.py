@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tzopt.dense.batch import Batch, in_batches
 from tzopt.dense.gradients import Correction, hand_over, in_fp32
 from tzopt.dense.instance import DenseInstance
 from tzopt.dense.packed_weights import lent_unpacked
@@ -23,6 +25,9 @@ class Pending(NamedTuple):
     gradients: dict[Tensor, Tensor]
     correction: Correction | None
     seed: int
+
+
+_Lent = AbstractContextManager[dict[Tensor, Tensor]]
 
 
 class Native:
@@ -55,31 +60,41 @@ class Native:
             instance.step(self.stand_ins(instance.owned) if instance.is_shared_out else None)
 
     def _step_in_batches(self, instance: DenseInstance, pending: Pending) -> None:
-        stand_ins = self.stand_ins(instance.owned)
-        if instance.steps_in_batches:  # so that few fp32 copies are there at once
-            copied = (p for p in instance.owned if p in pending.gradients or p in instance.packed)
-            for batch in batches(copied):
-                self._step_on(instance, {p: stand_ins.pop(p) for p in batch}, pending)
-        self._step_on(instance, stand_ins, pending)
+        """So that few fp32 copies are there at once, and on a CPU stay in its cache."""
+        rest = dict.fromkeys(instance.owned)
+        if instance.steps_in_batches:
+            copied = [p for p in rest if p in pending.gradients or p in instance.packed]
+            for batch in in_batches(copied, pending.gradients, instance.is_elementwise):
+                with batch.cutting(instance.optimizer.state):
+                    self._step_on(instance, batch, pending)
+            for parameter in copied:
+                del rest[parameter]
+        self._step_on(instance, Batch(list(rest)), pending)
 
-    def _step_on(
-        self, instance: DenseInstance, stand_ins: dict[Tensor, Tensor], pending: Pending
-    ) -> None:
-        halves = {p: pending.gradients[p] for p in stand_ins if p in pending.gradients}
+    def _step_on(self, instance: DenseInstance, batch: Batch, pending: Pending) -> None:
+        halves = [p for p in batch.parameters if p in pending.gradients]
         packed = {
-            p: dtype
-            for p, dtype in instance.packed.items()
-            if p in stand_ins and (p in halves or p.grad is not None)
+            p: instance.packed[p]
+            for p in batch.parameters
+            if p in instance.packed and (p in pending.gradients or p.grad is not None)
         }
-        with lent_unpacked(packed, instance.names, pending.seed) as lent:
-            stand_ins = stand_ins | lent
+        with (
+            self._lent(instance, batch, pending) as lent,
+            lent_unpacked(packed, instance.names, pending.seed) as unpacked,
+        ):
+            stand_ins = lent | unpacked
             try:
-                for parameter, gradient in in_fp32(halves, pending.correction):
+                gradients = {p: batch.part(pending.gradients[p]) for p in halves}
+                for parameter, gradient in in_fp32(gradients, stand_ins, pending.correction):
                     stand_ins[parameter].grad = gradient
                 instance.step(stand_ins)
             finally:
                 for parameter in halves:
                     stand_ins[parameter].grad = None
+
+    def _lent(self, instance: DenseInstance, batch: Batch, pending: Pending) -> _Lent:
+        """Stand-ins for the batch. The model gets their values afterwards."""
+        return nullcontext(self.stand_ins(batch.parameters))
 
     def read_model(self, parameters: Iterable[Tensor]) -> None:
         """Take over each value that something else has written to these."""
@@ -89,6 +104,9 @@ class Native:
 
 
 class _InFp32(Native):
+    def step(self, instance: DenseInstance, pending: Pending) -> None:
+        self._step_in_batches(instance, pending)
+
     def prepare(
         self, gradients: dict[Tensor, Tensor], correction: Correction | None, are_in_place: bool
     ) -> dict[Tensor, Tensor]:
@@ -108,24 +126,21 @@ class MasterWeights(_InFp32):
             if is_half(p) and not is_quantized(p)  # which rounds in its own way
         }
 
-    def step(self, instance: DenseInstance, pending: Pending) -> None:
-        self._step_in_batches(instance, pending)
+    @contextmanager
+    def _lent(
+        self, instance: DenseInstance, batch: Batch, pending: Pending
+    ) -> Iterator[dict[Tensor, Tensor]]:
+        stand_ins = {p: batch.part(whole) for p, whole in self.stand_ins(batch.parameters).items()}
+        masters = {batch.part(p): stand_ins[p] for p in stand_ins if p in self.masters}
+        _read(masters)
+        yield stand_ins
+        _write(masters)
 
     def read_model(self, parameters: Iterable[Tensor]) -> None:
-        # Only comparing finds every write: one through `.data` leaves no other trace.
-        for batch in batches(p for p in parameters if p in self.masters):
-            copies = [self.masters[parameter] for parameter in batch]
-            pairs = zip(shards(batch), shards(copies), strict=True)
-            if batch[0].is_cpu and all(_rounds_to(copy, w) for w, copy in pairs):
-                continue  # a quicker way to the usual answer, where looking costs no wait
-            weights, masters = Flat(batch).values, Flat(copies)
-            is_untouched = masters.values.to(weights.dtype) == weights
-            torch.where(is_untouched, masters.values, weights, out=masters.values)
-            copy_all(copies, masters.views)
+        _read({p: self.masters[p] for p in parameters if p in self.masters})
 
     def write_model(self, parameters: Iterable[Tensor]) -> None:
-        for batch in batches(p for p in parameters if p in self.masters):
-            copy_all(batch, (self.masters[parameter] for parameter in batch))
+        _write({p: self.masters[p] for p in parameters if p in self.masters})
 
 
 class Stochastic(_InFp32):
@@ -134,13 +149,28 @@ class Stochastic(_InFp32):
     def stand_ins(self, parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
         return {parameter: parameter for parameter in parameters if not is_half(parameter)}
 
-    def step(self, instance: DenseInstance, pending: Pending) -> None:
-        for batch in batches(p for p in instance.owned if p in pending.gradients):
-            with lent_in_fp32(
-                batch, instance.optimizer.state, instance.names, pending.seed
-            ) as lent:
-                self._step_on(instance, lent, pending)
-        self._step_on(instance, self.stand_ins(instance.owned), pending)
+    def _lent(self, instance: DenseInstance, batch: Batch, pending: Pending) -> _Lent:
+        if not any(parameter in pending.gradients for parameter in batch.parameters):
+            return super()._lent(instance, batch, pending)
+        return lent_in_fp32(batch, instance.optimizer.state, instance.names, pending.seed)
+
+
+def _read(masters: Mapping[Tensor, Tensor]) -> None:
+    # Only comparing finds every write: one through `.data` leaves no other trace.
+    for batch in batches(masters):
+        copies = [masters[weight] for weight in batch]
+        pairs = zip(shards(batch), shards(copies), strict=True)
+        if batch[0].is_cpu and all(_rounds_to(copy, weight) for weight, copy in pairs):
+            continue  # a quicker way to the usual answer, where looking costs no wait
+        weights, flat = Flat(batch).values, Flat(copies)
+        is_untouched = flat.values.to(weights.dtype) == weights
+        torch.where(is_untouched, flat.values, weights, out=flat.values)
+        copy_all(copies, flat.views)
+
+
+def _write(masters: Mapping[Tensor, Tensor]) -> None:
+    for batch in batches(masters):
+        copy_all(batch, (masters[weight] for weight in batch))
 
 
 def _rounds_to(master: Tensor, weight: Tensor) -> bool:

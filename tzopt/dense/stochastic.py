@@ -3,80 +3,84 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tzopt.algorithms.rounding import first_counter, round_at_random
-from tzopt.model.batches import Flat, batch_size, copy_all
+from tzopt.algorithms.rounding import draws_at, draws_from, first_counter, round_at_random
+from tzopt.dense.batch import Batch, first_place
+from tzopt.model.batches import Flat, copy_all
 from tzopt.model.tensors import is_dtensor, is_half, local, sharded_as
 from tzopt.snapshot import Entry
 from tzopt.torch_internals import dtensor_offset
 
 
+class _Loan(NamedTuple):
+    parameter: Tensor
+    key: str
+    half: Tensor
+
+
 @contextmanager
 def lent_in_fp32(
-    batch: list[Tensor], state: Mapping[Any, Entry], names: Mapping[Tensor, str], update: int
+    batch: Batch, state: Mapping[Any, Entry], names: Mapping[Tensor, str], update: int
 ) -> Iterator[dict[Tensor, Tensor]]:
     """Yields a stand-in for each parameter. Meanwhile their entries in `state` are fp32 too."""
-    halves: defaultdict[str, dict[Tensor, Tensor]] = defaultdict(dict)
-    for parameter in batch:
-        for key, value in state.get(parameter, {}).items():
-            if isinstance(value, Tensor) and is_half(value):
-                halves[key][parameter] = value
-    weights = _Loan({parameter: parameter for parameter in batch})
-    moments = {key: _Loan(tensors) for key, tensors in halves.items()}
+    moments = [
+        _Loan(parameter, key, value)
+        for parameter in batch.parameters
+        for key, value in state.get(parameter, {}).items()
+        if isinstance(value, Tensor) and is_half(value)
+    ]
+    loans = [*moments, *(_Loan(p, "weight", batch.part(p)) for p in batch.parameters)]
+    halves = [loan.half for loan in loans]
+    flat = Flat(halves, torch.float32)
+    wide = list(map(sharded_as, flat.views, halves))
     try:
-        for key, loan in moments.items():
-            for parameter, wide in loan.wide.items():
-                state[parameter][key] = wide
-        yield weights.wide
-        for key, loan in {"weight": weights, **moments}.items():
-            loan.take_back(names, key, update)
+        for (parameter, key, _), copy in zip(moments, wide, strict=False):
+            state[parameter][key] = copy
+        yield dict(zip(batch.parameters, wide[len(moments) :], strict=True))
     finally:
-        for key, tensors in halves.items():
-            for parameter, half in tensors.items():
-                state[parameter][key] = half
+        for parameter, key, half in moments:
+            state[parameter][key] = half
+    # A value's counter is its place in its whole tensor, after a start of that tensor's own.
+    # So its draws are the same in any batch and on any layout.
+    skipped = batch.first_place
+    starts = [first_counter(names[p], key, update) + skipped for p, key, _ in loans]
+    round_at_random(flat.values, halves[0].dtype, _draws(halves, starts, flat))
+    copy_all(halves, flat.views)
 
 
-class _Loan:
-    """One tensor for each of some parameters, copied to fp32."""
+def _draws(halves: list[Tensor], starts: list[int], flat: Flat) -> list[Tensor]:
+    device, sizes = flat.values.device, [view.numel() for view in flat.views]
+    places = list(map(first_place, halves))
+    starts = [start + (place or 0) for start, place in zip(starts, places, strict=True)]
+    if device.type == "cpu" and None not in places and any(sizes):
+        runs = zip(starts, sizes, strict=True)
+        return [piece for start, size in runs for piece in draws_from(start, size, device)]
+    # On an accelerator, so many slices would take longer than the arithmetic.
+    counters = torch.arange(len(flat.values), dtype=torch.int32, device=device)
+    pieces, firsts = counters.split(sizes), accumulate(sizes, initial=0)
+    shifts = [_int32(start - first) for start, first in zip(starts, firsts, strict=False)]
+    torch._foreach_add_(pieces, shifts)
+    for index in (index for index, place in enumerate(places) if place is None):
+        view = flat.views[index]
+        _number(pieces[index].as_strided(view.shape, view.stride()), halves[index], starts[index])
+    return [draws_at(counters)]
 
-    def __init__(self, halves: dict[Tensor, Tensor]) -> None:
-        self._halves, self._flat = halves, Flat(list(halves.values()), torch.float32)
-        self.wide = {
-            parameter: sharded_as(view, half)
-            for (parameter, half), view in zip(halves.items(), self._flat.views, strict=True)
-        }
 
-    def take_back(self, names: Mapping[Tensor, str], *identity: object) -> None:
-        values, sizes = self._flat.values, [view.numel() for view in self._flat.views]
-        # A value's counter is its place in its whole tensor, after a start of that tensor's own.
-        # So its draws are the same in any batch and on any layout.
-        starts = [first_counter(names[p], (), *identity) // 2 for p in self._halves]
-        counters = torch.arange(len(values), dtype=torch.int32, device=values.device)
-        pieces, firsts = counters.split(sizes), accumulate(sizes, initial=0)
-        torch._foreach_add_(pieces, [start - at for start, at in zip(starts, firsts, strict=False)])
-        for half, view, piece, start in zip(
-            self._halves.values(), self._flat.views, pieces, starts, strict=True
-        ):
-            if is_dtensor(half) or not half.is_contiguous():
-                _number(piece.as_strided(view.shape, view.stride()), half, start)
-        dtype, size = next(iter(self._halves.values())).dtype, batch_size(values)
-        for part, its_counters in zip(values.split(size), counters.split(size), strict=True):
-            round_at_random(part, dtype, its_counters)
-        copy_all(self._halves.values(), self._flat.views)
+def _int32(number: int) -> int:
+    return (number + 2**31) % 2**32 - 2**31
 
 
 def _number(counters: Tensor, tensor: Tensor, start: int) -> None:
     """`counters` has the shape of this rank's shard of `tensor`."""
     offset = dtensor_offset(tensor) if is_dtensor(tensor) else (0,) * tensor.dim()
-    counters.fill_(start)
+    counters.fill_(_int32(start))
     for dim, (first, length) in enumerate(zip(offset, local(tensor).shape, strict=True)):
         places = torch.arange(first, first + length, device=counters.device)
         counters.movedim(dim, -1).add_((places * math.prod(tensor.shape[dim + 1 :])).int())

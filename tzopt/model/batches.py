@@ -23,10 +23,14 @@ def batch_size(tensor: Tensor) -> int:
     return _CPU_BATCH if tensor.is_cpu else _ACCELERATOR_BATCH
 
 
+def block_size(tensor: Tensor) -> int:
+    """The same within one tensor, where each thread of a CPU has its own share and cache."""
+    return batch_size(tensor) * (torch.get_num_threads() if tensor.is_cpu else 1)
+
+
 def rows_in_a_block(tensor: Tensor) -> int:
-    """How much of its first axis to work on at once. Each thread of a CPU has its own cache."""
-    size = batch_size(tensor) * (torch.get_num_threads() if tensor.is_cpu else 1)
-    return max(1, size // max(1, math.prod(tensor.shape[1:])))
+    """How much of its first axis to work on at once."""
+    return max(1, block_size(tensor) // max(1, math.prod(tensor.shape[1:])))
 
 
 def blocks(tensors: list[Tensor]) -> list[Sequence[Tensor]]:

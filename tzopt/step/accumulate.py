@@ -28,6 +28,9 @@ class Accumulate(Stage):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._sums: dict[Tensor, Tensor] = {}
+        self._spent: dict[Tensor, Tensor] = {}
+        """The last window's sums on a CPU. Each is freed only when its successor can take its
+        memory, which would otherwise go back to the system and be slow to get again."""
         self._unsynced: list[UnsyncedSums] = []
         """One for each DDP wrapper."""
 
@@ -41,6 +44,7 @@ class Accumulate(Stage):
     def follow_model(self, successors: Successors) -> None:
         earlier = {successors[p]: total for p, total in self._sums.items() if p in successors}
         self._sums.clear()
+        self._spent.clear()
         for parameter, total in earlier.items():
             dtype = wide_dtype(parameter)
             self._sums[parameter] = (
@@ -104,6 +108,7 @@ class Accumulate(Stage):
         update.divisor = self.run.clock.micro_batches
 
     def clear_window(self) -> None:
+        self._spent = {p: total for p, total in self._sums.items() if total.is_cpu}
         self._sums.clear()
         for sums in self._unsynced:
             sums.clear()
@@ -157,6 +162,8 @@ class Accumulate(Stage):
         later = [parameter for parameter in found if parameter in self._sums]
         first = [parameter for parameter in found if parameter not in self._sums]
         for batch in batches(first):
+            for parameter in batch:
+                self._spent.pop(parameter, None)
             sums = wide_copies([found[parameter] for parameter in batch], like=batch)
             if unscale != 1:
                 torch._foreach_mul_(shards(sums), unscale)

@@ -169,7 +169,6 @@ class DenseUpdate(Stage):
 
     def apply(self, update: Update) -> None:
         update.masters = self.precision.masters
-        self.precision.read_model(self._owned)
         for instance in self.instances:
             if update.closure:
                 with instance.starting(self._owned):
@@ -179,7 +178,7 @@ class DenseUpdate(Stage):
                     self.precision.step(instance, self._pending)
             else:
                 self.precision.step(instance, self._pending)
-        self._write_model()
+        self._share_weights()
 
     def clear_window(self) -> None:
         if self._pending.gradients:
@@ -188,14 +187,12 @@ class DenseUpdate(Stage):
     def _call(self, instance: DenseInstance, method: str, *arguments: object) -> object:
         return instance.call(method, self.precision.stand_ins(instance.owned), *arguments)
 
-    def _write_model(self) -> None:
-        """Bring the model on every rank to what the optimizers have moved."""
+    def _share_weights(self) -> None:
+        """Give every rank the weights that another has updated."""
         if self._sharding and self.run.recipe.averaging:
             self._sharding.broadcast(instead=self.precision.masters)
             self.precision.write_model(self.run.dense)
-            return
-        self.precision.write_model(self._owned)
-        if self._sharding:
+        elif self._sharding:
             self._sharding.broadcast(instead={})
 
     def with_mode(self, mode: str) -> list[DenseInstance]:
@@ -210,7 +207,8 @@ class DenseUpdate(Stage):
         self.precision.read_model(self._owned)
         for instance in self.with_mode(mode):
             self._call(instance, mode)
-        self._write_model()
+        self.precision.write_model(self._owned)
+        self._share_weights()
         self.run.inventory.reshard()
         torch.clear_autocast_cache()
         self._mode = mode

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tzopt.algorithms import rows as formulas
-from tzopt.algorithms.rounding import first_counter, round_at_random
+from tzopt.algorithms.rounding import draws_at, first_counter, round_at_random
 from tzopt.catalog.optimizer import Settings
 from tzopt.catalog.sparse import is_row_state
 from tzopt.model.batches import wide_dtype
@@ -149,7 +149,8 @@ class RowMatrix:
                 options = {**options, "step": storage.by_row(counts, ids, torch.float64)}
             formula(wide, _as(summed, self._dtype).contiguous(), *state, **options)
             if seed is not None and is_half(weight):
-                round_at_random(wide, weight.dtype, self._counters(ids, seed))
+                draws = draws_at(self._counters(ids, seed).flatten())
+                round_at_random(wide.view(-1), weight.dtype, [draws])
             scatter(storage.cells, cells, _as(wide, weight.dtype))
             for moment, changed in zip(moments, state, strict=True):
                 scatter(moment, ids, changed)
