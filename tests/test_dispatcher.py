@@ -174,6 +174,15 @@ def test_two_parameters_on_one_memory_are_refused_until_they_are_tied_again():
     assert len(dispatch(block("dense", SGD), model)[0].param_groups[0]["params"]) == 7
 
 
+def test_quantized_weights_are_refused():
+    from torchao.prototype.quantized_training import Int8QuantizedTrainingLinearWeight as Int8
+
+    model = network()
+    model.head.weight = nn.Parameter(Int8.from_float(model.head.weight))
+    with pytest.raises(tzopt.ConfigError, match=r"(?s)quantized weights `head.weight`.*build"):
+        dispatch(block("dense", SGD), model)
+
+
 def test_a_rule_means_the_name_that_the_author_gave():
     model = network()
     nn.utils.parametrizations.orthogonal(model.head)
@@ -222,6 +231,10 @@ def test_a_table_is_known_by_its_name_or_any_of_its_paths():
     assert {t: tzopt.create_sparse_optimizer(sparse, t)[1]["lr"] for t in rates} == rates
     with pytest.raises(tzopt.ConfigError, match="table=name"):
         tzopt.create_sparse_optimizer(sparse)
+    only = block("sparse", 'table_optimizers { table: "user" sgd_optimizer { lr: 1 } }')
+    with pytest.raises(tzopt.ConfigError, match=r"\]: nothing trains the tables `item`") as refusal:
+        tzopt.create_sparse_optimizer(only, "item")
+    assert "matches no table" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

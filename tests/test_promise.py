@@ -465,7 +465,8 @@ def is_about_groups(path):
     there. But a class must also read a dense rule's settings from the group."""
     chosen = [field.containing_oneof.name for field in path if field.containing_oneof]
     is_dense_rules = "part_optimizers" in dotted(path) and chosen == ["optimizer"]
-    return path[0].name in schema.BLOCKS and (is_dense_rules or not chosen)
+    is_shared = chosen or ".segments." in dotted(path)
+    return path[0].name in schema.BLOCKS and (is_dense_rules or not is_shared)
 
 
 @pytest.mark.parametrize("path", [*filter(is_about_groups, SETTINGS)], ids=dotted)

@@ -10,7 +10,7 @@ import torch
 from google.protobuf.message import Message
 from torch import Tensor, nn
 
-from tzopt.diagnostics import Report, Section, config_error, listing
+from tzopt.diagnostics import ConfigError, Report, Section, config_error, listing
 from tzopt.diagnostics.places import MODEL
 from tzopt.dispatcher.blocks import checking_block, dense_pair, is_in_torcheasyrec, sparse_pair
 from tzopt.inventory import Inventory
@@ -177,4 +177,8 @@ def _rule_of(table: str, recipe: Recipe) -> Rule:
         paths.append([*path[:-1], name])
     # One table cannot tell which rules match nothing. `create_scheduler` sees all, and does.
     lenient, dotted = replace(recipe, strict_sides=()), tuple(map(".".join, paths))
-    return match(lenient, "sparse", [(name,)], Report(), paths=[dotted])[0].rule
+    try:
+        return match(lenient, "sparse", [(name,)], Report(), paths=[dotted])[0].rule
+    except ConfigError as error:  # which has those warnings too
+        first = next(found for found in error.diagnostics if found.severity == "error")
+        raise ConfigError(str(first), [first]) from None
