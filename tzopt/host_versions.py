@@ -10,7 +10,7 @@ from tzopt.diagnostics import config_error
 
 OLDEST = {
     "transformers": "5.3",
-    "accelerate": "1.1",
+    "accelerate": "1.4",
     "trl": "0.29",
     "lightning": "2.5",
     "pytorch_lightning": "2.5",

@@ -437,7 +437,7 @@ def test_arguments_that_derive_from_the_accumulation_must_have_the_configs(tmp_p
         tzopt.Trainer(llama(), agreeing, optimizer_config=text)
 
 
-@pytest.mark.parametrize(("name", "version"), [("transformers", "5.2.9"), ("accelerate", "1.0.1")])
+@pytest.mark.parametrize(("name", "version"), [("transformers", "5.2.9"), ("accelerate", "1.3.0")])
 def test_an_old_host_is_refused(tmp_path, monkeypatch, name, version):
     plain(tmp_path)  # which makes an `Accelerator`
     monkeypatch.setattr(sys.modules[name], "__version__", version)
