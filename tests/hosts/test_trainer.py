@@ -139,6 +139,32 @@ def test_a_plain_trainer_says_why_it_cannot_resume_another_recipe(tmp_path, rule
     assert_same(trained(ours(tmp_path, text, max_steps=3), tmp_path / "checkpoint-2"), whole, 0)
 
 
+@pytest.mark.parametrize(
+    ("optim", "named"),
+    [
+        ("adamw_8bit", 'library: "bitsandbytes" type: "AdamW8bit"'),
+        ("adamw_torch_8bit", 'library: "torchao" type: "AdamW8bit"'),
+    ],
+)
+def test_it_takes_over_8_bit_state(optim, named, tmp_path):
+    """Trainer has bitsandbytes keep an embedding's state in 32 bits, and it stays so."""
+
+    def wide_llama():  # both libraries quantize the state of 4096 values or more
+        (sizes := llama().config).vocab_size = 512
+        return transformers.LlamaForCausalLM(sizes)
+
+    custom = f'custom_optimizer {{ {named} lr: 0.01 params: "weight_decay=0.1, eps=1e-4" }}'
+    text = f"{custom} no_decay {{}} linear_decay_learning_rate {{ warmup_size: 2 }}"
+    eight_bit = tzopt.loads(f"dense_optimizer {{ {text} }} {CLIP}")
+    saving = {"save_strategy": "steps", "save_steps": 3, "max_steps": 8}
+    with torch.compiler.set_stance("force_eager"):
+        whole = trained(plain(tmp_path / "plain", wide_llama(), optim=optim, **saving))
+        switching = ours(tmp_path, eight_bit, wide_llama(), **saving)
+        assert_same(switched := trained(switching, tmp_path / "plain/checkpoint-3"), whole, 1e-4)
+        resuming = ours(tmp_path, eight_bit, wide_llama(), max_steps=8)
+        assert_same(trained(resuming, tmp_path / "checkpoint-6"), switched, 0)
+
+
 def on_two_ranks(folder, more, options):
     from accelerate.state import AcceleratorState, DistributedType, PartialState
 

@@ -55,12 +55,18 @@ class ConvNorm(nn.Conv1d):
 def odd_model():
     model = nn.ModuleDict({"heads": HeadNorm(), "conv": ConvNorm(2, 2, 1)})
     model.expert_biases = nn.ParameterList([torch.ones(2, 3)])
+    model.q_norm = nn.ParameterDict({"scale": torch.ones(2, 3)})
     model.unbiased, model.bias_net_weight = (nn.Parameter(torch.ones(2, 2)) for _ in "12")
     return model
 
 
 def test_a_matrix_is_not_exempt_for_being_near_a_norm_or_a_bias():
-    assert exempt_in(odd_model()) == {"heads.gain", "conv.bias", "expert_biases.0"}
+    assert exempt_in(odd_model()) == {"heads.gain", "conv.bias", "expert_biases.0", "q_norm.scale"}
+
+
+def test_a_pattern_takes_the_name_that_a_parametrized_weight_had():
+    model = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)))
+    assert exempt_in(model, 'regex_pattern: "0.weight"') == {"0.parametrizations.weight.original"}
 
 
 def test_a_run_that_decayed_them_resumes_without_decay():

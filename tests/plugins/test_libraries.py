@@ -3,6 +3,7 @@
 import copy
 import json
 
+import bitsandbytes
 import pytest
 import pytorch_optimizer
 import schedulefree
@@ -38,7 +39,7 @@ def plugin(name, lr, library=None):
 
 
 def wide_model():
-    return make_model(1024)  # torchao packs the state of 4096 values or more
+    return make_model(1024)  # torchao and bitsandbytes pack the state of 4096 values or more
 
 
 def fit(model, optimizer, batches, scheduler=None):
@@ -64,6 +65,8 @@ CLASSES = {
     plugin("AdamWScheduleFree", 0.01, "schedulefree"): (schedulefree.AdamWScheduleFree, 0.01),
     plugin("AdamW8bit", 0.01, "torchao"): (torchao.optim.AdamW8bit, 0.01),
     plugin("AdamW4bit", 0.01, "torchao"): (torchao.optim.AdamW4bit, 0.01),
+    plugin("AdamW8bit", 0.01, "bitsandbytes"): (bitsandbytes.optim.AdamW8bit, 0.01),
+    plugin("Lion8bit", 0.001, "bitsandbytes"): (bitsandbytes.optim.Lion8bit, 0.001),
     plugin("Lion", 0.01, "pytorch_optimizer"): (pytorch_optimizer.Lion, 0.01),
     # It counts its steps in an attribute.
     plugin("StableSPAM", 0.01, "pytorch_optimizer"): (pytorch_optimizer.StableSPAM, 0.01),
@@ -109,6 +112,35 @@ def test_packed_state_is_counted_at_its_real_size():
 def test_a_class_that_would_change_its_rate_is_reported():
     with pytest.warns(tzopt.ConfigWarning, match="would turn this `lr` into 0.1"):
         build(plugin("GrokFastAdamW", 0.3, "pytorch_optimizer"), make_model())
+
+
+def muon(name, lr, params):
+    return plugin(name, lr, "pytorch_optimizer").replace("}", f'params: "{params}" }}')
+
+
+@pytest.mark.parametrize("name", ["Muon", "AdaMuon", "NorMuon", "AdaGO", "MuonClip"])
+def test_a_muon_variant_needs_only_a_config(name):
+    model = make_model()
+    groups = [
+        {"params": [model.encoder.weight], "use_muon": True},
+        {"params": [model.decoder.weight], "use_muon": False, "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.dim() == 1], "use_muon": False},
+    ]
+    theirs = getattr(pytorch_optimizer, name)(groups, lr=0.02, weight_decay=0.2, adamw_lr=0.001)
+    expected = fit(model, theirs, BATCHES)
+    hidden = muon(name, 0.02, "use_muon=True, weight_decay=0.2")
+    rest = muon(name, 0.001, "use_muon=False, weight_decay=0.1")
+    text = f'{rest} no_decay {{}} part_optimizers {{ regex_pattern: "encoder.weight" {hidden} }}'
+    assert_same(fit(model := make_model(), build(text, model), BATCHES), expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("params", "words"),
+    [("momentun=0.9", "(?s)ignores `momentun`.*mean `momentum`"), ("adamw_lr=1", "is unused")],
+)
+def test_an_argument_that_it_would_swallow_is_reported(params, words):
+    with pytest.warns(tzopt.ConfigWarning, match=words):
+        build(muon("Muon", 0.02, f"use_muon=True, {params}"), make_model())
 
 
 def test_a_rate_that_is_a_tensor_stays_one():
@@ -177,6 +209,29 @@ class TestSharing:
         assert "`dense/decoder` takes the block's `d`" in caplog.text
 
 
+def resumed_under_fsdp(folder):
+    text, ends = plugin("AdamW8bit", 0.01, "torchao"), []
+    for is_resumed in (False, True):
+        optimizer = build(text, model := wrap(make_model(2048), "fsdp"))
+        kinds = {type(optimizer.state[model.encoder.weight]["exp_avg"].to_local()).__name__}
+        with torch.compiler.set_stance("force_eager"):
+            if is_resumed:
+                tzopt.load_checkpoint(folder, model, optimizer)
+            else:
+                train(model, optimizer, BATCHES[:2])
+                tzopt.save_checkpoint(folder, model, optimizer)
+            ends.append(train(model, optimizer, BATCHES[2:4]))
+        kinds.add(type(optimizer.state[model.encoder.weight]["exp_avg"].to_local()).__name__)
+        assert kinds == {"OptimState8bit"}
+    assert_same(*ends, 1e-3)  # it is quantized anew
+
+
+def test_under_fsdp_packed_state_keeps_its_size_from_the_start_and_over_a_resume(
+    two_ranks, tmp_path
+):
+    two_ranks(resumed_under_fsdp, tmp_path / "run")
+
+
 def sharded(name):
     build(f"{plugin(name, 1)} enable_state_sharding: true", wrap(make_model(), "ddp"))
 
@@ -193,6 +248,7 @@ def test_state_sharding_reports_a_class_that_needs_all_its_parameters(two_ranks)
         (plugin("Lian", 1, "pytorch_optimizer"), "", "the nearest are `Lion`"),
         (plugin("load_optimizer", 1, "pytorch_optimizer"), "", "has no optimizer"),
         (plugin("optim.Adam", 1, "timm"), "", "not the name of a class"),
+        (plugin("Muon", 1, "pytorch_optimizer"), "", "add `use_muon=True`"),
         (plugin("Adam", 1, "os"), "", "`library` is"),
         (plugin("SharpSGD", 1), "gradient_accumulation_steps: 2", "computes its own gradients"),
     ],

@@ -95,9 +95,20 @@ class Weights:
         fill(copies)
         for name in self.misfits:
             self._live.pop(name, None)
-        self._model.load_state_dict(self._live, strict=False)
+        if unread := self._model.load_state_dict(self._live, strict=False).unexpected_keys:
+            self._check_are_in_place(unread)
         if self.misfits and is_first_rank():
             logger.warning("resuming without the saved weights of:\n%s", list_misfits(self.misfits))
+
+    def _check_are_in_place(self, names: list[str]) -> None:
+        """A module may save what it cannot load, as bitsandbytes' 4-bit layers do."""
+        now = self._model.state_dict()
+        plain = (name for name in names if type(self._live.get(name)) is Tensor and name in now)
+        if differing := [name for name in plain if not now[name].equal(self._live[name])]:
+            raise CheckpointError(
+                f"the model does not take back its {listing(differing, 3)}, which differ from the "
+                "saved ones: make it from the same pretrained weights as the saved one"
+            )
 
 
 def _with_empty_dicts(saved: Any, live: Any) -> Any:

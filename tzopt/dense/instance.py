@@ -199,6 +199,10 @@ class DenseInstance:
         self.placeholders.pop(parameter, None)
         self.optimizer.state[parameter] = entry
 
+    def flattened(self, value: Any) -> Any:
+        """A value of its state, as a checkpoint holds it. `set_state` takes that form too."""
+        return value
+
     def reset(self, parameter: Tensor) -> None:
         """Give a parameter the state that a run starts with."""
         self.optimizer.state.pop(parameter, None)

@@ -15,26 +15,39 @@ from torch import Tensor, nn
 
 from tzopt.catalog.optimizer import Shape
 from tzopt.dense.instance import DenseInstance, arguments_of, options_for_group
-from tzopt.diagnostics import Report, listing
+from tzopt.diagnostics import Report, listing, nearest
 from tzopt.groups import LiveGroup
 from tzopt.model.param_groups import ParamGroup, options_of
-from tzopt.model.tensors import dtype_named, map_tensors, plain_copy, unpacked
+from tzopt.model.tensors import (
+    dtype_named,
+    is_dtensor,
+    is_packed,
+    local,
+    map_tensors,
+    plain_copy,
+    unpacked,
+)
 from tzopt.plan.facts import ParameterFacts
 from tzopt.plugins import state as plugin_state
 from tzopt.plugins import trials
-from tzopt.plugins.optimizers import dense_class, group_options
+from tzopt.plugins.attributes import Attributes, Changes
+from tzopt.plugins.objects import Classes, Flattened, restored
+from tzopt.plugins.optimizers import dense_class, group_options, swallowed
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule
-from tzopt.snapshot import Entry
+from tzopt.snapshot import Entry, SavedGroup, Snapshot
+
+_WHOLE, _BY_PARAMETER = "plugins", "plugins_by_parameter"
 
 
 class PluginInstance(DenseInstance):
     steps_in_batches = False  # it may look at all its gradients together
+    _attributes: Attributes
 
     def __init__(self, base: Rule, recipe: Recipe) -> None:
         super().__init__(base, recipe)
         self._sketches: dict[tuple[Any, ...], Entry] = {}
-        self._first_attributes: dict[str, Any] = {}
+        self._classes: Classes = {}
         self._constructor_makes_state = False
 
     def _add_groups(self, groups: list[LiveGroup], stand_ins: Mapping[Tensor, Tensor]) -> None:
@@ -45,20 +58,28 @@ class PluginInstance(DenseInstance):
         super()._add_groups(groups, stand_ins)
         if is_first:
             self.closure_use = trials.closure_use(partial(self._make_alone, groups[0]))
+            self._attributes = Attributes(self.optimizer, self._twin(groups[0]), self._classes)
+        for parameter in self._group_of:
+            self.sketch(parameter)  # which learns the classes in its state
 
     def _add_later_group(self, group: LiveGroup) -> None:
         super()._add_later_group(group)
         for key, value in self._filled_in(group).items():
             group.options.setdefault(key, value)
 
-    def _filled_in(self, group: LiveGroup, *left_out: str) -> ParamGroup:
-        """The options that its constructor gives such a group. Not every class has `defaults`."""
+    def _twin(self, group: LiveGroup, *left_out: str) -> torch.optim.Optimizer | None:
+        """A new instance with one such group."""
         first = self._first_options[group].items()
         options = {key: copy.deepcopy(value) for key, value in first if key not in left_out}
         with suppress(Exception), torch.random.fork_rng(devices=[]):  # a plugin may raise anything
             options["params"] = [trials.scratch((4, 4), torch.float32)]
-            return options_of(self._cls([options], **self._arguments).param_groups[0])
-        return {}
+            return self._cls([options], **self._arguments)
+        return None
+
+    def _filled_in(self, group: LiveGroup, *left_out: str) -> ParamGroup:
+        """The options that its constructor gives such a group. Not every class has `defaults`."""
+        twin = self._twin(group, *left_out)
+        return options_of(twin.param_groups[0]) if twin else {}
 
     def _options_read(self, group: LiveGroup) -> set[str]:
         known = {*self.optimizer.defaults, *group_options(self._cls, self._arguments)}
@@ -68,7 +89,6 @@ class PluginInstance(DenseInstance):
 
     def _construct(self, groups: list[ParamGroup]) -> None:
         super()._construct(groups)
-        self._first_attributes = plugin_state.plain_attributes(self.optimizer)
         self._constructor_makes_state = bool(self.optimizer.state)
 
     def review(self, report: Report) -> None:
@@ -80,16 +100,20 @@ class PluginInstance(DenseInstance):
             help = "turn that off in `params`, and write the rate that you mean"
             report.add("changed-meaning", base.written.optimizer.at("lr"), message, help)
         span = base.written.optimizer.at("params")
+        if unread := swallowed(self.optimizer, self._arguments):
+            near = nearest(unread[0], self.argument_names)
+            help = f"did you mean `{near[0]}`?" if near else "remove it"
+            report.add("no-effect", span, f"`{name}` ignores {listing(unread)}", help)
         if {"use_muon", "adamw_lr"} <= self._arguments.keys():
             help = "give AdamW's parameters a rule with `use_muon=False` and their own `lr`"
             report.add("no-effect", span, "each group has its `lr`, so `adamw_lr` is unused", help)
-        if classes := plugin_state.classes_in(map(self.sketch, self._group_of)):
+        state = [*map(self.sketch, self._group_of), *map(options_of, self.optimizer.param_groups)]
+        if kinds := sorted(Flattened(state, self._classes).obstacles):
             report.add(
                 "object-in-state",
                 base.written.optimizer.at("type"),
-                f"the state of `{name}` holds {listing(classes)}, which a default load refuses",
-                "pass `weights_only=False` to each save and load. Where a host does the loading, "
-                "give those classes to `torch.serialization.add_safe_globals` before `build`",
+                f"the state of `{name}` holds a {listing(kinds)}, which a default save refuses",
+                "pass `weights_only=False` to each save and load",
             )
 
     @property
@@ -100,48 +124,63 @@ class PluginInstance(DenseInstance):
     def argument_names(self) -> set[str]:
         return set(inspect.signature(self._cls).parameters)
 
-    @property
-    def has_inner_state(self) -> bool:
-        held = vars(self.optimizer).values()
-        inner = (other for other in held if isinstance(other, torch.optim.Optimizer))
-        return any(other.state and other.state is not self.optimizer.state for other in inner)
+    def flattened(self, value: Any) -> Any:
+        return Flattened(value, self._classes).value
 
-    def loose_state(self) -> dict[str, Any]:
-        """What it keeps for no parameter: tensors in its attributes, and entries under a name."""
-        held: Any = vars(self.optimizer).items()
-        state: Any = self.optimizer.state.items()
-        found = {
-            "attributes": {name: value for name, value in held if type(value) is Tensor},
-            "state": {key: value for key, value in state if isinstance(key, str)},
-        }
-        return dict(map_tensors(Tensor.cpu, found)) if any(found.values()) else {}
+    def set_state(self, parameter: Tensor, entry: Entry) -> None:
+        super().set_state(parameter, entry)
+        entry.update({key: restored(value, self._classes) for key, value in entry.items()})
 
-    def set_loose_state(self, saved: Mapping[str, Any]) -> None:
-        holders: dict[str, Any] = {
-            "attributes": vars(self.optimizer),
-            "state": self.optimizer.state,
-        }
-        for kind, values in copy.deepcopy(saved).items():
-            for key, value in values.items():
-                like = holders[kind].get(key)
-                device = (like if isinstance(like, Tensor) else next(iter(self._group_of))).device
-                holders[kind][key] = map_tensors(partial(Tensor.to, device=device), value)
+    def lost_attributes(self, stand_ins: Mapping[Tensor, Tensor]) -> list[str]:
+        return self._attributes.changes([*stand_ins, *stand_ins.values()]).lost
 
-    def changed_attributes(self) -> dict[str, Any]:
-        """Some count their steps in an attribute, which no state dict has."""
-        now = plugin_state.plain_attributes(self.optimizer).items()
-        return {name: value for name, value in now if self._first_attributes.get(name) != value}
+    def save_rest(
+        self, snapshot: Snapshot, groups: list[SavedGroup], stand_ins: Mapping[Tensor, Tensor]
+    ) -> None:
+        """All but its parameters' state. `groups` are its own in the snapshot."""
+        changes = self._attributes.changes([*stand_ins, *stand_ins.values()])
+        numbers = {k: value for k, value in changes.whole.items() if type(value) in (int, float)}
+        others = {k: value for k, value in changes.whole.items() if k not in numbers}
+        for saved in groups:
+            saved.options = {key: self.flattened(value) for key, value in saved.options.items()}
+            saved.values |= {"attributes": numbers, "lost_attributes": changes.lost}
+            if saved.parameters and others:
+                snapshot.tensors.setdefault(_WHOLE, {})[saved.parameters[0]] = others
+        for parameter, stand_in in stand_ins.items():
+            if items := changes.by_parameter.get(stand_in):
+                snapshot.tensors.setdefault(_BY_PARAMETER, {})[self.names[parameter]] = items
 
-    def set_attributes(self, changed: Mapping[str, Any]) -> None:
-        vars(self.optimizer).update(self._first_attributes, **changed)
+    def check_rest(self, snapshot: Snapshot) -> None:
+        if (saved := self._saved_group(snapshot)) and (lost := saved.values.get("lost_attributes")):
+            message = f"`{self._cls.__name__}` would resume without its {listing(lost)}"
+            self._recipe.warn("changes-result", message, "no checkpoint holds that")
+
+    def _saved_group(self, snapshot: Snapshot) -> SavedGroup | None:
+        names = (self.names[parameter] for parameter in self._group_of)
+        return snapshot.group_of(name for name in names if name not in snapshot.fresh)
+
+    def load_rest(self, snapshot: Snapshot, stand_ins: Mapping[Tensor, Tensor]) -> None:
+        names = {p: self.names[p] for p in self._group_of if self.names[p] not in snapshot.fresh}
+        for group in self.groups:  # for `SavedGroups`, which comes later
+            if saved := snapshot.group_of(self.names[p] for p in group.parameters):
+                saved.options = restored(saved.options, self._classes)
+        whole = {}
+        if saved := self._saved_group(snapshot):
+            others = snapshot.tensors.get(_WHOLE, {}).get(saved.parameters[0], {})
+            whole = saved.values.get("attributes", {}) | others
+        items = snapshot.tensors.get(_BY_PARAMETER, {})
+        by_parameter = {stand_ins[p]: items[names[p]] for p in stand_ins if names.get(p) in items}
+        self._attributes.restore(
+            Changes(whole, by_parameter, []), [*stand_ins, *stand_ins.values()]
+        )
 
     def sketch(self, parameter: Tensor, shape: Shape | None = None) -> Entry:
         """The form of its state for a parameter, or for one like it but for the shape."""
         group, shape = self._group_of[parameter], shape or tuple(parameter.shape)
         dtype = self._moment_dtype(parameter)
         if (key := (group, shape, dtype)) not in self._sketches:
-            sketched = plugin_state.sketch(partial(self._make_alone, group), shape, dtype)
-            self._sketches[key] = sketched or {}
+            make = partial(self._make_alone, group)
+            self._sketches[key] = plugin_state.sketch(make, shape, dtype, self._classes) or {}
         return self._sketches[key]
 
     def sketch_like(self, parameter: Tensor, state: Entry) -> Entry:
@@ -176,7 +215,20 @@ class PluginInstance(DenseInstance):
         return state.dtype
 
     def _zeros(self, parameter: Tensor) -> Entry:
-        return plugin_state.placeholder(self.sketch(parameter), unpacked(parameter))
+        sketched = self.sketch(parameter)
+        packed = [key for key, value in sketched.items() if is_packed(value)]
+        if not (packed and is_dtensor(parameter)):
+            return plugin_state.placeholder(sketched, unpacked(parameter))
+        # The class packs each shard, where the sketch is of the whole.
+        twin = nn.Parameter(torch.zeros_like(parameter, dtype=self._moment_dtype(parameter)))
+        twin.grad = torch.zeros_like(twin)
+        with trials.on_trial(partial(self._make_alone, self._group_of[parameter]), [twin]) as trial:
+            trial.step()
+        rest = {key: value for key, value in sketched.items() if key not in packed}
+        return {**trial.state[twin], **plugin_state.placeholder(rest, parameter)}
+
+    def _conformed(self, parameter: Tensor, state: Tensor) -> Tensor:
+        return state if is_packed(local(state)) else super()._conformed(parameter, state)
 
     def _make_alone(self, like: LiveGroup, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         group = copy.deepcopy(self._first_options[like]) | {"params": parameters}

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from tzopt.dense.instance import DenseInstance
 from tzopt.model.copying import Copy, fill, fits, make_room
-from tzopt.model.deques import with_deques, without_deque
 from tzopt.model.tensors import is_packed, unpack
 from tzopt.snapshot import CheckpointError, Entry, Snapshot, escaped, is_reserved, unescaped
 
@@ -17,7 +16,7 @@ from tzopt.snapshot import CheckpointError, Entry, Snapshot, escaped, is_reserve
 def save(instance: DenseInstance, snapshot: Snapshot) -> None:
     for parameter in instance.owned:
         entry = {
-            escaped(key): unpack(value) if is_packed(value) else without_deque(value)
+            escaped(key): unpack(value) if is_packed(value) else instance.flattened(value)
             for key, value in instance.state_of(parameter).items()
         }
         if instance.starts_lazily:
@@ -65,7 +64,7 @@ def adopt(instance: DenseInstance, entries: Mapping[Tensor, Entry], may_grow: bo
             adopted[parameter]["step"] = entry["step"].to(live["step"].dtype, copy=True)
     fill(copies)
     for parameter, entry in adopted.items():
-        instance.set_state(parameter, with_deques(entry))
+        instance.set_state(parameter, entry)
 
 
 def _started(instance: DenseInstance, snapshot: Snapshot) -> dict[Tensor, Entry]:

@@ -45,14 +45,20 @@ def is_tensor(value: object) -> bool:
 
 def fill(copies: Iterable[Copy]) -> None:
     remote: defaultdict[type[RemoteTensor], list[Copy]] = defaultdict(list)
+    to_pack: list[tuple[Tensor, Tensor]] = []
     for source, target in copies:
         if isinstance(source, RemoteTensor):
+            if target is not None and is_packed(local(target)):  # it cannot be written in pieces
+                packed, target = target, blank_like(target)
+                to_pack.append((packed, target))
             remote[type(source)].append((source, target))
         elif target is not None:
             for offset, piece in pieces_of(source).items():
                 copy_piece(piece, offset, target)
     for kind, batch in remote.items():
         kind.copy_all(batch)
+    for packed, values in to_pack:
+        local(packed).copy_(local(values))
 
 
 def fill_over(

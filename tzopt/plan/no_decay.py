@@ -18,7 +18,8 @@ def exempt_from_decay(recipe: Recipe, model: ModelFacts, report: Report) -> set[
     if recipe.no_decay is None:
         return set()
     parameters = model.parameters
-    names, exempt = NameIndex(name for p in parameters for name in p.names), set()
+    names = NameIndex((name for p in parameters for name in p.names), traits=model.traits)
+    exempt: set[str] = set()
     if recipe.no_decay_like_trainer:
         exempt = {p.names[0] for p in parameters if _is_exempt_under_trainer(p, model)}
     elif not recipe.no_decay:
@@ -40,13 +41,16 @@ def _is_bias_or_norm(parameter: ParameterFacts, model: ModelFacts) -> bool:
     """Those of stacked experts, or of each attention head, have more than one dimension."""
     if len(parameter.shape) <= 1 or parameter.in_norm:
         return True
-    name = parameter.names[0]
-    attribute = re.sub(r"(\.\d+)+$", "", name).rpartition(".")[2]  # a list's items have its name
+    traits = model.traits[parameter.names[0]]
+    name = traits.as_written or parameter.names[0]
+    # A list's items have its name.
+    module, _, attribute = re.sub(r"(\.\d+)+$", "", name).rpartition(".")
     words = set(re.findall(r"[a-z]+", attribute.lower()))
     if words & {"bias", "biases"} and not words & {"weight", "weights"}:
         return True
-    classes = model.traits[name].module_types
-    return any(map(_NORM_CLASS.search, classes)) and _LAYERS_WITH_A_MATRIX.isdisjoint(classes)
+    classes = traits.module_types
+    is_norm = module.endswith("norm") or any(map(_NORM_CLASS.search, classes))
+    return is_norm and _LAYERS_WITH_A_MATRIX.isdisjoint(classes)
 
 
 def _is_exempt_under_trainer(parameter: ParameterFacts, model: ModelFacts) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import pkgutil
+import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -51,6 +53,20 @@ def group_options(cls: OptimizerClass, arguments: Mapping[str, Any]) -> dict[str
     return {name: value for name, value in arguments.items() if name not in {*named, "lr"}}
 
 
+def swallowed(optimizer: torch.optim.Optimizer, arguments: Mapping[str, Any]) -> list[str]:
+    """Those that `**kwargs` took, and that its source never mentions, as when one is misspelt."""
+    if not (unnamed := group_options(type(optimizer), arguments)):
+        return []
+    held = (optimizer, *vars(optimizer).values())
+    classes = {c for o in held if isinstance(o, torch.optim.Optimizer) for c in type(o).__mro__}
+    try:
+        modules = {sys.modules[cls.__module__] for cls in classes - {object}}
+        source = "".join(map(inspect.getsource, modules))
+    except (KeyError, OSError, TypeError):  # it has no source
+        return []
+    return sorted(unnamed.keys() - re.findall(r"\w+", source))
+
+
 def construct(
     rule: Rule, cls: OptimizerClass, params: ParamsT, arguments: Mapping[str, Any]
 ) -> torch.optim.Optimizer:
@@ -60,6 +76,8 @@ def construct(
         help = "check them against the class"
         if "parameter with" in str(error):
             help = "a rule can give those parameters another optimizer"
+        elif "use_muon" in str(error):
+            help = "add `use_muon=True` to `params`, and give AdamW's parameters a rule"
         message = f"`{cls.__name__}` refuses its settings: {error}"
         raise config_error(
             "bad-plugin", message, help, rule.written.optimizer.at("params")

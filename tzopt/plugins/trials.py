@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -17,7 +18,12 @@ ClosureUse = Literal["needed", "wanted"]
 @contextmanager
 def on_trial(make: Make, parameters: list[nn.Parameter]) -> Iterator[torch.optim.Optimizer]:
     """An instance that is ready to step, draws from no one's generator, and compiles nothing."""
-    with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.compiler.set_stance("force_eager"),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")  # they would be about a device that the run may not use
         optimizer = make(parameters)
         if callable(train := getattr(optimizer, "train", None)):
             train()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from tzopt.dense.instance import DenseInstance
 from tzopt.dense.plugin import PluginInstance
 from tzopt.dense.precision import MasterWeights, Native, Pending, Stochastic
 from tzopt.dense.state_sharding import StateSharding
-from tzopt.diagnostics import Report, config_error
+from tzopt.diagnostics import Report, config_error, listing
 from tzopt.groups import LiveGroup
 from tzopt.inventory import Successors
 from tzopt.model.copying import fill_over, fits
@@ -227,10 +226,11 @@ class DenseUpdate(Stage):
             instance.reset(parameter)
 
     def warn_of_losses(self) -> None:
-        for plugin in (plugin for plugin in self.plugins if plugin.has_inner_state):
-            name = type(plugin.optimizer).__name__
-            message = f"`{name}` holds another optimizer, whose state is not saved"
-            self.run.recipe.warn("lost-state", message, "give the inner one its own `state`")
+        for plugin in self.plugins:
+            if lost := plugin.lost_attributes(self.precision.stand_ins(plugin.owned)):
+                name = type(plugin.optimizer).__name__
+                message = f"`{name}` has tensors in {listing(lost)}, in a form that is not saved"
+                self.run.recipe.warn("lost-state", message, "let it keep them in `self.state`")
 
     def save(self, snapshot: Snapshot) -> None:
         for instance in self.instances:
@@ -238,15 +238,14 @@ class DenseUpdate(Stage):
         for parameter, master in self.precision.masters.items():
             snapshot.entries.setdefault(self.run.names[parameter], {})[_MASTER] = master.detach()
         for plugin in self.plugins:
-            for group in plugin.groups:
-                saved = snapshot.groups[self.run.groups.index(group)]
-                saved.values["attributes"] = plugin.changed_attributes()
-                if saved.parameters and (loose := plugin.loose_state()):
-                    snapshot.tensors.setdefault("plugins", {})[saved.parameters[0]] = loose
+            groups = [snapshot.groups[self.run.groups.index(group)] for group in plugin.groups]
+            plugin.save_rest(snapshot, groups, self.precision.stand_ins(plugin.owned))
 
     def find_missing(self, snapshot: Snapshot) -> Iterator[str]:
         for instance in self.instances:
             yield from saved_state.find_missing(instance, snapshot)
+        for plugin in self.plugins:
+            plugin.check_rest(snapshot)
         for parameter, master in self._saved_masters(snapshot).items():
             if not fits(master, parameter, self.run.names[parameter] in snapshot.grown):
                 yield f"{self.run.names[parameter]}.{_MASTER}"
@@ -259,14 +258,7 @@ class DenseUpdate(Stage):
         masters = self.precision.masters
         fill_over(masters, self._saved_masters(snapshot), {p: p for p in masters})
         for plugin in self.plugins:
-            names = (self.run.names[p] for group in plugin.groups for p in group.parameters)
-            saved = snapshot.group_of(name for name in names if name not in snapshot.fresh)
-            plugin.set_attributes(saved.values.get("attributes", {}) if saved else {})
-            first = saved.parameters[0] if saved else ""
-            plugin.set_loose_state(snapshot.tensors.get("plugins", {}).get(first, {}))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_parked": {}}
+            plugin.load_rest(snapshot, self.precision.stand_ins(plugin.owned))
 
     def _saved_masters(self, snapshot: Snapshot) -> dict[Tensor, Tensor]:
         """There are none from a run without master weights."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import torch
 
-from tzopt.model.deques import flat_deque, with_deques
+from tzopt.checkpoint.storage.deques import flat_deque, with_deques
 from tzopt.snapshot import CheckpointError
 from tzopt.torch_internals import NAMES_IN_AN_INDEX
 

@@ -1,4 +1,4 @@
-"""Deques as tuples, since `torch.load` with `weights_only` can fill no deque."""
+"""Reading a pickled deque as a list, since `torch.load` with `weights_only` can fill no deque."""
 
 from __future__ import annotations
 
@@ -12,11 +12,6 @@ _MARK = "tzopt_deque"
 def flat_deque(items: Iterable[Any] = (), maxlen: int | None = None) -> list[Any]:
     """It takes the arguments of `deque`, and so can stand for that in a pickle."""
     return [_MARK, maxlen, *items]
-
-
-def without_deque(value: Any) -> Any:
-    """A tuple, which a distributed checkpoint stores whole, whatever its length."""
-    return tuple(flat_deque(value, value.maxlen)) if type(value) is deque else value
 
 
 def with_deques(value: Any) -> Any:

@@ -1,0 +1,182 @@
+"""Plugins that keep more than tensors in `self.state` resume with a default load."""
+
+import collections
+import dataclasses
+import enum
+
+import numpy
+import pytest
+import pytorch_optimizer
+import torch
+from dense import assert_same, build, make_batches, make_model, train
+
+import tzopt
+
+BATCHES = make_batches(8)
+Pair = collections.namedtuple("Pair", "first last")
+
+
+class Phase(enum.Enum):
+    EARLY, LATE = 1, 2
+
+
+@dataclasses.dataclass
+class Mean:
+    total: torch.Tensor
+    count: int = 0
+
+    def add(self, value):
+        self.total, self.count = self.total + value, self.count + 1
+        return self.total / self.count
+
+
+@tzopt.register_optimizer("Hoarder")
+class Hoarder(torch.optim.Optimizer):
+    """Its update depends on each thing that it keeps."""
+
+    def __init__(self, params, lr, scales=(1.0,)):
+        super().__init__(params, {"lr": lr, "phase": Phase.EARLY})
+        self.weights = [p.data for group in self.param_groups for p in group["params"]]
+        self.scales, self.norms, self.is_warm = list(scales), collections.deque(maxlen=3), False
+        self.noise, self.mean = torch.Generator().manual_seed(0), Mean(torch.zeros(()))
+        self.sums, self.visits = {}, collections.defaultdict(int)
+        self.inner = pytorch_optimizer.AdamP([p for g in self.param_groups for p in g["params"]])
+
+    @torch.no_grad()
+    def step(self):
+        weights = iter(self.weights)
+        for group in self.param_groups:
+            for p in group["params"]:
+                if not (state := self.state[p]):
+                    state |= {"mean": Mean(torch.zeros_like(p)), "seen": {-1}}
+                    state |= {"pair": Pair(p.grad.clone(), None), "gain": numpy.float32(1)}
+                    state["inside"] = {"recent": collections.deque(maxlen=2)}
+                state["inside"]["recent"].append(p.grad.clone())
+                state["seen"].add(len(state["seen"]))
+                state["gain"] *= numpy.float32(0.9)
+                self.norms.append(p.grad.norm().item())
+                self.sums[p] = self.sums.get(p, 0) + p.grad
+                self.visits[id(p)] += 1
+                move = state["mean"].add(p.grad) + sum(state["inside"]["recent"]) + self.sums[p]
+                move += state["pair"].first * state["gain"] + self.mean.add(p.grad.sum())
+                move += torch.rand((), generator=self.noise) + sum(self.norms) + self.is_warm
+                size = group["phase"].value * len(state["seen"]) * self.visits[id(p)]
+                next(weights).sub_(group["lr"] * self.scales[0] * move / size)
+            group["phase"] = Phase.LATE
+        self.is_warm = True
+        self.inner.step()
+
+
+def plugin(name, params=""):
+    library = "" if name == "Hoarder" else 'library: "pytorch_optimizer"'
+    return f'custom_optimizer {{ {library} type: "{name}" lr: 0.01 params: "{params}" }}'
+
+
+def trained(model, optimizer, batches):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # Magma draws its masks
+        return train(model, optimizer, batches)
+
+
+def resume(text, old_model, old, how, folder, dtype=torch.float32):
+    new = build(text, model := make_model().to(dtype))
+    if how == "folder":
+        tzopt.save_checkpoint(folder / "run", old_model, old)
+        tzopt.load_checkpoint(folder / "run", model, new)
+    else:  # as Trainer and Lightning do
+        torch.save(old.state_dict(), folder / "file")
+        model.load_state_dict(old_model.state_dict())
+        new.load_state_dict(torch.load(folder / "file", weights_only=True))
+    return model, new
+
+
+# A deque in the state, an object there, an enum in the groups, and an attribute keyed by `id`.
+@pytest.mark.parametrize("name", ["AdaShift", "Conda", "SCION", "Magma", "Hoarder"])
+@pytest.mark.parametrize("how", ["folder", "file"])
+def test_it_resumes_as_it_would_go_on_by_hand(name, how, tmp_path):
+    params = {"keep_num": 2} if name == "AdaShift" else {}
+    cls = getattr(pytorch_optimizer, name, Hoarder)
+    theirs = cls((model := make_model()).parameters(), lr=0.01, **params)
+    theirs.scale = lambda loss: loss
+    expected = [trained(model, theirs, half) for half in (BATCHES[:4], BATCHES[4:])]
+    text = plugin(name, "keep_num=2" * bool(params))
+    old = build(text, old_model := make_model())
+    assert_same(trained(old_model, old, BATCHES[:4]), expected[0], 0)
+    assert_same(trained(*resume(text, old_model, old, how, tmp_path), BATCHES[4:]), expected[1])
+
+
+def test_what_is_keyed_by_master_weights_resumes(tmp_path):
+    old = build(text := plugin("Hoarder"), old_model := make_model().bfloat16())
+    train(old_model, old, BATCHES[:4])
+    resumed = resume(text, old_model, old, "folder", tmp_path, torch.bfloat16)
+    assert_same(train(*resumed, BATCHES[4:]), train(old_model, old, BATCHES[4:]), 0)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_load_takes_a_run_back(steps, tmp_path):
+    optimizer = build(plugin("Hoarder"), model := make_model())
+    train(model, optimizer, BATCHES[:steps])
+    tzopt.save_checkpoint(tmp_path / "run", model, optimizer)
+    first = train(model, optimizer, BATCHES[2:5])
+    tzopt.load_checkpoint(tmp_path / "run", model, optimizer)
+    assert_same(train(model, optimizer, BATCHES[2:5]), first, 0)
+
+
+def test_an_attribute_that_only_holds_a_setting_follows_the_config(tmp_path):
+    old = build(plugin("Hoarder"), old_model := make_model())
+    train(old_model, old, BATCHES[:2])
+    resumed = resume(plugin("Hoarder", "scales=[0.5]"), old_model, old, "file", tmp_path)
+    assert not torch.equal(train(*resumed, BATCHES[2:3])[0], train(old_model, old, BATCHES[2:3])[0])
+
+
+def test_a_checkpoint_cannot_choose_the_class_that_is_made():
+    optimizer = build(plugin("Hoarder"), model := make_model())
+    train(model, optimizer, BATCHES[:1])
+    saved = optimizer.state_dict()
+    mark, _, contents = saved["state"]["norm.bias"]["mean"]
+    saved["state"]["norm.bias"]["mean"] = mark, "argparse.Namespace", contents
+    with pytest.raises(tzopt.CheckpointError, match=r"`argparse\.Namespace`, which this custom"):
+        optimizer.load_state_dict(saved)
+
+
+@tzopt.register_optimizer("Opaque")
+class Opaque(torch.optim.SGD):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            self.state[p]["reduce"] = abs
+
+
+def test_what_cannot_be_plain_data_is_named_before_training(tmp_path):
+    with pytest.warns(tzopt.ConfigWarning, match="`Opaque` holds a `builtin_function"):
+        optimizer = build('custom_optimizer { type: "Opaque" lr: 1 }', model := make_model())
+    train(model, optimizer, BATCHES[:1])
+    with pytest.raises(tzopt.CheckpointError, match="custom optimizer's state"):
+        tzopt.save_checkpoint(tmp_path / "run", model, optimizer)
+    tzopt.save_checkpoint(tmp_path / "run", model, optimizer, weights_only=False)
+    tzopt.load_checkpoint(tmp_path / "run", model, optimizer, weights_only=False)
+    assert optimizer.state[model.norm.bias]["reduce"] is abs
+
+
+@tzopt.register_optimizer("InPairs")
+class InPairs(torch.optim.SGD):
+    def step(self):
+        self.pairs = [(p, p.grad.clone()) for p in self.param_groups[0]["params"]]
+
+
+def test_a_resume_that_would_lack_an_attribute_is_refused():
+    optimizer = build(text := 'custom_optimizer { type: "InPairs" lr: 1 }', model := make_model())
+    train(model, optimizer, BATCHES[:1])
+    with pytest.warns(tzopt.ConfigWarning, match="has tensors in `pairs`"):
+        saved = optimizer.state_dict()
+    with pytest.raises(tzopt.ConfigError, match="would resume without its `pairs`"):
+        build(text, model).load_state_dict(saved)
+    build(text, model, 'allow: "changes-result"').load_state_dict(saved)
+
+
+def test_a_pickled_deque_opens_by_default(tmp_path):
+    """As released checkpoints have it in a plugin's state."""
+    optimizer = build("sgd_optimizer { lr: 1 }", model := make_model())
+    extra = {"losses": collections.deque([1, 2], maxlen=2)}
+    tzopt.save_checkpoint(tmp_path / "run", model, optimizer, extra)
+    losses = tzopt.load_checkpoint(tmp_path / "run", model, optimizer)["losses"]
+    assert (losses, losses.maxlen) == (extra["losses"], 2)
