@@ -146,7 +146,7 @@ def draw_schedules(path: Path) -> None:
         grid = figure.subplots(2, math.ceil(len(schedules) / 2), sharey=True, squeeze=False)
         for axes, choice in zip(grid.flat, schedules, strict=False):
             recipe = read(Source(choice.name, choice.example())).recipe
-            trace = RateTrace.of(recipe.rules[0], recipe.length, recipe.epochs)
+            trace = RateTrace.of(recipe.rules[0], recipe)
             draw_view(axes, Panel(trace.unit, [Line(choice.name, trace, 0)]), trace.length)
             axes.set_title(choice.name, fontsize=9.5)
             axes.set_ylim(0, 1.05 * trace.peak)

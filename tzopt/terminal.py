@@ -6,9 +6,12 @@ import os
 import shutil
 import sys
 from collections.abc import Collection, Iterable, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from tzopt.diagnostics import printable
+
+_WIDEST_COLUMN = 200  # a longer cell pushes on the rest of its own row
 
 
 def has_colour() -> bool:
@@ -37,6 +40,8 @@ class Screen(NamedTuple):
         numbers: Collection[str] = (),
     ) -> str:
         """An indented table. The columns that `numbers` names are set flush right."""
+        if self == PIPE:
+            return _aligned(list(rows), header, numbers)
         from rich import console, padding, table, text  # slow, and `check` has no use for it
 
         if not (cells := [[text.Text(printable(cell)) for cell in row] for row in rows]):
@@ -60,3 +65,13 @@ class Screen(NamedTuple):
 
 
 PIPE = Screen()
+
+
+def _aligned(rows: list[Sequence[str]], header: Sequence[str], numbers: Collection[str]) -> str:
+    """For a pipe. rich takes a millisecond for each row, and a plan may have thousands."""
+    cells = [list(map(printable, row)) for row in ([header, *rows] if header and rows else rows)]
+    columns = []
+    for title, column in zip_longest(header if rows else (), zip(*cells, strict=True)):
+        width = min(max(map(len, column)), _WIDEST_COLUMN)
+        columns.append([c.rjust(width) if title in numbers else c.ljust(width) for c in column])
+    return "\n".join(f"  {'  '.join(row)}".rstrip() for row in zip(*columns, strict=True))

@@ -184,6 +184,31 @@ def test_an_unknown_length_leaves_open_only_what_depends_on_it(by_epoch, option,
     assert "?" not in explain(config, option, "50")
 
 
+@pytest.mark.parametrize(
+    ("unit", "option", "length"), [("STEPS", "--steps", 1000), ("TOKENS", "--tokens", 2**63 + 1)]
+)
+def test_it_counts_in_the_unit_of_the_schedules(unit, option, length, explain, facts):
+    config = f"""schedule_unit: {unit} gradient_accumulation_steps: 4 dense_optimizer {{
+        sgd_optimizer {{ lr: 1 }} linear_decay_learning_rate {{ warmup_ratio: 0.5 }} }}"""
+    assert f"pass `{option} N`" in explain(config)
+    assert f"on cpu, {length:,} {unit.lower()}" in explain(config, option, str(length))
+    found = facts(config, option, str(length))
+    assert (found[unit.lower()], found["rules"][0]["unit"] + "s") == (length, unit.lower())
+    assert rates(found["rules"][0]) == pytest.approx((0, 1, 2 / length))
+
+
+def test_the_rates_of_a_rule_that_starts_frozen_or_counts_in_two_units(explain, facts):
+    config = """num_steps: 10 dense_optimizer { sgd_optimizer { lr: 1 }
+        linear_decay_learning_rate {}
+        part_optimizers { module: "a" frozen_updates: 4 }
+        part_optimizers { module: "b"
+            vary { setting: "lr_scale" by_epoch: true segments { to: 0.5 size: 1 } } } }"""
+    frozen, scaled, _ = facts(config)["rules"]
+    assert rates(frozen) == pytest.approx((0, 0.6, 0.1)) and rates(scaled) == (None, None, None)
+    assert "pass `--epochs N`" in explain(config)
+    assert rates(facts(config, "--epochs", "2")["rules"][1]) == pytest.approx((1, 1, 0.05))
+
+
 def test_how_tables_update_without_a_model(explain):
     config = "sparse_optimizer { adam_optimizer { lr: 0.1 } }"
     assert "AT_STEP: TorchRec has no fused adam on cpu" in explain(config)
@@ -305,4 +330,4 @@ def test_libraries_are_imported_only_where_they_are_used():
             print(*sorted(heavy), file=sys.stderr)
     """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert run.stderr.splitlines() == ["", "", "rich", "rich", "rich", "rich", "plotext rich"]
+    assert run.stderr.splitlines() == ["", "", "", "", "", "", "plotext"]  # a pipe needs no rich

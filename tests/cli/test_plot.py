@@ -7,7 +7,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
+import tzopt
 from tzopt.cli import main
 from tzopt.cli.chart import Line
 from tzopt.plan.trace import RateTrace
@@ -64,7 +66,8 @@ def test_millions_of_restarts_take_a_bounded_number_of_points():
 
 
 def test_each_jump_is_upright_and_on_its_very_step():
-    trace = RateTrace.of(read(write(STAIRS)).recipe.rules[0], 10**9, None)
+    recipe = read(write(STAIRS), [f"num_steps={10**9}"]).recipe
+    trace = RateTrace.of(recipe.rules[0], recipe)
     points = list(zip(*Line("", trace, 0).points(10**9), strict=True))
     for drops in range(1, 8):
         at_jump = [rate for step, rate in points if step == drops * 123456789]
@@ -193,3 +196,67 @@ def test_settings_that_vary_are_drawn_and_a_plateau_is_not_foretold(tmp_path, ca
         "momentum/dense": [0.5, 0.375, 0.25, 0.25],
         "lr_scale/dense": [0, 0.5, 1, 1],
     }
+
+
+LINEAR = "linear_decay_learning_rate {}"
+PLAIN_SGD = "sgd_optimizer { lr: 0.1 momentum: 0 }"
+WINDOWS = "gradient_accumulation_steps: 2"
+
+
+@pytest.mark.parametrize(
+    ("unit", "run", "block", "rule"),
+    [
+        ("update", "", "", "frozen_updates: 3"),
+        ("update", "", LINEAR, "frozen_updates: 7 frozen_epochs: 1"),
+        ("update", WINDOWS, LINEAR, "frozen_epochs: 1"),
+        ("update", f"{WINDOWS} partial_window: FLUSH", LINEAR, "frozen_epochs: 2"),
+        ("update", "", "linear_decay_learning_rate { by_epoch: true }", "frozen_updates: 2"),
+        ("step", f"{WINDOWS} schedule_unit: STEPS", LINEAR, "frozen_updates: 2"),
+        ("token", "schedule_unit: TOKENS num_tokens: 150", LINEAR, "frozen_updates: 4"),
+        ("token", "schedule_unit: TOKENS num_tokens: 150", LINEAR, "frozen_epochs: 2"),
+    ],
+)
+def test_the_rate_drawn_is_that_at_which_a_weight_moves(unit, run, block, rule):
+    name = write(
+        f"{block} part_optimizers {{ module: 'weight' {rule} {PLAIN_SGD} }}",
+        run=f"num_steps: 15 num_epochs: 3 {run}",
+    )
+    drawn = [row for row in rows(name) if row["rule"] == "dense/weight"]
+    assert {row["unit"] for row in drawn} == {unit}
+    model = torch.nn.Linear(1, 1, dtype=torch.float64)
+    optimizer, moves = tzopt.build(tzopt.load(name), model), {}
+    for step in range(15):
+        weight, bias = model.weight.item(), model.bias.item()
+        optimizer.scale(model.weight.sum() + model.bias.sum(), weight=10).backward()
+        optimizer.step()
+        if step % 5 == 4:
+            optimizer.end_epoch()
+        optimizer.zero_grad()
+        if model.bias.item() != bias:
+            t = {"update": len(moves), "step": step, "token": 10 * step}[unit]
+            moves[t] = weight - model.weight.item()
+    assert 0 in moves.values() and any(moves.values())
+    assert {t: float(drawn[t]["lr"]) for t in moves} == pytest.approx(moves)
+
+
+def test_a_freeze_that_cannot_be_placed_is_reported(capsys):
+    name = write(f"{LINEAR} part_optimizers {{ module: 'a' frozen_epochs: 1 }}", run="num_steps: 8")
+    rows(name)
+    assert "`dense/a` is drawn without its freezing" in (said := capsys.readouterr().err)
+    assert "pass `--epochs N`" in said
+    assert [float(row["lr"]) for row in rows(name, "--epochs", "4")[:3]] == [0, 0, 0.1 * 0.75]
+    assert not capsys.readouterr().err
+
+
+def test_a_run_in_tokens_has_an_axis_of_its_own(capsys):
+    warmup = "cosine_annealing_learning_rate { warmup_size: 8000000000 }"
+    name = write(warmup, run="schedule_unit: TOKENS num_steps: 1000")
+    assert main(["plot", name]) == 1
+    assert "pass `--tokens N`" in capsys.readouterr().err
+    found = rates(name, "--tokens", "2e12")
+    assert max(found) == 2 * 10**12 - 1 and found[8 * 10**9] == 0.1
+    assert found[10**12 - 1] == pytest.approx(0.05 * (1 + math.cos(math.pi * 992 / 1992)))
+    in_steps = write(COSINE, "b.config", "schedule_unit: STEPS num_steps: 100")
+    assert main(["plot", name, in_steps, "--tokens", "2e12"]) == 0
+    chart = capsys.readouterr().out
+    assert "1.5T" in chart and "the first 16,000,000,000 tokens" in chart and " steps\n" in chart

@@ -244,6 +244,16 @@ def test_what_is_not_carried_over_is_reported_at_its_line(line, status, code):
     assert bool(converted.text) == (status == 0)
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["a: &a {}\nb: {" + "<<: *a," * 20_000 + "}", "a: " + "[" * 101 + "]" * 101],
+    ids=["merge keys", "depth"],
+)
+def test_yaml_is_not_read_past_a_limit(text):
+    converted = convert(f"learning_rate: 1e-4\n{text}\nbroken: a: b\n")
+    assert [code for _, code in converted.found] == ["too-large"]
+
+
 def test_a_file_that_expands_without_end_is_refused():
     lines = [f"k{n}: &k{n} {{<<: [{', '.join([f'*k{n - 1}'] * 9)}]}}" for n in range(1, 30)]
     converted = convert("\n".join(["learning_rate: 1e-4", "k0: &k0 {a: 1}", *lines]))

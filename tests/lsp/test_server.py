@@ -105,6 +105,16 @@ async def test_it_is_quiet_on_files_that_are_not_ours(buffer, text):
     assert await buffer.type(text) == []
 
 
+async def test_it_knows_the_unit_and_sizes_in_tokens(buffer):
+    block = dense(f"{ADAM} linear_decay_learning_rate {{ warmup_size: 8000000000 }}")
+    (found,) = await buffer.type(block)
+    assert "`schedule_unit: TOKENS`" in found.message
+    assert await buffer.type(f"{block}num_tokens: 2000000000000 schedule_unit: |TOKENS") == []
+    assert list(await buffer.completions()) == ["UPDATES", "STEPS", "TOKENS"]
+    await buffer.type(block + "skip_spikes { | }")
+    assert list(await buffer.completions()) == ["window", "sigmas"]
+
+
 def rule(inside):
     return f"{ADAM} part_optimizers {{ lr: 0.01 {inside} }}"
 

@@ -33,6 +33,7 @@ def vary(fields, mark=""):
 
 
 RUN = "num_steps: 100"
+TOKENS = "schedule_unit: TOKENS num_tokens: 2000000000000"
 MANUAL = "manual_step_learning_rate { schedule_sizes: 10 learning_rates: 0.01 }"
 MISTAKES = [
     ("unknown-field", dense("adam_optimizer { lr: 1 ^wieght_decay: 1 }"), "`weight_decay`?"),
@@ -186,6 +187,10 @@ MISTAKES = [
     ("octal", dense(ADAM, "num_steps: ^0100"), "is 64"),
     ("backspace", rules(r'regex_pattern: ^"\ba" lr: 1'), r"`\\b`"),
     ("wasted-state", dense("adafactor_optimizer { lr: 1 beta1: ^0 }"), "leave it out"),
+    ("unlikely-value", schedule("cosine_annealing_warm_restarts", "T_0: ^5000", TOKENS), "tokens"),
+    ("unlikely-value", schedule("segmented", "segments { to: 1 size: ^500 }", TOKENS), "tokens"),
+    ("out-of-range", schedule("joined", "phases { size: ^5000000000 } phases {}"), "TOKENS"),
+    ("run-length", schedule("cosine_annealing", "T_max: ^2000000000007", TOKENS), "2000000000000"),
     ("no-effect", dense(ADAM, "num_tokens: ^1000"), "`schedule_unit: TOKENS`"),
     (
         "unlikely-value",

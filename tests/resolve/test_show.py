@@ -29,7 +29,12 @@ STRINGS = {
     "params": ["", "eps=1e-6"],
     "clipping_type": ["none", "Norm", "value"],
 }
-LISTS = {"boundaries": [2, 5], "schedule_sizes": [2, 5], "factors": [0.5, 0.1]}
+LISTS = {
+    "row_blocks": [2, 1],
+    "boundaries": [2, 5],
+    "schedule_sizes": [2, 5],
+    "factors": [0.5, 0.1],
+}
 
 
 def diagnose(text):
@@ -178,3 +183,14 @@ def test_bad_input_is_refused(tmp_path, capsys):
         tzopt.show(tzopt.TrainConfig())
     with pytest.raises(ValueError, match="yaml"):
         tzopt.show(tzopt.TrainConfig(), "yaml")
+
+
+@pytest.mark.parametrize("form", ["text", "json"])
+def test_a_count_of_64_bits_keeps_every_digit(form, tmp_path, capsys):
+    (path := tmp_path / "a.config").write_text(f"""schedule_unit: TOKENS num_tokens: {2**64 - 1}
+        dense_optimizer {{ sgd_optimizer {{ lr: 1 }} constant_learning_rate {{
+            warmup_size: {2**53 + 1} }} }}""")
+    assert main(["show", str(path), "--format", form]) == 0
+    config = tzopt.loads(capsys.readouterr().out)
+    assert config.num_tokens == 2**64 - 1
+    assert config.dense_optimizer.constant_learning_rate.warmup_size == 2**53 + 1

@@ -7,6 +7,8 @@ import pkgutil
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
+from operator import mul
 from typing import Any, ClassVar, NamedTuple
 
 from tzopt.catalog import registry
@@ -92,9 +94,9 @@ class ScheduleSpec:
         end = start + written[self.span]
         fit = f"{max(1, round(length - start))} fits exactly, since the warmup and hold come first"
         if end > length + 1:
-            yield BadLength(self.span, f"ends the decay at {end:g}, too late", fit)
+            yield BadLength(self.span, f"ends the decay at {end:.15g}, too late", fit)
         elif end < length - 1 and self.ends_at_floor and not written["min_learning_rate"]:
-            problem = f"brings the rate to 0 at {end:g}, and nothing trains after that"
+            problem = f"brings the rate to 0 at {end:.15g}, and nothing trains after that"
             yield BadLength(self.span, problem, f"{fit}; or set `min_learning_rate`")
 
 
@@ -235,21 +237,15 @@ class ManualStep(ScheduleSpec, kind="manual_step"):
 class PiecewiseConstant(ScheduleSpec, kind="piecewise_constant"):
     example = "boundaries: [300, 600, 800] factors: [0.5, 0.5, 0.2]"
 
-    def rate(
-        self,
-        t: float,
-        lr: float,
-        boundaries: Sequence[int],
-        learning_rates: Sequence[float],
-        factors: Sequence[float],
-    ) -> float:
+    def curve(self, lr: float, by_epoch: bool, fields: Mapping[str, Any]) -> Curve:
         """The rate changes once t >= a boundary: to the next rate, or by the next factor.
 
-        >>> [PiecewiseConstant().rate(t, 1.0, [1, 2], [], [0.5, 0.5]) for t in range(3)]
+        >>> fields = {"boundaries": [1, 2], "learning_rates": [], "factors": [0.5, 0.5]}
+        >>> [PiecewiseConstant().curve(1.0, False, fields)(t) for t in range(3)]
         [1.0, 0.5, 0.25]
         """
-        passed = bisect_right(boundaries, t)
-        return learning_rates[passed] if learning_rates else lr * math.prod(factors[:passed])
+        scaled = [lr * product for product in accumulate(fields["factors"], mul, initial=1)]
+        return partial(_piece_at, fields["boundaries"], fields["learning_rates"] or scaled)
 
     def landmarks(self, fields: Mapping[str, Any]) -> Iterable[float]:
         return list(fields["boundaries"])
@@ -292,6 +288,10 @@ class Plugin(ScheduleSpec, kind="custom"):
 
     def check(self, written: Section, report: Report) -> None:
         registry.check_plugin(written, "schedule", report)
+
+
+def _piece_at(boundaries: Sequence[int], rates: Sequence[float], t: int) -> float:
+    return rates[bisect_right(boundaries, t)]
 
 
 def _never_passed(field: str, step: int, index: int) -> BadLength:

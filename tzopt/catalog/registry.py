@@ -6,7 +6,10 @@ Listing them imports nothing; only `load` does.
 from __future__ import annotations
 
 import importlib
+import sys
+import time
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from tzopt.diagnostics import Report, Section, config_error, listing, nearest, quote, respell
@@ -154,6 +157,12 @@ def _find(kind: Kind, name: str) -> Any:
 
 
 def _entry_points(kind: Kind) -> dict[str, Any]:
+    """Each rule with a plugin asks, so the installed packages are read at most once a second."""
+    return _read_entry_points(kind, tuple(sys.path), int(time.monotonic()))
+
+
+@lru_cache(maxsize=2)
+def _read_entry_points(kind: Kind, path: tuple[str, ...], second: int) -> dict[str, Any]:
     from importlib.metadata import entry_points  # slow, and needed only for a custom block
 
     return {point.name: point for point in entry_points(group=f"tzopt.{kind}s")}

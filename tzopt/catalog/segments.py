@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from tzopt.catalog.curves import OPEN, SHORTEN, BadLength, ScheduleSpec, spell_open
+from tzopt.catalog.curves import OPEN, SHORTEN, BadLength, Curve, ScheduleSpec, spell_open
 from tzopt.diagnostics import Report, Section, Span
 
 _SHAPES: dict[str, Callable[[float, float, float], float]] = {
@@ -64,24 +66,22 @@ class Segmented(ScheduleSpec, kind="segmented"):
             for section, size in zip(sections, sizes, strict=True)
         )
         fitted = "ratio" if any(section["ratio"] for section in sections) else None
-        for index, size in enumerate(sizes):
-            if size is None and any(later.end for later in segments[index:]):
-                fitted = fitted or "size"
+        if None in sizes and any(later.end for later in segments[sizes.index(None) :]):
+            fitted = fitted or "size"
         return {"start": Point.of(written, "start") or Point(1, True), "segments": segments}, fitted
 
-    def rate(self, t: float, lr: float, start: Point, segments: Sequence[Segment]) -> float:
+    def curve(self, lr: float, by_epoch: bool, fields: Mapping[str, Any]) -> Curve:
         """Each segment goes from where the last ended to its own end. The last value stays.
 
         >>> halve = Segment(2, Point(0.5, is_factor=True), "LINEAR")
-        >>> [Segmented().rate(t, 4.0, Point(1, True), [halve]) for t in range(4)]
+        >>> curve = Segmented().curve(4.0, False, {"start": Point(1, True), "segments": [halve]})
+        >>> [curve(t) for t in range(4)]
         [4.0, 3.0, 2.0, 2.0]
         """
-        value = start.value(lr)
-        for size, end, shape in segments:
-            if t < size:
-                return _SHAPES[shape](value, end.value(lr), t / size) if end else value
-            t, value = t - size, end.value(lr) if end else value
-        return value
+        segments, values = fields["segments"], [fields["start"].value(lr)]
+        for segment in segments:
+            values.append(segment.end.value(lr) if segment.end else values[-1])
+        return partial(_value_at, segments, [0, *self.landmarks(fields)], values)
 
     def describe(self, fields: Mapping[str, Any]) -> str:
         return ", ".join([f"from {fields['start']}", *map(str, fields["segments"])])
@@ -129,16 +129,27 @@ class Segmented(ScheduleSpec, kind="segmented"):
     def bad_lengths(self, written: Section, start: float, length: int) -> Iterator[BadLength]:
         sections, end = written.children.get("segments", []), 0.0
         sizes = [_size(section, length) for section in sections]
+        has_sizes = any(section["size"] for section in sections)
         for index, size in enumerate(sizes):
             end += size or 0
-            if end > length + 1 and any(section["size"] for section in sections):
-                yield BadLength("segments", f"last until {end:g}, too long", SHORTEN, index)
+            if end > length + 1 and has_sizes:
+                yield BadLength("segments", f"last until {end:.15g}, too long", SHORTEN, index)
         if None in sizes and end >= length:
             yield BadLength("segments", "leave nothing for this one", SHORTEN, sizes.index(None))
         is_rate, last = written.name != "vary", list(written_points(written))[-1][0]
         if is_rate and None not in sizes and end < length - 1 and last.number == 0:
-            problem = f"bring the rate to 0 at {end:g}, and nothing trains after that"
+            problem = f"bring the rate to 0 at {end:.15g}, and nothing trains after that"
             yield BadLength("segments", problem, "leave out one `size`, and it takes the rest", -1)
+
+
+def _value_at(
+    segments: Sequence[Segment], starts: list[float], values: list[float], t: int
+) -> float:
+    index = bisect_right(starts, t) - 1
+    if index == len(segments) or not segments[index].end:
+        return values[index]
+    size, _, shape = segments[index]
+    return _SHAPES[shape](values[index], values[index + 1], (t - starts[index]) / size)
 
 
 def written_points(written: Section) -> Iterator[tuple[Point, Span, str]]:

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
-from tzopt.diagnostics import warn
-from tzopt.plan.trace import RateTrace, Samples, Unit
+from tzopt.diagnostics import ConfigError, warn
+from tzopt.plan.timeline import Unit
+from tzopt.plan.trace import RateTrace, Samples
 
 _VISIBLE_SHARE = 1 / 30  # of an axis; what takes less gets one of its own
+_MOST_LINES, _MOST_AXES = 100, 16
+_MOST_CLOSE_UPS = 2
+_COLUMNS = 6000  # for all lines together: a stroke takes the libraries kilobytes and 0.1 ms
 _LARGEST_RATE = 1e30  # near the end of the floats, an axis's own arithmetic overflows
+
+_Point = tuple[int, float]
 
 
 class Line(NamedTuple):
@@ -22,12 +29,13 @@ class Line(NamedTuple):
     def points(self, stop: int) -> tuple[list[int], list[float]]:
         """A rate holds until the next step, so a jump is upright."""
         samples = _drawable(self.trace.samples_until(stop))
-        steps, rates = [], []
+        points = []
         for step, rate in samples.items():
             holds = step + 1 in samples or step + 1 == min(stop, self.trace.length)
-            steps += [step, step + 1] if holds else [step]
-            rates += [rate, rate] if holds else [rate]
-        return steps, rates
+            points += [(step, rate), (step + 1, rate)] if holds else [(step, rate)]
+        if len(points) > 2 * (columns := _COLUMNS // self.trace.peers):
+            points = _outline(points, columns, stop)
+        return [step for step, _ in points], [rate for _, rate in points]
 
     @property
     def height(self) -> float:
@@ -47,7 +55,7 @@ class Panel(NamedTuple):
         for turn in sorted(filter(None, turns), reverse=True):
             if turn < stops[-1] * _VISIBLE_SHARE:
                 stops.append(2 * turn)
-        return stops
+        return stops[: 1 + _MOST_CLOSE_UPS]
 
     def axis_label(self, stop: int) -> str:
         return f"{self.unit}s" if stop == self.stops()[0] else f"the first {stop:,} {self.unit}s"
@@ -60,14 +68,24 @@ def lay_out(lines: list[Line]) -> list[Panel]:
             warn(f"the rate of `{line.label}` is {rate:g} at {place}, too far out to draw")
     alike = defaultdict(list)
     for line in lines:
-        alike[line.trace.setting != "lr", line.trace.setting, line.trace.unit == "epoch"].append(
-            line
-        )
-    return [
+        setting, unit = line.trace.setting, line.trace.unit
+        alike[setting != "lr", setting, unit == "epoch", unit].append(line)
+    panels = [
         Panel(group[0].trace.unit, sorted(group, key=lambda line: line.style))
         for key in sorted(alike)
         for group in _of_like_height(alike[key])
     ]
+    check_fits(len(lines), sum(len(panel.stops()) for panel in panels))
+    return panels
+
+
+def check_fits(lines: int, axes: int = 1) -> None:
+    for count, most, what in (lines, _MOST_LINES, "lines"), (axes, _MOST_AXES, "sets of axes"):
+        if count > most:
+            raise ConfigError(
+                f"the chart would have {count:,} {what}, and holds at most {most}: "
+                "`-o rates.csv` writes the numbers, and `tzopt explain` sums them up"
+            )
 
 
 def abbreviate(step: float) -> str:
@@ -76,10 +94,24 @@ def abbreviate(step: float) -> str:
     >>> abbreviate(2_500_000)
     '2.5M'
     """
-    for size, letter in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if step >= size:
             return f"{step / size:.4g}{letter}"
     return f"{step:g}"
+
+
+def shortened(name: str, most: int) -> str:
+    """Names that are alike tend to differ at one end."""
+    return name if len(name) <= most else f"{name[: most // 2]}...{name[-most // 2 :]}"
+
+
+def _outline(points: list[_Point], columns: int, stop: int) -> list[_Point]:
+    """Both ends, and the lowest and the highest point in each column."""
+    kept = {0, len(points) - 1}
+    for _, column in groupby(range(len(points)), lambda i: points[i][0] * columns // stop):
+        by_height = sorted(column, key=lambda i: points[i][1])
+        kept |= {by_height[0], by_height[-1]}
+    return [points[index] for index in sorted(kept)]
 
 
 def _drawable(samples: Samples) -> Samples:

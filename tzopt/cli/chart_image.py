@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 import warnings
 from typing import Any
@@ -11,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from tzopt.cli.chart import Panel, abbreviate
+from tzopt.cli.chart import Panel, abbreviate, shortened
 from tzopt.diagnostics import printable, warn
 
 STYLE: dict[Any, Any] = {
@@ -29,14 +30,16 @@ STYLE: dict[Any, Any] = {
 }
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#555555")
 _DASHES = ("--", ":", "-.")
+_LEGEND_LETTERS = 4000
 
 
 def save_chart(panels: list[Panel], path: str) -> None:
     with matplotlib.rc_context(STYLE):
-        heights = [3.4 + 0.2 * len(panel.lines) for panel in panels]
-        figure = Figure(figsize=(10, min(sum(heights), 200)))
+        legends = [_legend(panel) for panel in panels]
+        heights = [3.4 + 0.2 * _rows(labels, columns) for labels, columns in legends]
+        figure = Figure(figsize=(10, sum(heights)))
         rows = figure.subfigures(len(panels), squeeze=False, height_ratios=heights)
-        for (row,), panel in zip(rows, panels, strict=True):
+        for (row,), panel, (labels, columns) in zip(rows, panels, legends, strict=True):
             stops = panel.stops()
             widths = [3] + [1] * (len(stops) - 1)
             (views,) = row.subplots(1, len(stops), squeeze=False, width_ratios=widths)
@@ -44,8 +47,6 @@ def save_chart(panels: list[Panel], path: str) -> None:
                 draw_view(axes, panel, stop)
             setting = panel.lines[0].trace.setting
             views[0].set_ylabel("learning rate" if setting == "lr" else printable(setting))
-            labels = [textwrap.fill(line.label, 110) for line in panel.lines]
-            columns = max(1, min(4, 100 // (max(map(len, labels)) + 6)))
             row.legend(
                 views[0].get_lines(),
                 labels,
@@ -59,6 +60,17 @@ def save_chart(panels: list[Panel], path: str) -> None:
     # Such as a name whose letters the font lacks.
     for complaint in dict.fromkeys(str(c.message) for c in complaints if c.category is UserWarning):
         warn(f"matplotlib: {complaint}")
+
+
+def _legend(panel: Panel) -> tuple[list[str], int]:
+    """Its labels, and in how many columns they fit."""
+    most = _LEGEND_LETTERS // panel.lines[0].trace.peers
+    labels = [textwrap.fill(shortened(line.label, most), 110) for line in panel.lines]
+    return labels, max(1, min(4, 100 // (max(map(len, labels)) + 6)))
+
+
+def _rows(labels: list[str], columns: int) -> int:
+    return math.ceil(sum(1 + label.count("\n") for label in labels) / columns)
 
 
 def draw_view(axes: Axes, panel: Panel, stop: int) -> None:

@@ -11,7 +11,14 @@ import json
 import math
 from typing import TYPE_CHECKING, Any
 
-from tzopt.cli.options import add_imports, add_overrides, add_run_length, load_recipe, users_code
+from tzopt.cli.options import (
+    add_imports,
+    add_overrides,
+    add_run_length,
+    load_recipe,
+    sample,
+    users_code,
+)
 from tzopt.diagnostics import ConfigError, Diagnostic, quote
 from tzopt.plan.assignment import Assignment
 from tzopt.plan.plan import Plan
@@ -65,8 +72,8 @@ def run(options: argparse.Namespace) -> int:
         model = build_on_meta(options.model)
     plan = _plan(load_recipe(options.path, options), model, options.device)
     for rule in plan.rules:
-        with users_code(f"the schedule of `{rule.name}` fails"):
-            RateTrace.of(rule, plan.recipe.length, plan.recipe.epochs).samples_until(2**32)
+        if rule.schedule and any(part.kind == "custom" for part in rule.schedule.parts()):
+            sample(RateTrace.of(rule, plan.recipe))
     screen = Screen.of_stdout()
     if model is not None and options.why is not None:
         summary = {"parameters": _why(options.why, model, plan)}

@@ -8,12 +8,19 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import tzopt
-from tzopt.diagnostics import ConfigError, printable
+from tzopt.diagnostics import ConfigError, config_error, printable
 from tzopt.resolve.read import read
 from tzopt.resolve.recipe import Recipe
+
+if TYPE_CHECKING:
+    from tzopt.plan.trace import RateTrace
+
+_MOST_CURVES, _MOST_TURNS = 2_500, 50_000
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -45,29 +52,41 @@ def add_run_length(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--epochs", type=count, metavar="N", help="the run's epochs; replaces `num_epochs`"
     )
+    parser.add_argument(
+        "--tokens",
+        type=partial(count, bits=64),
+        metavar="N",
+        help="the run's tokens, under `schedule_unit: TOKENS`; replaces `num_tokens`",
+    )
 
 
-def count(text: str) -> int:
+def count(text: str, bits: int = 32) -> int:
     try:
-        number = float(text)
+        number = int(text) if text.isdecimal() else float(text)  # a float has only 53 bits
     except ValueError:
         number = 0.0
-    if not (1 <= number < 2**32 and number.is_integer()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count below 2^32, such as 5000 or 1e6")
+    if not (1 <= number < 2**bits and number == int(number)):
+        problem = f"is not a count below 2^{bits}, such as 5000 or 1e6"
+        raise argparse.ArgumentTypeError(f"{text!r} {problem}")
     return int(number)
 
 
 def load_recipe(path: str, options: argparse.Namespace) -> Recipe:
-    """A config under `--import`, `--set`, `--steps` and `--epochs`, with its schedules loaded."""
+    """A config under `--import`, `--set` and the run's length, with its schedules loaded."""
     from tzopt.plan.planner import with_plugins_loaded
 
     for name in options.imports:
         import_user_module(name)
-    lengths = {"num_steps": options.steps, "num_epochs": options.epochs}
+    lengths = {
+        "num_steps": options.steps,
+        "num_epochs": options.epochs,
+        "num_tokens": options.tokens,
+    }
     _, recipe, report = read(
         path, [*options.overrides, *(f"{k}={n}" for k, n in lengths.items() if n)]
     )
     report.conclude()
+    _check_size(recipe)
     try:
         with users_code("a custom schedule fails"):
             return with_plugins_loaded(recipe)
@@ -75,6 +94,22 @@ def load_recipe(path: str, options: argparse.Namespace) -> Recipe:
         if error.__cause__:
             raise
         raise ConfigError(f"{error}; here, pass `--import MODULE`", error.diagnostics) from error
+
+
+def _check_size(recipe: Recipe) -> None:
+    """Each rule's curves are traced one by one."""
+    curves = sum(1 + len(rule.varying) for rule in recipe.rules)
+    turns = sum(len(schedule.landmarks()) for schedule in recipe.schedules)
+    if curves > _MOST_CURVES or turns > _MOST_TURNS:
+        message = f"its rules have {curves:,} curves with {turns:,} turns, too many to trace"
+        help = f"stay within {_MOST_CURVES:,} and {_MOST_TURNS:,}, or use `tzopt show`"
+        raise config_error("too-large", message, help, recipe.written.span)
+
+
+def sample(trace: RateTrace) -> None:
+    """The first time, since a plugin's schedule may fail."""
+    with users_code(f"the schedule of `{trace.rule.name}` fails"):
+        trace.samples_until(trace.length)
 
 
 def print_config(text: str) -> None:

@@ -11,10 +11,11 @@ import csv
 import os
 from dataclasses import replace
 
-from tzopt.cli.chart import Line, lay_out
-from tzopt.cli.options import add_imports, add_overrides, add_run_length, load_recipe, users_code
+from tzopt.cli.chart import Line, check_fits, lay_out, shortened
+from tzopt.cli.options import add_imports, add_overrides, add_run_length, load_recipe, sample
 from tzopt.diagnostics import ConfigError, printable, quote, warn
 from tzopt.plan.notes import PLATEAU_NOTE
+from tzopt.plan.timeline import Unit
 from tzopt.plan.trace import RateTrace
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule
@@ -22,6 +23,7 @@ from tzopt.resolve.rule import Origin, Rule
 EXAMPLE = "tzopt plot old.config new.config --steps 100000 -o rates.png"
 
 _SUFFIXES = (".png", ".svg", ".csv")
+_LONGEST_NAME = 300  # each row repeats it
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +45,10 @@ def _output(path: str) -> str:
 def run(options: argparse.Namespace) -> int:
     paths = list(dict.fromkeys(options.paths))
     traces = _fill_lengths([(path, c) for path in paths for c in _traces(path, options)])
+    if not (options.output or "").lower().endswith(".csv"):
+        check_fits(len(traces))
     for _, trace in traces:
-        with users_code(f"the schedule of `{trace.rule.name}` fails"):
-            trace.samples_until(trace.length)
+        sample(trace)
     lines = [
         Line(_label(path if len(paths) > 1 else None, trace), trace, index)
         for index, (path, trace) in enumerate(traces)
@@ -77,12 +80,17 @@ def _traces(path: str, options: argparse.Namespace) -> list[RateTrace]:
                 settings.append((rule, setting))
     if recipe.plateaus:
         warn(PLATEAU_NOTE)
-    traces = [RateTrace.of(rule, recipe.length, recipe.epochs, name) for rule, name in settings]
+    traces = [RateTrace.of(rule, recipe, name) for rule, name in settings]
     if unfitted := [t for t in traces if any(schedule.is_open for schedule in t.schedules)]:
         needed = " ".join(dict.fromkeys(trace.option for trace in unfitted))
         raise ConfigError(
             f"{path}: the schedule of {quote(unfitted[0].rule.name)} is fitted to the length of "
             f"the run: pass `{needed}`"
+        )
+    if partial := next((trace for trace in traces if trace.missing_options), None):
+        warn(
+            f"{quote(partial.rule.name)} is drawn without its freezing or its `lr_scale` where "
+            f"they do not count {partial.unit}s: pass `{' '.join(partial.missing_options)}`"
         )
     return traces
 
@@ -97,14 +105,17 @@ def _average_as_rule(recipe: Recipe) -> list[Rule]:
 def _fill_lengths(traces: list[tuple[str, RateTrace]]) -> list[tuple[str, RateTrace]]:
     """Traces of unknown length reach as far as the others; flat ones join them on any axis."""
     moving = [trace for _, trace in traces if not trace.is_flat]
-    filled, guesses = [], {}
+    units, filled, guesses = {trace.unit for trace in moving}, [], {}
+    reach: dict[Unit, int] = {}
+    for _, trace in traces:
+        if not (trace.is_guess and trace.is_flat):
+            reach[trace.unit] = max(reach.get(trace.unit, 0), trace.length)
     for path, trace in traces:
-        if trace.is_flat and moving and all(other.unit != trace.unit for other in moving):
+        trace = replace(trace, peers=len(traces))
+        if trace.is_flat and moving and trace.unit not in units:
             trace = replace(trace, unit=moving[0].unit, length=1, is_guess=True)
         if trace.is_guess:
-            peers = [c for _, c in traces if c.unit == trace.unit] or [trace]
-            telling = [c for c in peers if not (c.is_guess and c.is_flat)] or peers
-            trace = replace(trace, length=max(c.length for c in telling))
+            trace = replace(trace, length=reach.get(trace.unit, trace.length))
             if not trace.is_flat:
                 guesses[trace.option] = f"{trace.length:,} {trace.unit}s"
         filled.append((path, trace))
@@ -123,13 +134,12 @@ def _label(path: str | None, trace: RateTrace) -> str:
 
 
 def _write_csv(output: str, traces: list[tuple[str, RateTrace]]) -> None:
-    rows = [
-        (_inert(path), _inert(_name(trace)), trace.unit, step, rate)
-        for path, trace in traces
-        for step, rate in trace.samples.items()
-    ]
     with open(output, "w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("file", "rule", "unit", "step", "lr"), *rows])
+        writer = csv.writer(file)
+        writer.writerow(("file", "rule", "unit", "step", "lr"))
+        for path, trace in traces:
+            names = _inert(path), _inert(shortened(_name(trace), _LONGEST_NAME)), trace.unit
+            writer.writerows((*names, *sample) for sample in trace.samples.items())
 
 
 def _inert(text: str) -> str:

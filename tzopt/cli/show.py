@@ -8,8 +8,8 @@ from __future__ import annotations
 import argparse
 
 from tzopt.cli.options import add_overrides, print_config
-from tzopt.resolve.read import load
-from tzopt.resolve.show import show
+from tzopt.resolve.read import read
+from tzopt.resolve.show import as_record, fill_defaults
 
 EXAMPLE = "tzopt show train.config --set num_steps=5000 > record.config"
 
@@ -21,5 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    print_config(show(load(options.path, options.overrides), options.format))
+    config, recipe, report = read(options.path, options.overrides)
+    report.conclude()
+    fill_defaults(config, recipe)
+    print_config(as_record(config, options.format))
     return 0

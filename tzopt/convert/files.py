@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from tzopt.convert import easyrec, trainer
-from tzopt.convert.keys import Fields, Keys, as_tree
+from tzopt.convert.keys import MAX_VALUES, TOO_MANY_VALUES, Fields, Keys, as_tree
 from tzopt.convert.scan_yaml import scan_yaml
 from tzopt.convert.trainer_tools import TRAINER_TOOLS, recognise
 from tzopt.diagnostics import Report, Source, printable
@@ -17,11 +17,14 @@ from tzopt.resolve.inherit import resolve
 from tzopt.resolve.show import to_text
 from tzopt.syntax import files
 from tzopt.syntax.bind import bind
+from tzopt.syntax.names import snake_case
+from tzopt.syntax.size import values_in
 from tzopt.syntax.tree import Braces
 
 TOOLS = (*TRAINER_TOOLS, "trainer", "easyrec")
 """`trainer` is any of those before it."""
 
+_EASYRECS = ("train_config", "optimizer_config")
 _TEXT_FORMAT = re.compile(
     r"^[ \t]*(train_config|optimizer_config|(dense|sparse)_optimizer)[ \t]*:?\s*\{", re.MULTILINE
 )
@@ -52,8 +55,11 @@ def convert(source: Source, tool: str | None, steps: int | None, report: Report)
 
 
 def _fields(keys: Keys, name: str | None, steps: int | None) -> tuple[str, Fields]:
-    is_easyrec = "train_config" in keys or "optimizer_config" in keys
-    if name == "easyrec" or (name is None and is_easyrec):
+    is_easyrec = name == "easyrec" or (name is None and any(key in keys for key in _EASYRECS))
+    read = [e for e in keys.unread_entries() if not is_easyrec or snake_case(e.name) in _EASYRECS]
+    if sum(1 for _ in values_in(read)) > MAX_VALUES:
+        keys.report.abandon("too-large", keys.span, *TOO_MANY_VALUES)
+    if is_easyrec:
         return "EasyRec", easyrec.convert(keys, steps)
     trainer.refuse_other_kinds(keys)
     tool = TRAINER_TOOLS.get(name or "") or recognise(keys)

@@ -12,7 +12,10 @@ from tzopt.diagnostics import Report, Span, listing, quote
 from tzopt.syntax.names import snake_case
 from tzopt.syntax.tree import Braces, Scalar, TreeEntry
 
-_LONGEST_JSON_TEXT = 10_000
+MAX_VALUES = 20_000
+"""Of the training arguments. A dump of all of Trainer's has a few hundred."""
+TOO_MANY_VALUES = f"more than {MAX_VALUES:,} values", "keep only the training arguments"
+_LONGEST_TEXT = 10_000
 
 Fields = dict[str, Any]
 """A block of our config. Its values are plain or `Given`, and blocks and lists of those."""
@@ -99,7 +102,7 @@ class Keys:
     def mapping(self, name: str) -> Keys:
         """A block, or one that is written as a JSON text."""
         value = self._last(name)
-        if isinstance(value, Scalar) and len(value.text) <= _LONGEST_JSON_TEXT:
+        if isinstance(value, Scalar) and len(value.text) <= _LONGEST_TEXT:
             with suppress(ValueError, RecursionError):
                 if isinstance(fields := json.loads(value.text), dict):
                     return Keys(as_tree(fields, value.span), self.report)
@@ -113,7 +116,7 @@ class Keys:
     def pairs(self, name: str) -> Keys:
         """A block, or a text of the form `a=1, b=2`."""
         value = self._last(name)
-        if not isinstance(value, Scalar):
+        if not isinstance(value, Scalar) or len(value.text) > _LONGEST_TEXT:
             return self.block(name)
         pairs = (pair.partition("=") for pair in value.text.replace(" ", "").split(",") if pair)
         entries = [

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from typing import Any
 
 import yaml
 
-from tzopt.diagnostics import Report, Source, Span, quote
-from tzopt.syntax.tree import MAX_DEPTH, MAX_VALUES, TOO_MANY_VALUES, Braces, Scalar, TreeEntry
+from tzopt.convert.keys import MAX_VALUES, TOO_MANY_VALUES
+from tzopt.diagnostics import ConfigError, Report, Source, Span, quote
+from tzopt.syntax.tree import MAX_DEPTH, Braces, Scalar, TreeEntry
 
 MAX_LENGTH = 2**18  # PyYAML reads a few hundred kB a second
 
@@ -18,11 +20,11 @@ _TOO_DEEP = f"nested more than {MAX_DEPTH} deep", "look for an alias inside its 
 def scan_yaml(source: Source, report: Report) -> Braces:
     if len(source.text) > MAX_LENGTH:
         message = f"YAML larger than {MAX_LENGTH >> 10} KiB"
-        report.abandon("too-large", source.span(), message, "keep only the training arguments")
+        report.abandon("too-large", source.span(), message, TOO_MANY_VALUES[1])
     # One character for one: bytes that were not UTF-8, and the spaces of pasted text.
     text = source.text.translate({0xA0: " ", 0xDCA0: " "}).encode(errors="replace").decode()
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = _Composer(text, source, report).get_single_node()
     except yaml.reader.ReaderError as error:
         message = f"YAML cannot hold the character {quote(text[error.position])}"
         report.abandon("syntax", source.span(error.position), message, "remove it")
@@ -30,8 +32,8 @@ def scan_yaml(source: Source, report: Report) -> Braces:
         span = source.span(error.problem_mark.index if error.problem_mark else 0)
         message = ", ".join(filter(None, [error.context, error.problem]))
         report.abandon("syntax", span, message[:300], "check the indentation, colons and quotes")
-    except RecursionError:
-        report.abandon("too-large", source.span(), *_TOO_DEEP)
+    except ConfigError:
+        raise
     except (ValueError, OverflowError):
         report.abandon("syntax", source.span(), "an escape or a directive is wrong", "remove it")
     tree = _Walker(source, report).value(root, depth=0) if root else None
@@ -39,6 +41,25 @@ def scan_yaml(source: Source, report: Report) -> Braces:
         message = "there are no `name: value` lines at the top level"
         report.abandon("wrong-format", source.span(), message, "check that this is the right file")
     return tree
+
+
+class _Composer(yaml.SafeLoader):
+    """It stops at the limits, since PyYAML takes seconds for a file that is dense or deep."""
+
+    def __init__(self, text: str, source: Source, report: Report) -> None:
+        super().__init__(text)
+        self._source, self._report, self._values, self._depth = source, report, 0, 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        is_key = isinstance(parent, yaml.MappingNode) and index is None
+        self._values += not is_key
+        if self._values > MAX_VALUES or self._depth > MAX_DEPTH:
+            problem = TOO_MANY_VALUES if self._values > MAX_VALUES else _TOO_DEEP
+            self._report.abandon("too-large", self._source.span(self.index), *problem)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
 
 class _Walker:

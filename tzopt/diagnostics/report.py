@@ -34,11 +34,12 @@ class Report:
     def allow(self, codes: Iterable[str]) -> None:
         """Drop the warnings of these codes, past and future."""
         self._allowed.update(codes)
-        self._found = {key: d for key, d in self._found.items() if not self._is_allowed(d)}
+        self._found = {
+            key: d for key, d in self._found.items() if not self._is_allowed(d.code, d.severity)
+        }
 
-    def _is_allowed(self, found: Diagnostic) -> bool:
-        may_be_allowed = found.severity == "warning" or found.code in LIFTABLE
-        return may_be_allowed and found.code in self._allowed
+    def _is_allowed(self, code: str, severity: str) -> bool:
+        return (severity == "warning" or code in LIFTABLE) and code in self._allowed
 
     @contextmanager
     def as_severity(self, severity: str | None) -> Iterator[None]:
@@ -50,6 +51,8 @@ class Report:
     def add(
         self, code: str, span: Span, message: str, help: str, fixes: Iterable[Fix] = ()
     ) -> None:
+        if self._is_allowed(code, self._severity or _severity_of(code)):
+            return
         if span.source.is_override:
             self._listed_last.add(span.source.path)
         if code in LIFTABLE:
@@ -59,9 +62,7 @@ class Report:
             self.abandon("too-many", span, "too many mistakes to go on", "mend those above first")
         # What several rules inherit is checked once for each, but reported once.
         if (key := (span.source.path, span.start, code, message)) not in self._found:
-            found = _diagnostic(code, span, message, help, self._severity, fixes)
-            if not self._is_allowed(found):
-                self._found[key] = found
+            self._found[key] = _diagnostic(code, span, message, help, self._severity, fixes)
 
     def abandon(
         self, code: str, span: Span, message: str, help: str, fixes: Iterable[Fix] = ()
@@ -119,6 +120,10 @@ def _error(diagnostics: list[Diagnostic]) -> ConfigError:
     return ConfigError("\n".join(render(diagnostics)).rstrip(), diagnostics)
 
 
+def _severity_of(code: str) -> str:
+    return "warning" if code in WARNINGS else "error"
+
+
 def _diagnostic(
     code: str,
     span: Span,
@@ -127,7 +132,7 @@ def _diagnostic(
     severity: str | None = None,
     fixes: Iterable[Fix] = (),
 ) -> Diagnostic:
-    severity = severity or ("warning" if code in WARNINGS else "error")
+    severity = severity or _severity_of(code)
     place, end = (span.source.path, span.line, span.column), span.source.span(span.end)
     wording = printable(message), printable(help), _excerpt(span)
     return Diagnostic(*place, severity, code, *wording, end.line, end.column, tuple(fixes))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 
 def printable(text: str) -> str:
@@ -36,7 +37,12 @@ def spell(value: object) -> str:
 
 def nearest(name: str, known: Iterable[str], most: int = 1, cutoff: float = 0.7) -> list[str]:
     """The known names that `name` is most likely a slip for, in any letter case."""
+    return list(_nearest(name[:200].lower(), tuple(known), most, cutoff))
+
+
+@lru_cache(maxsize=256)  # a slip that many rules inherit is looked up for each
+def _nearest(name: str, known: tuple[str, ...], most: int, cutoff: float) -> list[str]:
     import difflib
 
     folded = {candidate.lower(): candidate for candidate in known}
-    return [folded[m] for m in difflib.get_close_matches(name[:200].lower(), folded, most, cutoff)]
+    return [folded[m] for m in difflib.get_close_matches(name, folded, most, cutoff)]

@@ -48,6 +48,8 @@ def step_notes(recipe: Recipe) -> Iterator[str]:
         )
     if recipe.unit is ScheduleUnit.TOKENS:
         yield "schedules count the tokens that the loop gives to scale(loss, weight=n)"
+    elif recipe.unit is ScheduleUnit.STEPS and recipe.accumulates:
+        yield "schedules count calls to step(), and an update has the rate of its last call"
     if recipe.settings.get("dense_optimizer.half_precision"):
         yield _precision_note(recipe)
     for rule in recipe.rules:

@@ -58,7 +58,10 @@ class Plan:
         """As plain data: what `explain --format json` prints, and the text is made from."""
         owned, recipe = self.by_rule(), self.recipe
         rules = [summarize_owner(rule, owned[rule.name], recipe, has_model) for rule in self.rules]
-        summary: Summary = {"updates": recipe.updates, "epochs": recipe.epochs}
+        summary: Summary = {"schedule_unit": str(recipe.unit)}
+        summary |= {
+            name: getattr(recipe, name) for name in ("tokens", "steps", "updates", "epochs")
+        }
         if has_model:
             summary |= totals(self.assignments) | {"bytes_by_kind": self.bytes_by_kind}
         return summary | {"rules": rules, "notes": list(self.notes)}

@@ -15,7 +15,8 @@ _FEWEST_FOLDED = 4
 
 
 def render_plan(plan: Summary, title: str, screen: Screen = PIPE) -> str:
-    headline = [title, *(f"{plan[unit]:,} {unit}" for unit in ("updates", "epochs") if plan[unit])]
+    units = dict.fromkeys([plan["schedule_unit"].lower(), "updates", "epochs"])
+    headline = [title, *(f"{plan[unit]:,} {unit}" for unit in units if plan[unit])]
     numbers, has_model = [f"{which} lr" for which in _RATES], "weights" in plan
     if has_model:
         headline += [f"{plan['weights']:,} weights", f"state {_bytes(plan['state_bytes'])}"]

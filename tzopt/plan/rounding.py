@@ -30,7 +30,7 @@ def _check_decay(recipe: Recipe, rule: Rule, report: Report) -> None:
     decay = rule.spec.decay_per_rate(rule.settings)
     if not decay or (rule.uses_lr and rule.lr * rule.lr_scale * decay > _LOST_IN_FP32):
         return
-    peak = RateTrace.of(rule, recipe.length, recipe.epochs).peak
+    peak = RateTrace.of(rule, recipe).peak
     if 0 < peak * decay <= _LOST_IN_FP32:
         report.add(
             "rounds-away",

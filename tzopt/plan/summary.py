@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from tzopt.plan.assignment import Assignment
@@ -26,11 +27,14 @@ def summarize_owner(
 
 
 def summarize_rule(rule: Rule, recipe: Recipe) -> Summary:
-    trace = RateTrace.of(rule, recipe.length, recipe.epochs)
-    try:
-        rates: tuple[float | None, ...] = trace.first, trace.peak, trace.last
-    except Exception:  # a plugin's curve may end before a run of guessed length does
-        rates = None, None, None
+    trace = RateTrace.of(rule, recipe)
+    rates: tuple[float | None, ...] = None, None, None
+    needs: tuple[str, ...] = (trace.option,) if trace.is_guess and trace.schedules else ()
+    if trace.is_whole:
+        with suppress(Exception):  # a plugin's curve may end before a run of guessed length does
+            rates = trace.first, trace.peak, trace.last
+    else:
+        needs = trace.missing_options
     return {
         "name": rule.name,
         "frozen": rule.frozen,
@@ -45,7 +49,7 @@ def summarize_rule(rule: Rule, recipe: Recipe) -> Summary:
         "clamp": rule.clamp._asdict() if rule.clamp else None,
         "unit": trace.unit,
         **dict(zip(("first_lr", "peak_lr", "last_lr"), rates, strict=True)),
-        "needs": trace.option if trace.is_guess and not trace.is_flat else None,
+        "needs": " ".join(needs) or None,
     }
 
 

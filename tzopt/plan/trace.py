@@ -3,91 +3,106 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Literal
 
 from tzopt.catalog.curves import Curve
 from tzopt.catalog.schedule import Schedule
+from tzopt.plan.timeline import Conversion, Unit, conversion, length_in, option_for, unit_of
+from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
 
-Unit = Literal["update", "epoch"]
 Samples = dict[int, float]
 
-_EVEN_SAMPLES = 1000
-_MOST_REFINEMENTS = 4000
+# At most so many for one trace, and for all traces together.
+_EVEN_SAMPLES = 1000, 100_000
+_REFINEMENTS = 4000, 40_000
 _TOLERANCE = 1e-3  # of the highest rate: about a pixel
-_SHORTEST_GUESS = {"update": 1000, "epoch": 10}
+_SHORTEST_GUESS = {"token": 10**6, "step": 1000, "update": 1000, "epoch": 10}
 
 
 @dataclass(frozen=True)
 class RateTrace:
     rule: Rule
+    setting: str
     unit: Unit
     length: int
     is_guess: bool
     """Whether the run's length is unknown, and `length` only reaches past the last turn."""
-    setting: str = "lr"
-    epochs: int | None = None
-    """Of a run that is traced in updates."""
+    conversions: Mapping[Unit, Conversion]
+    """To each unit that its schedules and its freezing count in, as far as the lengths tell."""
+    missing_options: tuple[str, ...]
+    """Those that would give the other conversions. It leaves out what counts in those units."""
+    peers: int
+    """How many traces share the samples."""
 
     @classmethod
-    def of(
-        cls, rule: Rule, updates: int | None, epochs: int | None, setting: str = "lr"
-    ) -> RateTrace:
-        moving = [schedule for schedule in _schedules(rule, setting) if not schedule.is_flat]
-        by_epoch = {schedule.by_epoch for schedule in moving}
-        if len(by_epoch) == 2 and updates and epochs:
-            return cls(rule, "update", updates, False, setting, epochs)
-        unit: Unit = "epoch" if moving and moving[0].by_epoch else "update"
-        length = epochs if unit == "epoch" else updates
-        trace = cls(rule, unit, max(length or 0, 1), length is None, setting)
-        if length is None:
-            return replace(
-                trace, length=max(2 * max(trace.turns, default=0), _SHORTEST_GUESS[unit])
-            )
-        return trace
+    def of(cls, rule: Rule, recipe: Recipe, setting: str = "lr") -> RateTrace:
+        scheduled = [unit_of(schedule) for schedule in _schedules(rule, setting)]
+        units = list(dict.fromkeys([*scheduled, *_freezes(rule, setting)]))
+        axes = [unit_of(recipe)] if len(units) > 1 or not scheduled else []
+        complete = (axis for axis in axes if all(conversion(recipe, axis, u) for u in units))
+        axis = next(complete, None) or units[0]
+        conversions = {unit: way for unit in units if (way := conversion(recipe, axis, unit))}
+        unknown = [unit for unit in (*axes, *units) if not length_in(recipe, unit)]
+        missing = () if len(conversions) == len(units) else dict.fromkeys(map(option_for, unknown))
+        length, peers = length_in(recipe, axis), len(recipe.rules)
+        trace = cls(rule, setting, axis, length or 1, not length, conversions, (*missing,), peers)
+        if length:
+            return trace
+        return replace(trace, length=max(2 * max(trace.turns, default=0), _SHORTEST_GUESS[axis]))
 
-    @property
+    @cached_property
     def schedules(self) -> list[Schedule]:
-        """Those that it can follow. One that counts in the other unit needs both lengths."""
-        moving = [s for s in _schedules(self.rule, self.setting) if not s.is_flat]
-        return [s for s in moving if self.epochs or s.by_epoch == (self.unit == "epoch")]
+        """Those that it follows."""
+        return [s for s in _schedules(self.rule, self.setting) if unit_of(s) in self.conversions]
 
-    @property
+    @cached_property
+    def thaw(self) -> int:
+        """The first step at which the rule is no longer frozen."""
+        ways, freezes = self.conversions, _freezes(self.rule, self.setting)
+        return max((ways[u].reaches(n) for u, n in freezes.items() if u in ways), default=0)
+
+    @cached_property
     def turns(self) -> list[int]:
         """The steps at which it may turn or jump."""
-        return [
-            -(-step * self.length // self.epochs) if self.epochs and schedule.by_epoch else step
-            for schedule in self.schedules
-            for step in schedule.landmarks()
-            if step
-        ]
+        turns = [self.thaw]
+        for schedule in self.schedules:
+            turns += map(self.conversions[unit_of(schedule)].reaches, schedule.landmarks())
+        return [step for step in turns if step and step >= self.thaw]
 
+    @cached_property
     def curve(self) -> Curve:
-        rule, varying = self.rule, dict(self.rule.varying)
+        rule, varying, thaw = self.rule, dict(self.rule.varying), self.thaw
         if self.setting != "lr":
             return varying[self.setting].course(rule.own_value(self.setting) or 0)
-        rate = self._by_step(rule.curve(), rule.schedule)
+        rate = self._on_axis(rule.curve(), rule.schedule)
         if (schedule := varying.get("lr_scale")) is None or schedule not in self.schedules:
-            return rate
-        scale = self._by_step(schedule.course(1), schedule)
-        return lambda step: rate(step) * scale(step)
+            return (lambda step: rate(step) if step >= thaw else 0.0) if thaw else rate
+        scale = self._on_axis(schedule.course(1), schedule)
+        return lambda step: rate(step) * scale(step) if step >= thaw else 0.0
 
-    def _by_step(self, curve: Curve, schedule: Schedule | None) -> Curve:
-        if (epochs := self.epochs) and schedule and schedule.by_epoch:
-            return lambda step: curve(step * epochs // self.length)
-        return curve
+    def _on_axis(self, curve: Curve, schedule: Schedule | None) -> Curve:
+        if schedule is None or schedule.is_flat or unit_of(schedule) == self.unit:
+            return curve
+        way = self.conversions[unit_of(schedule)]
+        return lambda step: curve(way.at(step))
 
     @property
     def option(self) -> str:
         """The command-line option that gives its length."""
-        return "--epochs N" if self.unit == "epoch" else "--steps N"
+        return option_for(self.unit)
 
     @property
     def is_flat(self) -> bool:
-        return not self.schedules
+        return not (self.schedules or self.thaw)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it follows all the rule's schedules."""
+        return len(self.schedules) == len(_schedules(self.rule, self.setting))
 
     @property
     def first_turn(self) -> int | None:
@@ -96,7 +111,7 @@ class RateTrace:
 
     @property
     def first(self) -> float:
-        return self.samples[0]
+        return 0.0 if _freezes(self.rule, self.setting) else self.samples[0]
 
     @property
     def peak(self) -> float:
@@ -106,21 +121,24 @@ class RateTrace:
 
     @property
     def last(self) -> float | None:
-        return None if self.is_guess and not self.is_flat else self.samples[self.length - 1]
+        return None if self.is_guess and self.schedules else self.samples[self.length - 1]
 
     @cached_property
     def samples(self) -> Samples:
-        return self.samples_until(self.length)
+        return self._sample(self.length - 1)
 
     def samples_until(self, stop: int) -> Samples:
         """Rates by step, in order: every step of a short run, else enough to hold its shape."""
-        last = min(stop, self.length) - 1
-        steps = {last * i // _EVEN_SAMPLES for i in range(_EVEN_SAMPLES + 1)}
+        return self.samples if stop >= self.length else self._sample(stop - 1)
+
+    def _sample(self, last: int) -> Samples:
+        even, more = (min(one, every // self.peers) for one, every in (_EVEN_SAMPLES, _REFINEMENTS))
+        steps = {0, last, *(last * i // even for i in range(even))}
         steps |= {2**power for power in range(last.bit_length())}
         steps |= {turn + side for turn in self.turns for side in (-1, 0, 1)}
-        curve = self.curve()
+        curve = self.curve
         samples = {step: curve(step) for step in sorted(steps) if step <= last}
-        _follow_bends(curve, samples)
+        _follow_bends(curve, samples, more)
         _climb_peak(curve, samples)
         return dict(sorted(samples.items()))
 
@@ -128,13 +146,18 @@ class RateTrace:
 def _schedules(rule: Rule, setting: str) -> list[Schedule]:
     varying = dict(rule.varying)
     found = (rule.schedule, varying.get("lr_scale")) if setting == "lr" else (varying[setting],)
-    return [schedule for schedule in found if schedule]
+    return [schedule for schedule in found if schedule and not schedule.is_flat]
 
 
-def _follow_bends(curve: Curve, samples: Samples) -> None:
+def _freezes(rule: Rule, setting: str) -> dict[Unit, int]:
+    counts: dict[Unit, int] = {"update": rule.frozen_updates, "epoch": rule.frozen_epochs}
+    return {unit: count for unit, count in counts.items() if count and setting == "lr"}
+
+
+def _follow_bends(curve: Curve, samples: Samples, more: int) -> None:
     """Halve each gap that a straight line does not bridge. That pins a jump to its very step."""
     tolerance = _TOLERANCE * max(map(abs, samples.values()))
-    gaps, most = deque(pairwise(sorted(samples))), len(samples) + _MOST_REFINEMENTS
+    gaps, most = deque(pairwise(sorted(samples))), len(samples) + more
     while gaps and len(samples) < most:
         start, end = gaps.popleft()
         if (middle := (start + end) // 2) == start:

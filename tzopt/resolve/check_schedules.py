@@ -62,20 +62,28 @@ def check_length_is_known(schedule: Schedule | None, remedy: str, report: Report
 def _check_unit(schedule: Schedule, report: Report) -> None:
     """Sizes that were written for another unit."""
     written, units = schedule.written, schedule.units
-    if units != "tokens":
-        for field, value in written.values.items():
-            counts = value if isinstance(value, tuple) else (value,)
-            if any(isinstance(count, int) and count >= 2**32 for count in counts):
-                message = f"`{field}` is 2^32 {units} or more"
-                help = "lower it, or if it counts tokens, add `schedule_unit: TOKENS`"
-                report.add("out-of-range", written.at(field), message, help)
-    elif written.has("type"):
+    if units == "tokens" and written.has("type"):
         message = "a custom schedule is stepped one by one, and cannot count tokens"
         report.add("unsupported", written.span, message, "use `segmented_learning_rate`")
-    elif 0 < (written["warmup_size"] or 0) < 1e-6 * schedule.length < OPEN:
-        message = f"`warmup_size` is {written['warmup_size']} tokens, of {schedule.length:,}"
-        help = "if it counts updates, multiply it by the tokens in an update"
-        report.add("unlikely-value", written.at("warmup_size"), message, help)
+    for section, field, size in _sizes(written):
+        if units != "tokens" and size >= 2**32 and isinstance(size, int):
+            help = "lower it, or if it counts tokens, add `schedule_unit: TOKENS`"
+            report.add(
+                "out-of-range", section.at(field), f"`{field}` is 2^32 {units} or more", help
+            )
+        elif units == "tokens" and 1 < size < 1e-6 * schedule.length < OPEN:  # 1 makes a jump
+            message = f"`{field}` comes to {size:.15g} tokens, of {schedule.length:,}"
+            help = "if it counts updates, multiply it by the tokens in an update"
+            report.add("unlikely-value", section.at(field), message, help)
+
+
+def _sizes(written: Section) -> Iterator[tuple[Section, str, float]]:
+    """Each field that counts in the schedule's unit, with its value, or the largest in its list."""
+    parts = (*written.children.get("segments", ()), *written.children.get("phases", ()))
+    for section in (written, *parts):
+        for field, value in section.values.items():
+            if field.endswith(("size", "sizes")) or field in ("T_max", "T_0", "boundaries"):
+                yield section, field, max(value) if isinstance(value, tuple) else value
 
 
 def _check_warmup(schedule: Schedule, report: Report) -> None:
@@ -108,7 +116,9 @@ def _bad_lengths(schedule: Schedule, length: int) -> Iterator[BadLength]:
     if (warmup := written["warmup_size"] or 0) > longest_warmup:
         yield BadLength("warmup_size", f"is {warmup}, so the warmup never ends", SHORTEN)
     if schedule.hold_size and start >= length:
-        yield BadLength("hold_size", f"lasts until {start:g}, so the decay never begins", SHORTEN)
+        yield BadLength(
+            "hold_size", f"lasts until {start:.15g}, so the decay never begins", SHORTEN
+        )
     yield from schedule.spec.bad_lengths(written, start, length)
 
 

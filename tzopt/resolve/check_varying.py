@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 
 from tzopt.catalog.schedule import Schedule
 from tzopt.catalog.segments import written_points
@@ -10,7 +11,7 @@ from tzopt.diagnostics import Report, Section, listing, nearest, quote, respell
 from tzopt.resolve.check_schedules import check_schedule
 from tzopt.resolve.inherit import SIDES, rule_sections
 from tzopt.resolve.recipe import Recipe
-from tzopt.resolve.rule import Rule
+from tzopt.resolve.rule import Rule, Side
 from tzopt.syntax import schema
 from tzopt.syntax.values import is_in_range, range_of
 
@@ -43,7 +44,7 @@ def check_varying(recipe: Recipe, report: Report) -> None:
 
 def _check_in_rule(rule: Rule, name: str, schedule: Schedule, report: Report) -> None:
     written, optimizer, own = schedule.written, rule.written.optimizer, rule.own_value(name)
-    fields = _numbers_of(rule)
+    fields = _numbers_of(rule.side, optimizer.name)
     if name == "lr":
         message, help = "`vary` is for settings other than `lr`", "use `segmented_learning_rate`"
         report.add("bad-value", written.at("setting"), message, f"{help}, or vary `lr_scale`")
@@ -59,9 +60,10 @@ def _check_in_rule(rule: Rule, name: str, schedule: Schedule, report: Report) ->
             report.add("no-effect", written.at("setting"), message, f"set `{switch}`")
 
 
-def _numbers_of(rule: Rule) -> Mapping[str, schema.Field]:
-    block = schema.ROOT.fields_by_name[f"{rule.side}_optimizer"].message_type
-    fields = block.fields_by_name[rule.written.optimizer.name].message_type.fields
+@cache
+def _numbers_of(side: Side, optimizer: str) -> Mapping[str, schema.Field]:
+    block = schema.ROOT.fields_by_name[f"{side}_optimizer"].message_type
+    fields = block.fields_by_name[optimizer].message_type.fields
     numbers = {field.name: field for field in fields if field.type == field.TYPE_DOUBLE}
     fixed = ("lr", "initial_accumulator_value", "max_gradient")
     return {name: numbers[name] for name in numbers if name not in fixed} | {"lr_scale": _LR_SCALE}

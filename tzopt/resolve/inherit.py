@@ -60,6 +60,7 @@ def resolve(root: Section, is_pipeline: bool = False) -> Recipe:
         steps=steps,
         updates=updates,
         epochs=epochs,
+        tokens=tokens if unit is ScheduleUnit.TOKENS else None,
         unit=unit,
         length=length,
         accumulation_steps=window,

@@ -16,6 +16,7 @@ from tzopt.resolve.recipe import Recipe
 from tzopt.syntax import files
 from tzopt.syntax.bind import bind
 from tzopt.syntax.extends import OpenBase, flatten
+from tzopt.syntax.size import check_size
 from tzopt.syntax.tree import Braces
 
 Path = str | os.PathLike[str]
@@ -76,6 +77,7 @@ def read(
             apply_overrides(tree, overrides, report)
         if is_pipeline:
             files.add_pipeline_defaults(tree)
+        check_size(tree, report)
         recipe = resolve(bind("train_config", tree, config, report), is_pipeline)
         check_recipe(recipe, report)
         for extra_check in extra_checks:

@@ -92,6 +92,7 @@ class Recipe:
     """The run's calls to `step()`, where known."""
     updates: int | None = None
     epochs: int | None = None
+    tokens: int | None = None
     unit: ScheduleUnit = ScheduleUnit.UPDATES
     length: int | None = None
     """Of the run, in the `unit` that its schedules count."""
@@ -156,7 +157,7 @@ class Recipe:
 
     @property
     def is_fitted_to_steps(self) -> bool:
-        return any(s.units == "updates" and s.fitted_part() for s in self.schedules)
+        return any(s.length_field == "num_steps" and s.fitted_part() for s in self.schedules)
 
     @property
     def schedules(self) -> list[Schedule]:

@@ -128,11 +128,14 @@ def check_patterns(section: Section, report: Report, field: str = "regex_pattern
 
 def _check_hidden_rules(rules: Sequence[Section], report: Report) -> None:
     earlier: list[tuple[Section, str]] = []
+    compared = 0
     for rule in rules:
         field = "regex_pattern" if rule.has("regex_pattern") else names_field(rule)
         if not rule.has(field):
             continue
         own = _as_patterns(rule, field)
+        if (compared := compared + len(own)) > 5 * _MOST_COMPARED:
+            return
         hiders = [next((r for r, p in earlier if patterns.covers(p, mine)), None) for mine in own]
         if all(hiders) and hiders[0]:
             given = quote(rule[field]) if field == "regex_pattern" else listing(rule[field])

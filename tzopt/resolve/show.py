@@ -43,6 +43,10 @@ def show(config: TrainConfig, format: Format = "text") -> str:
         raise ValueError(f'`format` is "text" or "json", not {format!r}')
     with checking(config):
         complete = with_defaults(whole_config_text(config))
+    return as_record(complete, format)
+
+
+def as_record(complete: TrainConfig, format: Format) -> str:
     if format == "text":
         return to_text(complete)
     fields = json_format.MessageToDict(complete, preserving_proto_field_name=True)
@@ -52,8 +56,13 @@ def show(config: TrainConfig, format: Format = "text") -> str:
 def with_defaults(text: str) -> TrainConfig:
     """The config in a text that has no errors, with every default set that can be."""
     config, recipe, _ = read(Source("<config>", text))
-    _set_defaults(config, recipe.written, _idle_settings(recipe), is_phase=False)
+    fill_defaults(config, recipe)
     return config
+
+
+def fill_defaults(config: TrainConfig, recipe: Recipe) -> None:
+    """Both are from one reading."""
+    _set_defaults(config, recipe.written, _idle_settings(recipe), is_phase=False)
 
 
 def to_text(config: TrainConfig) -> str:

@@ -296,7 +296,7 @@ class StepRunner:
         recipe = self.run.recipe
         if not (recipe.flushes and self.run.clock.micro_batches):
             return
-        if recipe.epochs is None and recipe.is_fitted_to_steps:
+        if recipe.epochs is None and recipe.is_fitted_to_steps and recipe.length != recipe.steps:
             self.run.warn_once(
                 "run-length",
                 "the end of an epoch makes an update that the schedules were not fitted to, so "

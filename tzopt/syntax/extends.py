@@ -8,6 +8,7 @@ from collections.abc import Callable
 from tzopt.diagnostics import Report, Source, Span, quote
 from tzopt.syntax import files, schema
 from tzopt.syntax.merge import merged
+from tzopt.syntax.size import values_in
 from tzopt.syntax.tree import MAX_VALUES, TOO_MANY_VALUES, Braces, Scalar
 from tzopt.syntax.values import BadValue, convert
 
@@ -28,7 +29,7 @@ def flatten(source: Source, open_base: OpenBase, report: Report) -> tuple[Braces
         is_pipeline |= ours is not whole
         link = _take_link(ours, report)
         if link or len(trees) > 1:  # the scanners hold a single file to this limit
-            values += _count_values(ours)
+            values += sum(1 for _ in values_in(ours.entries))
         if values > MAX_VALUES:
             report.abandon("too-large", source.span(), *TOO_MANY_VALUES)
         if link is None:
@@ -84,8 +85,3 @@ def _check_link(chain: list[str], path: str, span: Span, report: Report) -> None
     if len(chain) == MAX_FILES:
         message = f"this chain of `extends` has more than {MAX_FILES} files"
         report.abandon("too-large", span, message, "flatten a base with `tzopt show`")
-
-
-def _count_values(tree: Braces) -> int:
-    values = [value for entry in tree.entries for value in entry.values]
-    return len(values) + sum(_count_values(v) for v in values if isinstance(v, Braces))

@@ -112,6 +112,8 @@ class Guess(NamedTuple):
 
 
 def snake_case(name: str) -> str:
+    if name.islower():
+        return name
     return "".join(f"_{c.lower()}" if c.isupper() else c for c in name)
 
 

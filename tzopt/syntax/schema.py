@@ -36,8 +36,13 @@ def needed(descriptor: Descriptor) -> list[Field]:
 
 def field_named(descriptor: Descriptor, name: str, *, json: bool = False) -> Field | None:
     if json:
-        return next((f for f in descriptor.fields if name in (f.name, f.json_name)), None)
+        return _fields_in_json(descriptor).get(name)
     return descriptor.fields_by_name.get(name) if name.isascii() else None
+
+
+@cache
+def _fields_in_json(descriptor: Descriptor) -> dict[str, Field]:
+    return {name: field for field in descriptor.fields for name in (field.name, field.json_name)}
 
 
 def members(descriptor: Descriptor, oneof: str) -> list[str]:

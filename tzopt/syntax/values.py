@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from operator import ge, gt, le, lt
 from typing import Any
 
@@ -80,17 +80,18 @@ def range_of(field: Field) -> str:
     limits = limits_of(field)
     if limits.choices:
         return "one of " + ", ".join(f'"{choice}"' for choice in limits.choices)
-    bounds = [
-        f"{_BOUNDS[bound.name][1]} {value:g}"
-        for bound, value in limits.ListFields()
-        if bound.name in _BOUNDS
-    ]
+    bounds = [f"{_BOUNDS[name][1]} {limit:g}" for name, limit in _bounds(field)]
     return " and ".join(bounds) or ("at least 0" if field.type in _LARGEST_COUNTS else "")
 
 
 def is_in_range(field: Field, value: float) -> bool:
-    bounds = ((bound.name, limit) for bound, limit in limits_of(field).ListFields())
-    return all(_BOUNDS[name][0](value, limit) for name, limit in bounds if name in _BOUNDS)
+    return all(_BOUNDS[name][0](value, limit) for name, limit in _bounds(field))
+
+
+@cache
+def _bounds(field: Field) -> list[tuple[str, float]]:
+    given = limits_of(field).ListFields()
+    return [(bound.name, limit) for bound, limit in given if bound.name in _BOUNDS]
 
 
 def _parse(field: Field, scalar: Scalar) -> Any:
@@ -106,7 +107,7 @@ def _parse(field: Field, scalar: Scalar) -> Any:
         return text_format.ParseFloat(text)
     if scalar.json and float(text).is_integer():
         return int(text if text.isdigit() else float(text))  # a float has only 53 bits
-    return text_format.ParseInteger(text, is_signed=True, is_long=True)
+    return text_format.ParseInteger(text, is_signed=text.startswith("-"), is_long=True)
 
 
 def _wrong_kind(field: Field, scalar: Scalar) -> BadValue:
