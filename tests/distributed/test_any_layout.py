@@ -195,6 +195,16 @@ def test_on_two_ranks(two_ranks, tmp_path, seed):
     check(draw(seed, layouts.ON_TWO), layouts.Job, two_ranks, tmp_path)
 
 
+@pytest.mark.parametrize(("before", "after"), [("ddp", "pipeline"), ("tensor", "fsdp")])
+def test_a_weighted_window_goes_on_with_another_share_of_the_batch(
+    two_ranks, tmp_path, before, after
+):
+    text = f"gradient_accumulation_steps: 2 dense_optimizer {{ {OPTIMIZERS[1]} }}"
+    weights, syncs = list(range(1, STEPS + 1)), [True] * STEPS
+    case = Draw(text, before, after, 1, "", False, None, weights, syncs, True)
+    check(case, layouts.Job, two_ranks, tmp_path)
+
+
 @pytest.mark.parametrize("seed", range(SEEDS // 2 or 8))
 def test_on_four_ranks(four_ranks, tmp_path, seed):
     check(draw(10**6 + seed, layouts.ON_FOUR), layouts.Job, four_ranks, tmp_path)

@@ -14,6 +14,7 @@ from tzopt.snapshot import Snapshot
 from tzopt.step.run import Run
 from tzopt.step.stage import MicroBatch, Skip, Stage, Update
 from tzopt.step.table_update import TableUpdate
+from tzopt.torch_internals import fsdp_rank_count
 
 
 class LossWeight(Stage):
@@ -33,6 +34,8 @@ class LossWeight(Stage):
         self._taken: list[float | None] = [None] * run.clock.micro_batches
         """The weight of each micro-batch so far."""
         self._hooks: list[RemovableHandle] = []
+        self._saved_readers: int | None = None
+        """How many ranks shared each micro-batch of a window that was loaded."""
 
     @classmethod
     def is_needed(cls, run: Run) -> bool:
@@ -45,6 +48,8 @@ class LossWeight(Stage):
         self._has_loss = True
         if self.run.recipe.accumulates:
             self._refuse_tables_that_act_early("accumulation")
+            if self._saved_readers:  # a rank's weight now stands for another share of the batch
+                weight *= self._count_readers() / self._saved_readers
             self._unit = self._unit or _power_of_two(self._mean(weight))
             counted = weight
         else:
@@ -61,6 +66,9 @@ class LossWeight(Stage):
 
     def _mean(self, value: float) -> float:
         return mean(value, self.run.layout.in_this_stage())
+
+    def _count_readers(self) -> int:
+        return self.run.layout.count_readers(fsdp_rank_count(self.run.inventory.fsdp_modules))
 
     def _count(self, weight: float, _: Tensor) -> None:
         if self._passes:
@@ -115,6 +123,7 @@ class LossWeight(Stage):
 
     def clear_window(self) -> None:
         self._taken, self._usual = [], None
+        self._saved_readers = None
         self._forget_passes()
         if not self.run.recipe.accumulates:
             self._unit = None
@@ -130,12 +139,14 @@ class LossWeight(Stage):
         weights = [self._usual if weight is None else weight for weight in self._taken]
         if any(weight is not None for weight in weights):
             snapshot.values["window"]["weights"] = weights
+            snapshot.values["window"]["readers"] = self._saved_readers or self._count_readers()
 
     def load(self, snapshot: Snapshot) -> None:
         if self.run.recipe.accumulates:
             self._unit = snapshot.values.get("weight_unit")
         unweighted = [None] * self.run.clock.micro_batches
         self._taken = snapshot.values.get("window", {}).get("weights", unweighted)
+        self._saved_readers = snapshot.values.get("window", {}).get("readers")
 
 
 def _power_of_two(near: float) -> float | None:
