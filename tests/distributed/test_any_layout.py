@@ -205,6 +205,13 @@ def test_a_weighted_window_goes_on_with_another_share_of_the_batch(
     check(case, layouts.Job, two_ranks, tmp_path)
 
 
+def test_each_tensor_is_clipped_by_its_own_norm_among_both_kinds_of_experts(two_ranks, tmp_path):
+    rule = 'part_optimizers { regex_pattern: ".*mixer.*" lr_scale: 2 }'
+    text = f"dense_optimizer {{ {OPTIMIZERS[1]} {rule} }} grad_clipping {{ {CLIPPING[2]} }}"
+    case = Draw(text, "experts", "experts", STEPS, "", False, None, None, [True] * STEPS, True)
+    check(case, layouts.Job, two_ranks, tmp_path)
+
+
 @pytest.mark.parametrize("seed", range(SEEDS // 2 or 8))
 def test_on_four_ranks(four_ranks, tmp_path, seed):
     check(draw(10**6 + seed, layouts.ON_FOUR), layouts.Job, four_ranks, tmp_path)

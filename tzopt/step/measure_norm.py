@@ -32,26 +32,30 @@ class MeasureNorm(Stage):
         clipping = recipe.clipping if recipe.clips_by_norm else None
         self._order = clipping.norm_type if clipping else 2
         self._is_per_tensor = bool(clipping and clipping.per_tensor)
-        self._shares: defaultdict[tuple[str, Groups], list[Tensor]] = defaultdict(list)
+        self._shares: defaultdict[tuple[str, Groups, Groups], list[Tensor]] = defaultdict(list)
         for group in (group for group in run.groups if group.planned.rule.side == "dense"):
             rule = group.planned.rule
             # Each stage of a pipeline has callers' groups of its own.
             is_tracked = recipe.tracks_norms and not (rule.is_callers and run.layout.stages)
+            owner = rule.name if is_tracked else "dense"
             for split, parameters in run.layout.by_split(group.parameters).items():
-                self._shares[rule.name if is_tracked else "dense", split] += parameters
+                # Over one split, a sharded tensor has one norm, and each rank's expert its own.
+                for parameter in parameters:
+                    apart = run.layout.apart_over(parameter) if self._is_per_tensor else ()
+                    self._shares[owner, split, apart].append(parameter)
         rules = (rule for rule in recipe.rules if not (rule.frozen or rule.is_callers))
         owners = [rule.name if recipe.tracks_norms else rule.side for rule in rules]
         self._stages = Stages(run.layout.stages, [*dict.fromkeys([UNCOUNTED, *owners])])
 
     def prepare(self, update: Update) -> None:
         recipe, shares = self.run.recipe, []
-        for (owner, split), parameters in self._shares.items():
+        for (owner, split, apart), parameters in self._shares.items():
             tensors = [g for g in map(update.gradients.get, parameters) if g is not None]
             if self._is_per_tensor:  # the total is then the norm of those norms
                 tensors = self._measure_each(
                     [p for p in parameters if p in update.gradients], update
                 )
-                split = self.run.layout.apart_over(parameters[0])
+                split = apart
             shares.append(Share(owner, split, parameters[0].device, tensors))
         shares += update.tables
         norms = Norms(
