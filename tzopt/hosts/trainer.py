@@ -182,6 +182,10 @@ class TrainerMixin:
         # Trainer takes each folder that has an adapter's weights for one more adapter.
         if _AVERAGES in getattr(model, "peft_config", ()) and not had_adapter:
             model.delete_adapter(_AVERAGES)
+            # Beside such a folder, the Trainer of 5.3 leaves out the adapter that has none.
+            if os.path.exists(os.path.join(resume_from_checkpoint, "adapter_config.json")):
+                is_active = "default" in model.active_adapters
+                model.load_adapter(resume_from_checkpoint, "default", is_trainable=is_active)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         assert self.tzopt_optimizer
