@@ -13,6 +13,7 @@ from torch import nn
 from transformers import TrainingArguments
 
 import tzopt
+from tzopt.cli import main
 
 IN_THREES = {"gradient_accumulation_kwargs": {"num_steps": 3}}
 ACCELERATOR = f"accelerator_config: {IN_THREES}"
@@ -252,6 +253,19 @@ def test_what_is_not_carried_over_is_reported_at_its_line(line, status, code):
 def test_yaml_is_not_read_past_a_limit(text):
     converted = convert(f"learning_rate: 1e-4\n{text}\nbroken: a: b\n")
     assert [code for _, code in converted.found] == ["too-large"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "help"),
+    [
+        ("a.json", '// SFT\n{\n "learning_rate": 1e-4\n}', "JSON has no comments"),
+        ("a.yaml", "learning_rate: 1e-4\nlr_scheduler_kwargs:\n\tmin_lr: 0", "not tabs"),
+    ],
+)
+def test_a_slip_of_the_hand_is_named(name, text, help, tmp_path, capsys):
+    (tmp_path / name).write_text(text)
+    assert main(["convert", str(tmp_path / name)]) == 1
+    assert help in capsys.readouterr().err
 
 
 def test_a_file_that_expands_without_end_is_refused():

@@ -191,6 +191,11 @@ MISTAKES = [
     ("unlikely-value", schedule("segmented", "segments { to: 1 size: ^500 }", TOKENS), "tokens"),
     ("out-of-range", schedule("joined", "phases { size: ^5000000000 } phases {}"), "TOKENS"),
     ("run-length", schedule("cosine_annealing", "T_max: ^2000000000007", TOKENS), "2000000000000"),
+    (
+        "bad-value",
+        schedule("constant", "warmup_size: 8000000000", TOKENS.replace("TOKENS", "^tokens")),
+        "`TOKENS`",
+    ),
     ("no-effect", dense(ADAM, "num_tokens: ^1000"), "`schedule_unit: TOKENS`"),
     (
         "unlikely-value",

@@ -29,12 +29,14 @@ from tzopt.plan.trace import RateTrace
 from tzopt.resolve.name_index import NameIndex
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule
-from tzopt.terminal import Screen
+from tzopt.terminal import PIPE, Screen
 
 if TYPE_CHECKING:
     from torch import nn
 
 EXAMPLE = "tzopt explain train.config --model my_project.model:build --why head.weight"
+
+_MOST_WRAPPED = 300  # rules; fitting one to a terminal takes milliseconds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
     for rule in plan.rules:
         if rule.schedule and any(part.kind == "custom" for part in rule.schedule.parts()):
             sample(RateTrace.of(rule, plan.recipe))
-    screen = Screen.of_stdout()
+    screen = Screen.of_stdout() if len(plan.rules) <= _MOST_WRAPPED else PIPE
     if model is not None and options.why is not None:
         summary = {"parameters": _why(options.why, model, plan)}
         text = "\n".join(render_why(summary["parameters"], screen))

@@ -68,7 +68,7 @@ def _fields(keys: Keys, name: str | None, steps: int | None) -> tuple[str, Field
 
 def _scan(source: Source, tool: str | None, report: Report) -> Braces:
     is_yaml = source.path.lower().endswith((".yaml", ".yml"))
-    is_json = source.text.lstrip().startswith("{")
+    is_json = source.text.lstrip().startswith(("{", "//", "/*"))
     if not is_yaml and (is_json or tool == "easyrec" or _TEXT_FORMAT.search(source.text)):
         return files.scan_any(source, report, wanted=None)
     return scan_yaml(source, report)

@@ -31,7 +31,10 @@ def scan_yaml(source: Source, report: Report) -> Braces:
     except yaml.MarkedYAMLError as error:
         span = source.span(error.problem_mark.index if error.problem_mark else 0)
         message = ", ".join(filter(None, [error.context, error.problem]))
-        report.abandon("syntax", span, message[:300], "check the indentation, colons and quotes")
+        help = (
+            "use spaces, not tabs" if span.text == "\t" else "check indentation, colons and quotes"
+        )
+        report.abandon("syntax", span, message[:300], help)
     except ConfigError:
         raise
     except (ValueError, OverflowError):

@@ -50,6 +50,8 @@ def resolve(root: Section, is_pipeline: bool = False) -> Recipe:
     epochs, flushes = root["num_epochs"] or None, root["partial_window"] == "FLUSH"
     updates = steps and _count_updates(steps, window, epochs or 1, flushes)
     unit, tokens = ScheduleUnit(root["schedule_unit"] or "UPDATES"), root["num_tokens"] or None
+    if tokens and "schedule_unit" in root.damaged:  # so that only its own mistake is reported
+        unit = ScheduleUnit.TOKENS
     length = {ScheduleUnit.STEPS: steps, ScheduleUnit.TOKENS: tokens}.get(unit, updates)
     lengths = (length or OPEN, epochs or OPEN, unit)
     scaler, ema = root.child("grad_scaler"), blocks["dense"].child("ema")

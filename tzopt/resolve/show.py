@@ -68,6 +68,8 @@ def fill_defaults(config: TrainConfig, recipe: Recipe) -> None:
 def to_text(config: TrainConfig) -> str:
     """The same bytes on every protobuf, and none that a terminal would act on."""
     text = text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True)
+    if text.replace("\n", "").isprintable():
+        return text
     return "".join(
         c if c.isprintable() or c == "\n" else "".join(f"\\{byte:03o}" for byte in c.encode())
         for c in text
