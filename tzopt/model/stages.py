@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -30,13 +31,16 @@ class _Stages(Stages):
             for name, value in stage.state_dict(*args, **kwargs).items()
         }
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
+        unread = []
         for index, stage in enumerate(self._unwrapped()):
             prefix, names = self.prefix_of(str(index)), stage.state_dict()
             part = {
                 name: state_dict[prefix + name] for name in names if prefix + name in state_dict
             }
-            stage.load_state_dict(part, strict=False)
+            result = stage.load_state_dict(part, strict=False)
+            unread += [prefix + name for name in result.unexpected_keys]
+        return SimpleNamespace(unexpected_keys=unread)
 
 
 def as_one_model(model: Model) -> nn.Module:
