@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import tzopt
 from tzopt.cli import main
 from tzopt.cli.chart import Line
 from tzopt.plan.trace import RateTrace
@@ -56,7 +57,13 @@ def test_rules_in_json_are_counted_too():
     block = {"sgdOptimizer": {"lr": 1}, "piecewiseConstantLearningRate": schedule}
     block["partOptimizers"] = [{"module": [f"m{i}"], "lr": 0.5} for i in range(500)]
     Path("a.json").write_text(json.dumps({"denseOptimizer": block}))
-    assert [found.code for found in read("a.json").report.diagnostics] == ["too-large"]
+    assert [found.code for found in tzopt.check("a.json")] == ["too-large"]
+
+
+def test_a_training_run_still_opens_such_a_config():
+    plugin = f"custom_optimizer {{ type: 'SGD' lr: 1 params: 'a=\"{'x' * 8000}\"' }}"
+    assert [found.code for found in tzopt.check(write(plugin, 60))] == ["too-large"]
+    assert len(tzopt.load("a.config").dense_optimizer.part_optimizers) == 60
 
 
 def test_a_chart_with_too_many_axes_is_refused(capsys):

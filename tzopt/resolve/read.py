@@ -42,7 +42,7 @@ def load(path: Path, overrides: Overrides = ()) -> TrainConfig:
     """
     if isinstance(path, Mapping):
         raise TypeError("`tzopt.load` takes a path: read a mapping with `tzopt.loads`")
-    return _accept(read(path, overrides))
+    return _accept(read(path, overrides, must_be_quick=False))
 
 
 def loads(text: str | Mapping[str, Any], overrides: Overrides = ()) -> TrainConfig:
@@ -54,7 +54,7 @@ def loads(text: str | Mapping[str, Any], overrides: Overrides = ()) -> TrainConf
     50
     """
     given = text if isinstance(text, Mapping) else Source("<string>", text)
-    return _accept(read(given, overrides, open_base=None))
+    return _accept(read(given, overrides, open_base=None, must_be_quick=False))
 
 
 def check(path: Path, overrides: Overrides = ()) -> list[Diagnostic]:
@@ -67,7 +67,9 @@ def read(
     overrides: Overrides = (),
     extra_checks: Iterable[Callable[[Recipe, Report], None]] = (),
     open_base: OpenBase | None = files.open_source,
+    must_be_quick: bool = True,
 ) -> Reading:
+    """A command or an editor must answer quickly. A training run opens a slow config too."""
     config, recipe, report = TrainConfig(), Recipe(), Report(_MOST_DIAGNOSTICS)
     with suppress(ConfigError):  # the report says why it was abandoned
         tree, is_pipeline = _tree_of(given, open_base, report)
@@ -77,7 +79,8 @@ def read(
             apply_overrides(tree, overrides, report)
         if is_pipeline:
             files.add_pipeline_defaults(tree)
-        check_size(tree, report)
+        if must_be_quick:
+            check_size(tree, report)
         recipe = resolve(bind("train_config", tree, config, report), is_pipeline)
         check_recipe(recipe, report)
         for extra_check in extra_checks:

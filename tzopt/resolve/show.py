@@ -55,7 +55,7 @@ def as_record(complete: TrainConfig, format: Format) -> str:
 
 def with_defaults(text: str) -> TrainConfig:
     """The config in a text that has no errors, with every default set that can be."""
-    config, recipe, _ = read(Source("<config>", text))
+    config, recipe, _ = read(Source("<config>", text), must_be_quick=False)
     fill_defaults(config, recipe)
     return config
 
