@@ -56,7 +56,7 @@ lint: $(VENV)/.full  ## Check style, types, layers, the schema and generated fil
 	scripts/gen_protos.sh --check
 	$(BIN)/python scripts/gen_docs.py --check
 
-generated: $(VENV)/.full  ## Regenerate code and the reference after a change to protos/
+generated: $(VENV)/.full  ## Regenerate code and the references, from protos/ and docstrings
 	scripts/gen_protos.sh
 	$(BIN)/python scripts/gen_docs.py
 

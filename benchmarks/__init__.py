@@ -1,1 +1,1 @@
-"""tzopt beside its peers. `docs/performance.md` has the method and the figures."""
+"""tzopt beside its peers. `docs/internals/performance.md` has the method and the figures."""

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Write docs/reference.md from the comments in the schema."""
+"""Write the references of the config and of the Python API, from comments and docstrings."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+from api_page import api_page
 
 from tzopt import cli
 from tzopt.cli.chart import Line, Panel
@@ -170,12 +172,12 @@ def main() -> None:
     mode.add_argument("--check", action="store_true", help="write nothing; fail if it is stale")
     mode.add_argument("--pictures", action="store_true", help="draw docs/images/ too")
     options = parser.parse_args()
-    path, page = DOCS / "reference.md", reference_page()
-    if options.check:
-        if not path.exists() or path.read_text(encoding="utf-8") != page:
-            sys.exit("docs/reference.md is stale: run `python scripts/gen_docs.py`")
-        return
-    path.write_text(page, encoding="utf-8")
+    pages = {DOCS / "reference/config.md": reference_page(), DOCS / "reference/api.md": api_page()}
+    for path, page in pages.items():
+        if not options.check:
+            path.write_text(page, encoding="utf-8")
+        elif not path.exists() or path.read_text(encoding="utf-8") != page:
+            sys.exit(f"{path.name} is stale: run `make generated`")
     if options.pictures:
         (DOCS / "images").mkdir(exist_ok=True)
         draw_schedules(DOCS / "images/schedules.png")

@@ -311,7 +311,7 @@ def curves_of(recipe):
 
 def test_every_file_has_formulas_and_is_in_the_manual():
     assert sorted(SOURCES) == NAMES
-    page = (ROOT / "docs" / "published.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/published.md").read_text("utf-8")
     assert [name for name in NAMES if f"published/{name}.config)" not in page] == []
 
 

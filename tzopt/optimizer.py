@@ -53,11 +53,13 @@ class Optimizer(RunnerOptimizer):
         self.param_groups[0]["manifest"] = None
         self._state = StateView(runner)
         self.state = self._state  # type: ignore[assignment]
+        """Each trained parameter's live state. A write takes effect as it does in torch."""
         self.scheduler = PassiveScheduler(self, runner.run)
         """For hosts that demand a scheduler. Stepping, saving or loading it changes nothing."""
 
     @property
     def plan(self) -> Plan:
+        """What each parameter gets, and why. It follows changes of the model."""
         return self._run.plan
 
     @property
@@ -106,6 +108,7 @@ class Optimizer(RunnerOptimizer):
         return loss_scale.scaled(loss) if loss_scale else loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear this micro-batch's gradients, the tables' too. The window's sums stay."""
         self._runner.zero_grad()
         super().zero_grad(set_to_none)
 

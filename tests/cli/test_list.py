@@ -106,10 +106,11 @@ def test_every_message_and_field_has_a_comment():
 
 def test_the_reference_page_is_current_and_a_stale_one_fails(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gen_docs.py", "--check"])
+    monkeypatch.syspath_prepend(ROOT / "scripts")
     runpy.run_path(str(ROOT / "scripts/gen_docs.py"), run_name="__main__")
-    for folder in ("scripts", "docs"):
-        (tmp_path / folder).mkdir()
-    (tmp_path / "docs/reference.md").write_text("# Config reference\n")
+    for folder in ("scripts", "docs/reference"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "docs/reference/config.md").write_text("# Config reference\n")
     (script := tmp_path / "scripts/gen_docs.py").write_text(
         (ROOT / "scripts/gen_docs.py").read_text()
     )

@@ -277,6 +277,6 @@ def test_load_warns_with_the_place_and_build_does_not_say_it_again():
 
 
 def test_every_code_is_in_the_manual():
-    page = (Path(__file__).parents[2] / "docs/diagnostics.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/diagnostics.md").read_text()
     listed = [line.split("`")[1] for line in page.splitlines() if line.startswith("| `")]
     assert listed == [*codes.ERRORS, *codes.LIFTABLE, *codes.WARNINGS]

@@ -1,4 +1,4 @@
-"""A snapshot as a state dict, and back. `docs/checkpoints.md` states the format."""
+"""A snapshot as a state dict, and back. `docs/reference/storage.md` states the format."""
 
 from __future__ import annotations
 

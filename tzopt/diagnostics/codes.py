@@ -1,4 +1,4 @@
-"""Every diagnostic's code. `docs/diagnostics.md` says what each means."""
+"""Every diagnostic's code. `docs/reference/diagnostics.md` says what each means."""
 
 ERRORS = (
     *("unreadable", "too-large", "wrong-format", "syntax", "unknown-field", "duplicate"),

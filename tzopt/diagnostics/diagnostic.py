@@ -17,7 +17,11 @@ _NOT_THE_USERS = ("tzopt.", "torch.", "contextlib")
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """One mistake. `str()` shows it as `tzopt check` does."""
+    """One mistake. `str()` shows it as `tzopt check` does.
+
+    It has a `severity`, a `code`, a `message` and a remedy, `help`. Its place is in `path`, from
+    `line` and `column` to `end_line` and `end_column`.
+    """
 
     path: str
     line: int
@@ -56,11 +60,12 @@ def render(diagnostics: Iterable[Diagnostic]) -> Iterator[str]:
 
 
 class ConfigError(ValueError):
-    """A config is wrong, or does not fit the model that it is given."""
+    """A `ValueError`: a config is wrong, or does not fit the model that it is given."""
 
     def __init__(self, message: str, diagnostics: Sequence[Diagnostic] = ()) -> None:
         super().__init__(message)
         self.diagnostics = list(diagnostics)
+        """A `Diagnostic` for each mistake."""
 
 
 class ConfigWarning(UserWarning):

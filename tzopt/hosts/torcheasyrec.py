@@ -56,10 +56,13 @@ class DenseEMA:
 
 
 class TrainerOptimizer(Optimizer):
+    """What this module's `build` returns."""
+
     def __init__(self, runner: StepRunner) -> None:
         super().__init__(runner)
         average = runner.run.stage(Average)
         self.dense_ema = DenseEMA(average) if average else None
+        """For the trainer's variable of that name. It is None without `ema`."""
         self._gradients: dict[str, Tensor | None] = {}
         self.register_step_pre_hook(TrainerOptimizer._keep_gradients)
 
