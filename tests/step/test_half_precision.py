@@ -55,15 +55,15 @@ def test_rounding_leaves_alone_what_the_dtype_holds(dtype):
 
 @pytest.mark.parametrize("first", [0, -70_001, 2**31 - 1000])
 def test_consecutive_draws_are_those_of_their_counters(first):
-    counters = torch.arange(first, first + 200_000).int()
+    counters = torch.arange(first, first + 600_000).int()
     assert torch.equal(
-        torch.cat([*draws_from(first, 200_000, counters.device)]), draws_at(counters)
+        torch.cat([*draws_from(first, 600_000, counters.device)]), draws_at(counters)
     )
 
 
 def test_every_draw_is_as_likely_as_any_other():
-    draws = draws_at(torch.arange(7 << 16, 8 << 16, dtype=torch.int32))
-    assert draws.sort().values.tolist() == list(range(2**16))
+    draws = draws_at(torch.arange(7 << 18, 8 << 18, dtype=torch.int32))
+    assert draws.bincount().tolist() == [4] * 2**16
 
 
 def moves_at_random(model, updates):
@@ -79,7 +79,7 @@ def moves_at_random(model, updates):
 
 
 def test_draws_are_unbiased_and_independent_over_updates_and_over_blocks():
-    moves = moves_at_random(ones(8, 2**16, dtype=torch.bfloat16), 8).float()
+    moves = moves_at_random(ones(8, 2**18, dtype=torch.bfloat16), 8).float()
     assert moves.mean((1, 2)).tolist() == pytest.approx([0.25] * 8, abs=0.002)
     for dim in (0, 1):
         correlations = moves.movedim(dim, 0).flatten(1).corrcoef() - torch.eye(8)

@@ -3,25 +3,23 @@
 A value's draw depends only on its counter, which says which value of which tensor it is, and in
 which update. So replicas and resumed runs agree, on any device, and no generator's state is saved.
 
-The draws are read from one shuffled table of all 16-bit numbers. The counter's upper half chooses
-where to start reading, and its lower half how far to go: this is Pearson's hash. So each draw is
-exactly uniform, and consecutive counters get a slice of the table, which costs no arithmetic.
+The draws are read from one shuffled table, which has every 16-bit number equally often. A counter's
+upper bits choose where to start reading, and its lower bits how far to go, as in Pearson's hash. So
+each draw is exactly uniform, and consecutive counters get a slice, which costs no arithmetic.
 """
 
 from __future__ import annotations
 
 import hashlib
-import random
 from collections.abc import Iterator, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from tzopt.model.batches import upload
-
 _EXPONENT_BITS = 0x7F800000
-_LENGTH = 2**16
+_DRAWS, _LENGTH_BITS = 2**16, 18
+_LENGTH, _RUNS = 2**_LENGTH_BITS, 2 ** (32 - _LENGTH_BITS)
 
 
 def first_counter(*identity: object) -> int:
@@ -31,31 +29,30 @@ def first_counter(*identity: object) -> int:
 
 
 @cache
-def _shuffled() -> list[int]:
-    generator = random.Random(0)  # whose `random()` is the same in every version of Python
-    return sorted(range(_LENGTH), key=lambda _: generator.random())
+def _table(device: torch.device) -> Tensor:
+    """Twice in a row, so that no slice has to wrap round."""
+    order = torch.randperm(_LENGTH, generator=torch.Generator().manual_seed(0), device="cpu")
+    return (order % _DRAWS).int().repeat(2).to(device, non_blocking=True)
 
 
 @cache
-def _table(device: torch.device) -> Tensor:
-    """Twice in a row, so that no slice has to wrap round."""
-    return upload(_shuffled() * 2, device, torch.int32)
+def _starts() -> list[int]:
+    return _table(torch.device("cpu"))[:_RUNS].tolist()
 
 
 def draws_at(counters: Tensor) -> Tensor:
     """`counters` are int32, in one dimension, and are used up."""
     table = _table(counters.device)
-    starts = table.index_select(0, (counters >> 16).bitwise_and_(_LENGTH - 1))
+    starts = table.index_select(0, (counters >> _LENGTH_BITS).bitwise_and_(_RUNS - 1))
     return table.index_select(0, counters.bitwise_and_(_LENGTH - 1).add_(starts))
 
 
 def draws_from(counter: int, count: int, device: torch.device) -> Iterator[Tensor]:
     """The same for so many consecutive counters, in pieces."""
-    table, shuffled = _table(device), _shuffled()
     while count:
-        upper, lower = divmod(counter, _LENGTH)
-        start, length = shuffled[upper % _LENGTH] + lower, min(count, _LENGTH - lower)
-        yield table[start : start + length]
+        run, place = divmod(counter, _LENGTH)
+        start, length = _starts()[run % _RUNS] + place, min(count, _LENGTH - place)
+        yield _table(device)[start : start + length]
         counter, count = counter + length, count - length
 
 
@@ -71,12 +68,13 @@ def round_at_random(values: Tensor, dtype: torch.dtype, draws: Sequence[Tensor])
     """
     bits = values.view(torch.int32)
     if dtype is torch.bfloat16:
-        # It is fp32 cut short, so a draw is added to the bits that go. No NaN may carry over.
-        bits.clamp_(max=0x7FFF0000)
-        torch._foreach_add_(bits.split([piece.numel() for piece in draws]), list(draws))
+        # It is fp32 cut short, so a draw is added to the bits that go.
+        if not values.is_cpu:  # a GPU's NaN has all those bits set, and would carry over to -0
+            bits.clamp_(max=0x7FFF0000)
+        torch._foreach_add_(bits.split_with_sizes([piece.numel() for piece in draws]), list(draws))
         bits.bitwise_and_(~0xFFFF)
         return
-    shares, half = torch.cat(list(draws)).float().add_(0.5).div_(_LENGTH), torch.finfo(dtype)
+    shares, half = torch.cat(list(draws)).float().add_(0.5).div_(_DRAWS), torch.finfo(dtype)
     gap = (bits & _EXPONENT_BITS).view(torch.float32).clamp_(half.tiny, half.max).mul_(half.eps)
     below = values.div_(gap).floor()
     values.sub_(below).gt_(shares).add_(below).mul_(gap)

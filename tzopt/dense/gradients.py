@@ -28,6 +28,16 @@ class Correction(NamedTuple):
         else:
             _multiply_each(gradients, self.factors)
 
+    def apply_to_part(self, parameter: Tensor, gradient: Tensor) -> None:
+        """The same for some of one parameter's gradient, in fp32."""
+        factor = self.factor if self.factors is None else self.factors[parameter]
+        if isinstance(factor, Tensor):
+            gradient.mul_(factor.to(gradient))
+        elif factor != 1:
+            gradient.mul_(factor)
+        if self.limit is not None:
+            gradient.clamp_(-self.limit, self.limit)
+
     def apply_to_all(self, gradients: Iterable[Tensor]) -> None:
         if not isinstance(self.factor, Tensor) and self.factor == 1 and self.limit is None:
             return
@@ -83,13 +93,13 @@ def hand_over(gradients: Mapping[Tensor, Tensor]) -> None:
 
 
 def in_fp32(
-    gradients: Mapping[Tensor, Tensor], like: Mapping[Tensor, Tensor], correction: Correction | None
+    gradients: Mapping[Tensor, Tensor], correction: Correction | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Those of half-precision weights are corrected only now, since unscaling would lose them."""
     for batch in batches(gradients):
         wide = [gradients[parameter].to_dense() for parameter in batch]
         if any(map(is_half, wide)):
-            wide = wide_copies(wide, like=[like[parameter] for parameter in batch])
+            wide = wide_copies(wide, like=batch)
         by_parameter = dict(zip(batch, wide, strict=True))
         if correction:
             correction.apply(by_parameter)

@@ -13,7 +13,7 @@ from torch import Tensor
 from tzopt.algorithms.compiled import CompileError, try_compiler
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer
 from tzopt.catalog.optimizer import Settings
-from tzopt.dense.kernels import choose_kernel, facts_of, step_safely
+from tzopt.dense.kernels import choose_kernel, facts_of, is_fused_adam, step_fused_adam, step_safely
 from tzopt.dense.packed_weights import refuse_with_quantized
 from tzopt.dense.stand_ins import move_state, standing_in
 from tzopt.diagnostics import Report, config_error, listing
@@ -157,6 +157,19 @@ class DenseInstance:
             return
         with standing_in(self.optimizer.param_groups, self.optimizer.state, stand_ins):
             step_safely(self.optimizer, self._is_uniform)
+
+    def step_part(self, parameter: Tensor, weight: Tensor, gradient: Tensor, entry: Entry) -> None:
+        """Update `weight`, which stands for a part of the parameter, with that part's state."""
+        group, state = self._group_of[parameter].options, self.optimizer.state
+        whole, weight.grad = state[parameter], gradient
+        try:
+            if is_fused_adam(self.optimizer, group):
+                step_fused_adam({weight: entry}, group, [weight])
+            else:
+                state[parameter] = entry
+                self.step({parameter: weight})
+        finally:
+            state[parameter], weight.grad = whole, None
 
     def call(self, method: str, stand_ins: Mapping[Tensor, Tensor], *arguments: Any) -> Any:
         with standing_in(self.optimizer.param_groups, self.optimizer.state, stand_ins):

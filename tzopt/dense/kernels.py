@@ -95,12 +95,12 @@ def step_safely(optimizer: torch.optim.Optimizer, is_uniform: bool) -> None:
 
     `is_uniform` says that the optimizer is a built-in one, on one device and in one dtype.
     """
-    is_direct = is_uniform and _is_fused_adam(optimizer)
+    is_direct = is_uniform and all(is_fused_adam(optimizer, g) for g in optimizer.param_groups)
     for group in optimizer.param_groups:
         if group.get("fused") and (weights := _with_matching_gradients(group["params"])):
             torch.autograd.graph.increment_version(weights)
             if is_direct:
-                _step_fused_adam(optimizer.state, group, weights)
+                step_fused_adam(optimizer.state, group, weights)
     if not is_direct:
         optimizer.step()
 
@@ -116,15 +116,14 @@ def _with_matching_gradients(parameters: list[Tensor]) -> list[Tensor]:
     return found
 
 
-def _is_fused_adam(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether `_step_fused_adam` does all that its own `step()` would."""
-    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(
-        group["fused"] and not (group["amsgrad"] or isinstance(group["lr"], Tensor))
-        for group in optimizer.param_groups
-    )
+def is_fused_adam(optimizer: torch.optim.Optimizer, group: ParamGroup) -> bool:
+    """Whether `step_fused_adam` does all that its own `step()` would for this group."""
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        return False
+    return bool(group["fused"]) and not (group["amsgrad"] or isinstance(group["lr"], Tensor))
 
 
-def _step_fused_adam(state: dict[Tensor, Any], group: ParamGroup, weights: list[Tensor]) -> None:
+def step_fused_adam(state: dict[Tensor, Any], group: ParamGroup, weights: list[Tensor]) -> None:
     """torch's own `step()` spends more time on sorting small tensors than on updating them."""
     entries = [state[weight] for weight in weights]
     counts = [entry["step"] for entry in entries]

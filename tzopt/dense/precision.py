@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tzopt.dense.batch import Batch, in_batches
+from tzopt.dense.blocks import Block, blocks_of, cut, is_worth_cutting
 from tzopt.dense.gradients import Correction, hand_over, in_fp32
 from tzopt.dense.instance import DenseInstance
 from tzopt.dense.packed_weights import lent_unpacked
-from tzopt.dense.stochastic import lent_in_fp32
+from tzopt.dense.stochastic import lent_in_fp32, step_blocks_in_fp32
 from tzopt.model.batches import Flat, batches, copy_all, shards
 from tzopt.model.copying import placed_like
 from tzopt.model.tensors import is_half, is_quantized
@@ -60,23 +60,22 @@ class Native:
             instance.step(self.stand_ins(instance.owned) if instance.is_shared_out else None)
 
     def _step_in_batches(self, instance: DenseInstance, pending: Pending) -> None:
-        """So that few fp32 copies are there at once, and on a CPU stay in its cache."""
+        """So that few fp32 copies are there at once."""
         rest = dict.fromkeys(instance.owned)
         if instance.steps_in_batches:
             copied = [p for p in rest if p in pending.gradients or p in instance.packed]
-            for batch in in_batches(copied, pending.gradients, instance.is_elementwise):
-                with batch.cutting(instance.optimizer.state):
-                    self._step_on(instance, batch, pending)
+            for batch in batches(copied):
+                self._step_on(instance, batch, pending)
             for parameter in copied:
                 del rest[parameter]
-        self._step_on(instance, Batch(list(rest)), pending)
+        self._step_on(instance, list(rest), pending)
 
-    def _step_on(self, instance: DenseInstance, batch: Batch, pending: Pending) -> None:
-        halves = [p for p in batch.parameters if p in pending.gradients]
+    def _step_on(self, instance: DenseInstance, batch: list[Tensor], pending: Pending) -> None:
+        halves = {p: pending.gradients[p] for p in batch if p in pending.gradients}
         packed = {
             p: instance.packed[p]
-            for p in batch.parameters
-            if p in instance.packed and (p in pending.gradients or p.grad is not None)
+            for p in batch
+            if p in instance.packed and (p in halves or p.grad is not None)
         }
         with (
             self._lent(instance, batch, pending) as lent,
@@ -84,17 +83,16 @@ class Native:
         ):
             stand_ins = lent | unpacked
             try:
-                gradients = {p: batch.part(pending.gradients[p]) for p in halves}
-                for parameter, gradient in in_fp32(gradients, stand_ins, pending.correction):
+                for parameter, gradient in in_fp32(halves, pending.correction):
                     stand_ins[parameter].grad = gradient
                 instance.step(stand_ins)
             finally:
                 for parameter in halves:
                     stand_ins[parameter].grad = None
 
-    def _lent(self, instance: DenseInstance, batch: Batch, pending: Pending) -> _Lent:
+    def _lent(self, instance: DenseInstance, batch: list[Tensor], pending: Pending) -> _Lent:
         """Stand-ins for the batch. The model gets their values afterwards."""
-        return nullcontext(self.stand_ins(batch.parameters))
+        return nullcontext(self.stand_ins(batch))
 
     def read_model(self, parameters: Iterable[Tensor]) -> None:
         """Take over each value that something else has written to these."""
@@ -106,6 +104,23 @@ class Native:
 class _InFp32(Native):
     def step(self, instance: DenseInstance, pending: Pending) -> None:
         self._step_in_batches(instance, pending)
+
+    def _step_on(self, instance: DenseInstance, batch: list[Tensor], pending: Pending) -> None:
+        gradient = pending.gradients.get(batch[0]) if len(batch) == 1 else None
+        if (
+            gradient is not None
+            and instance.is_elementwise
+            and is_worth_cutting(batch[0], gradient)
+        ):
+            blocks = blocks_of(batch[0], gradient, instance.state_of(batch[0]), pending.correction)
+            self._step_blocks(instance, batch[0], blocks, pending.seed)
+        else:
+            super()._step_on(instance, batch, pending)
+
+    def _step_blocks(
+        self, instance: DenseInstance, parameter: Tensor, blocks: Iterable[Block], seed: int
+    ) -> None:
+        raise NotImplementedError
 
     def prepare(
         self, gradients: dict[Tensor, Tensor], correction: Correction | None, are_in_place: bool
@@ -128,19 +143,32 @@ class MasterWeights(_InFp32):
 
     @contextmanager
     def _lent(
-        self, instance: DenseInstance, batch: Batch, pending: Pending
+        self, instance: DenseInstance, batch: list[Tensor], pending: Pending
     ) -> Iterator[dict[Tensor, Tensor]]:
-        stand_ins = {p: batch.part(whole) for p, whole in self.stand_ins(batch.parameters).items()}
-        masters = {batch.part(p): stand_ins[p] for p in stand_ins if p in self.masters}
-        _read(masters)
-        yield stand_ins
-        _write(masters)
+        self.read_model(batch)
+        yield self.stand_ins(batch)
+        self.write_model(batch)
+
+    def _step_blocks(
+        self, instance: DenseInstance, parameter: Tensor, blocks: Iterable[Block], seed: int
+    ) -> None:
+        for block, master in zip(blocks, cut(self.masters[parameter]), strict=True):
+            if not _rounds_to(master, block.weight):
+                _take_over_writes([block.weight], [master])
+            instance.step_part(parameter, master, block.gradient, block.entry)
+            block.weight.copy_(master)
 
     def read_model(self, parameters: Iterable[Tensor]) -> None:
-        _read({p: self.masters[p] for p in parameters if p in self.masters})
+        # Only comparing finds every write: one through `.data` leaves no other trace.
+        for batch in batches(p for p in parameters if p in self.masters):
+            masters = [self.masters[parameter] for parameter in batch]
+            # On a CPU, where looking costs no wait, this is a quicker way to the usual answer.
+            if not (batch[0].is_cpu and all(map(_rounds_to, shards(masters), shards(batch)))):
+                _take_over_writes(batch, masters)
 
     def write_model(self, parameters: Iterable[Tensor]) -> None:
-        _write({p: self.masters[p] for p in parameters if p in self.masters})
+        for batch in batches(p for p in parameters if p in self.masters):
+            copy_all(batch, (self.masters[parameter] for parameter in batch))
 
 
 class Stochastic(_InFp32):
@@ -149,31 +177,25 @@ class Stochastic(_InFp32):
     def stand_ins(self, parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
         return {parameter: parameter for parameter in parameters if not is_half(parameter)}
 
-    def _lent(self, instance: DenseInstance, batch: Batch, pending: Pending) -> _Lent:
-        if not any(parameter in pending.gradients for parameter in batch.parameters):
+    def _lent(self, instance: DenseInstance, batch: list[Tensor], pending: Pending) -> _Lent:
+        if not any(parameter in pending.gradients for parameter in batch):
             return super()._lent(instance, batch, pending)
         return lent_in_fp32(batch, instance.optimizer.state, instance.names, pending.seed)
 
-
-def _read(masters: Mapping[Tensor, Tensor]) -> None:
-    # Only comparing finds every write: one through `.data` leaves no other trace.
-    for batch in batches(masters):
-        copies = [masters[weight] for weight in batch]
-        pairs = zip(shards(batch), shards(copies), strict=True)
-        if batch[0].is_cpu and all(_rounds_to(copy, weight) for weight, copy in pairs):
-            continue  # a quicker way to the usual answer, where looking costs no wait
-        weights, flat = Flat(batch).values, Flat(copies)
-        is_untouched = flat.values.to(weights.dtype) == weights
-        torch.where(is_untouched, flat.values, weights, out=flat.values)
-        copy_all(copies, flat.views)
+    def _step_blocks(
+        self, instance: DenseInstance, parameter: Tensor, blocks: Iterable[Block], seed: int
+    ) -> None:
+        step_blocks_in_fp32(instance, parameter, blocks, seed)
 
 
-def _write(masters: Mapping[Tensor, Tensor]) -> None:
-    for batch in batches(masters):
-        copy_all(batch, (masters[weight] for weight in batch))
+def _take_over_writes(weights: list[Tensor], masters: list[Tensor]) -> None:
+    actual, flat = Flat(weights).values, Flat(masters)
+    is_untouched = flat.values.to(actual.dtype) == actual
+    torch.where(is_untouched, flat.values, actual, out=flat.values)
+    copy_all(masters, flat.views)
 
 
 def _rounds_to(master: Tensor, weight: Tensor) -> bool:
-    """Bit for bit. On a CPU, `torch.equal` takes several times as long."""
-    rounded, actual = (t.reshape(-1).view(torch.uint8) for t in (master.to(weight.dtype), weight))
-    return not (actual.numel() and rounded.bitwise_xor_(actual).max())
+    """Bit for bit, on a CPU. `torch.equal` takes several times as long."""
+    rounded, actual = (t.view(torch.int16).numpy() for t in (master.to(weight.dtype), weight))
+    return bool((rounded == actual).all())

@@ -1,9 +1,13 @@
-"""STOCHASTIC: half-precision weights and state, lent in fp32 and taken back rounded at random."""
+"""STOCHASTIC: half-precision weights and state, lent in fp32 and taken back rounded at random.
+
+A value's counter is its place in its whole tensor, after a start of that tensor's own. So its draws
+are the same in any batch or block, and on any layout.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,11 +16,14 @@ import torch
 from torch import Tensor
 
 from tzopt.algorithms.rounding import draws_at, draws_from, first_counter, round_at_random
-from tzopt.dense.batch import Batch, first_place
+from tzopt.dense.blocks import Block, first_place
+from tzopt.dense.instance import DenseInstance
 from tzopt.model.batches import Flat, copy_all
 from tzopt.model.tensors import is_dtensor, is_half, local, sharded_as
 from tzopt.snapshot import Entry
 from tzopt.torch_internals import dtensor_offset
+
+_WEIGHT = "weight"
 
 
 class _Loan(NamedTuple):
@@ -27,32 +34,46 @@ class _Loan(NamedTuple):
 
 @contextmanager
 def lent_in_fp32(
-    batch: Batch, state: Mapping[Any, Entry], names: Mapping[Tensor, str], update: int
+    batch: list[Tensor], state: Mapping[Any, Entry], names: Mapping[Tensor, str], update: int
 ) -> Iterator[dict[Tensor, Tensor]]:
     """Yields a stand-in for each parameter. Meanwhile their entries in `state` are fp32 too."""
     moments = [
         _Loan(parameter, key, value)
-        for parameter in batch.parameters
+        for parameter in batch
         for key, value in state.get(parameter, {}).items()
         if isinstance(value, Tensor) and is_half(value)
     ]
-    loans = [*moments, *(_Loan(p, "weight", batch.part(p)) for p in batch.parameters)]
+    loans = [*moments, *(_Loan(p, _WEIGHT, p) for p in batch)]
     halves = [loan.half for loan in loans]
     flat = Flat(halves, torch.float32)
     wide = list(map(sharded_as, flat.views, halves))
     try:
         for (parameter, key, _), copy in zip(moments, wide, strict=False):
             state[parameter][key] = copy
-        yield dict(zip(batch.parameters, wide[len(moments) :], strict=True))
+        yield dict(zip(batch, wide[len(moments) :], strict=True))
     finally:
         for parameter, key, half in moments:
             state[parameter][key] = half
-    # A value's counter is its place in its whole tensor, after a start of that tensor's own.
-    # So its draws are the same in any batch and on any layout.
-    skipped = batch.first_place
-    starts = [first_counter(names[p], key, update) + skipped for p, key, _ in loans]
+    starts = [first_counter(names[p], key, update) for p, key, _ in loans]
     round_at_random(flat.values, halves[0].dtype, _draws(halves, starts, flat))
     copy_all(halves, flat.views)
+
+
+def step_blocks_in_fp32(
+    instance: DenseInstance, parameter: Tensor, blocks: Iterable[Block], update: int
+) -> None:
+    keys = [key for key, value in instance.state_of(parameter).items() if is_half(value)]
+    starts = [first_counter(instance.names[parameter], key, update) for key in (*keys, _WEIGHT)]
+    flat = torch.empty(0, dtype=torch.float32, device=parameter.device)
+    for weight, gradient, entry, place in blocks:
+        halves, size = [*(entry[key] for key in keys), weight], gradient.numel()
+        wide = flat.resize_(len(halves) * size).chunk(len(halves))
+        torch._foreach_copy_(wide, halves)
+        entry.update(zip(keys, wide, strict=False))
+        instance.step_part(parameter, wide[-1], gradient, entry)
+        draws = [d for start in starts for d in draws_from(start + place, size, flat.device)]
+        round_at_random(flat, weight.dtype, draws)
+        torch._foreach_copy_(halves, wide)
 
 
 def _draws(halves: list[Tensor], starts: list[int], flat: Flat) -> list[Tensor]:
