@@ -124,8 +124,10 @@ class Optimizer(RunnerOptimizer):
         return loss
 
     def _take_over_writes(self) -> None:
-        self._state.take_over(self.state)
-        take_over_groups(self.param_groups, self._run)
+        if self.state is not self._state or self._state.lent:
+            self._state.take_over(self.state)
+        if list(map(id, self.param_groups)) != [id(group.options) for group in self._run.groups]:
+            take_over_groups(self.param_groups, self._run)
         vars(self).update(state=self._state, param_groups=self._run.param_groups)
 
     def _from_outside_scaler(self) -> MicroBatch:

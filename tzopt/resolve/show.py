@@ -38,6 +38,7 @@ def show(config: TrainConfig, format: Format = "text") -> str:
     }
     partial_window: CARRY
     track_grad_norms: false
+    schedule_unit: UPDATES
     """
     if format not in ("text", "json"):
         raise ValueError(f'`format` is "text" or "json", not {format!r}')

@@ -164,7 +164,8 @@ class DenseUpdate(Stage):
         if correction is None and update.divisor != 1:
             correction = Correction(1 / update.divisor)
         waiting = self.precision.prepare(update.gradients, correction, update.are_in_place)
-        self._pending = Pending(waiting, correction, self.run.clock.seed)
+        if waiting or any(instance.packed for instance in self.instances):
+            self._pending = Pending(waiting, correction, self.run.clock.seed)
 
     def apply(self, update: Update) -> None:
         update.masters = self.precision.masters

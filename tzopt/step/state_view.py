@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from operator import is_
 from typing import Any
 
 from torch import Tensor
@@ -30,13 +29,13 @@ class StateView(MutableMapping[Tensor, Any]):
 
     def __init__(self, runner: StepRunner) -> None:
         self._runner = runner
-        self._lent: dict[Tensor, MutableMapping[str, Any]] = {}
+        self.lent: dict[Tensor, MutableMapping[str, Any]] = {}
         """The entries that were read since the last step, and may have been cleared."""
 
     def __getitem__(self, parameter: Tensor) -> Any:
         own, *others = self._runner.state_of(parameter) or [{}]
         if own:
-            self._lent[parameter] = own
+            self.lent[parameter] = own
         return _Entry(own, *others) if others else own
 
     def __setitem__(self, parameter: Tensor, entry: Mapping[str, Any]) -> None:
@@ -68,8 +67,8 @@ class StateView(MutableMapping[Tensor, Any]):
         """Before a step, from whatever `optimizer.state` is now."""
         for parameter in () if assigned is self else self:
             self[parameter] = assigned.get(parameter, {})
-        while self._lent:
-            parameter, entry = self._lent.popitem()
+        while self.lent:
+            parameter, entry = self.lent.popitem()
             if not entry:
                 del self[parameter]
 
@@ -77,8 +76,6 @@ class StateView(MutableMapping[Tensor, Any]):
 def take_over_groups(assigned: Sequence[ParamGroup], run: Run) -> None:
     """The optimizers inside hold our own dicts, so those get the options of any replacement."""
     ours = [group.options for group in run.groups]
-    if len(assigned) == len(ours) and all(map(is_, assigned, ours)):
-        return
     members = ([list(map(id, group["params"])) for group in side] for side in (assigned, ours))
     if next(members) != next(members):
         raise RuntimeError(
