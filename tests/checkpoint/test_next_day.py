@@ -140,3 +140,38 @@ def test_the_weights_alone_load_whatever_the_optimizer_was(tmp_path):
     tzopt.save_checkpoint(tmp_path, first, optimizer, extra={"day": 1})
     assert tzopt.load_checkpoint(tmp_path, model, None) == {"day": 1}
     assert_same(dense.weights_of(model), weights, 0)
+
+
+def test_yesterdays_unfinished_window_joins_the_first_update_and_shifts_no_other():
+    text = "sgd_optimizer { lr: 1 momentum: 0 } linear_decay_learning_rate {}"
+    model = dense.ones(1)
+    yesterday, today, resumed = (
+        dense.build(text, model, "num_steps: 8 gradient_accumulation_steps: 4") for _ in range(3)
+    )
+    dense.push(yesterday, model.w, 7.0, 3)
+    today.load_state_dict(yesterday.state_dict(), restart_schedules=True)
+    dense.push(today, model.w, 14.0, 2)
+    resumed.load_state_dict(today.state_dict())
+    dense.push(resumed, model.w, 14.0, 6)
+    assert resumed.updates == 2
+    assert model.w.item() == pytest.approx(1 - (3 * 7 + 4 * 14) / 7 - 0.5 * 14)
+
+
+@pytest.mark.parametrize("order", [("old", "new"), ("new", "old")])
+def test_a_renamed_weight_displaces_the_one_that_was_saved_under_its_new_name(tmp_path, order):
+    text = "adagrad_optimizer { lr: 0.1 } ema {}"
+    first = nn.ModuleDict({name: dense.ones(1) for name in order})
+    optimizer = dense.build(text, first)
+    (2 * first.old.w - 3 * first.new.w).sum().backward()
+    optimizer.step()
+    tzopt.save_checkpoint(tmp_path, first, optimizer)
+    optimizer = dense.build(text, model := nn.ModuleDict({"new": dense.ones(1)}))
+    with pytest.raises(tzopt.CheckpointError, match="keep one"):
+        tzopt.load_checkpoint(
+            tmp_path, model, optimizer, names=dict.fromkeys(["old.w", "new.w"], "new.w")
+        )
+    tzopt.load_checkpoint(tmp_path, model, optimizer, names={"old.w": "new.w"})
+    state = optimizer.state[model.new.w]
+    assert [t.item() for t in (model.new.w, state["ema"], state["sum"])] == pytest.approx(
+        [0.9, 0.9, 4]
+    )

@@ -7,7 +7,7 @@ import layouts
 import pytest
 import torch
 import torch.distributed as dist
-from dense import assert_same, build, make_batches, make_model, ones, wrap
+from dense import assert_same, build, make_batches, make_model, ones, train, wrap
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
@@ -260,3 +260,24 @@ def renumbered_and_sharded(folder):
 
 def test_sharded_stages_with_the_same_names_each_get_their_own_back(four_ranks, tmp_path):
     four_ranks(renumbered_and_sharded, tmp_path)
+
+
+def resumed_under_ddp(way, folder):
+    """DDP regroups its buckets after its first pass, unless it looks for unused parameters."""
+
+    def pair():
+        model = DistributedDataParallel(make_model(64), find_unused_parameters=way == "unused")
+        return model, build("adam_optimizer { lr: 0.1 }", model)
+
+    first, second = pair(), pair()
+    train(*first, BATCHES[:2])
+    tzopt.save_checkpoint(folder, *first)
+    if way == "a pass first":
+        second[0](BATCHES[0][:, :4]).sum().backward()
+    tzopt.load_checkpoint(folder, *second)
+    assert_same(train(*second, BATCHES[2:]), train(*first, BATCHES[2:]), 0)
+
+
+@pytest.mark.parametrize("way", ["unused", "a pass first"])
+def test_the_two_ways_to_an_exact_resume_under_ddp_on_many_ranks(four_ranks, way, tmp_path):
+    four_ranks(resumed_under_ddp, way, tmp_path)

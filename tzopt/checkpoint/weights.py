@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tzopt.checkpoint.fit import Misfits, list_misfits, other_shape, take_grown
+from tzopt.checkpoint.renaming import with_new_names
 from tzopt.checkpoint.storage.reader import Stored, StoredTensor, Tree, with_small_values
 from tzopt.diagnostics import listing
 from tzopt.distributed.ranks import from_every_rank, is_first_rank
@@ -142,7 +143,7 @@ def _find(tree: Tree, live: dict[str, Any], renamed: Mapping[str, str]) -> dict[
         raise CheckpointError(
             f"`names` has {listing(sorted(unknown))}, which the checkpoint has not"
         )
-    best = {renamed.get(name, name): value for name, value in best.items()}
+    best = with_new_names(best, renamed)
     return {
         name if name in live else ours.get(plain_name(name), name): value
         for name, value in best.items()

@@ -18,6 +18,8 @@ class Clock:
     """Calls to `step()` in all."""
     micro_batches: int = 0
     """Calls to `step()` since the last update."""
+    left_over: int = 0
+    """Those of them from before the schedules were restarted. They make this window longer."""
     tokens: int = 0
     """Those of the updates so far, if the schedules count them."""
     is_updating: bool = False
@@ -55,6 +57,7 @@ class Clock:
         }
         if self.micro_batches:
             snapshot.values["window"] = {"micro_batches": self.micro_batches}
+            snapshot.values["window"]["left_over"] = self.left_over
 
     def load(self, snapshot: Snapshot) -> None:
         values = snapshot.values
@@ -63,6 +66,8 @@ class Clock:
         self.earlier_updates = values.get("earlier_updates", 0)
         self.tokens = values.get("tokens", 0)
         self.micro_batches = values.get("window", {}).get("micro_batches", 0)
+        self.left_over = values.get("window", {}).get("left_over", 0)
         if snapshot.restarts_schedules:
+            self.left_over = self.micro_batches
             self.earlier_updates += self.updates
             self.updates = self.epoch = self.steps = self.tokens = 0

@@ -187,7 +187,8 @@ class StepRunner:
             clock.steps += 1
             clock.micro_batches += 1
             self._call("collect", batch)
-            if clock.micro_batches >= recipe.accumulation_steps or clock.steps == recipe.steps:
+            is_full = clock.micro_batches - clock.left_over >= recipe.accumulation_steps
+            if is_full or clock.steps == recipe.steps:
                 self._update(update)
             elif recipe.unit is ScheduleUnit.STEPS:
                 Schedules.of(self.run).follow_clock()
@@ -265,7 +266,7 @@ class StepRunner:
         self._is_half_applied = False
 
     def _clear_window(self) -> None:
-        self.run.clock.micro_batches = 0
+        self.run.clock.micro_batches = self.run.clock.left_over = 0
         self.run.clock.is_updating = False
         self._call("clear_window")
 

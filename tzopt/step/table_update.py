@@ -120,9 +120,9 @@ class TableUpdate(Stage):
     def _gradient_scale(self) -> float:
         """How many times too large the summed gradient of this window will be."""
         recipe, clock, loss_scale = self.run.recipe, self.run.clock, self.run.stage(LossScale)
-        left = (recipe.steps or 0) - (clock.steps - clock.micro_batches)
+        left = (recipe.steps or 0) - (clock.steps - clock.micro_batches + clock.left_over)
         size = left if 0 < left < recipe.accumulation_steps else recipe.accumulation_steps
-        return size * (loss_scale.scale if loss_scale else 1.0)
+        return (size + clock.left_over) * (loss_scale.scale if loss_scale else 1.0)
 
     def review(self, report: Report) -> None:
         check_sharders(self.run.inventory.model, self._assignments, report)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tzopt.checkpoint.renaming import with_new_names
 from tzopt.checkpoint.storage import index, reader
 from tzopt.checkpoint.storage.location import Location
 from tzopt.model.copying import materialised
@@ -40,8 +41,7 @@ def _optimizers_in(tree: Any) -> Iterator[reader.Tree]:
 
 def averages_in(tree: reader.Tree, names: Mapping[str, str]) -> dict[str, Any]:
     averages = reader.with_small_values(tree.get("dense_ema", {}))
-    renamed = {names.get(name, name): value for name, value in averages.items()}
-    return renamed if averages.get(AVERAGES_COUNT, 1) else {}
+    return with_new_names(averages, names) if averages.get(AVERAGES_COUNT, 1) else {}
 
 
 def steps_in(path: str | os.PathLike[str]) -> int | None:
