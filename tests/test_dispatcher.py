@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import io
+import itertools
 
 import pytest
 import torch
@@ -388,3 +389,147 @@ def test_a_table_that_was_given_no_optimizer_is_refused(one_rank):
     sparse = block("sparse", "adagrad_optimizer { lr: 0.1 }")
     with pytest.raises(tzopt.ConfigError, match="sharded without the optimizer of `sparse`"):
         tzopt.create_scheduler(model.fused_optimizer, sparse)
+
+
+def small(text, placement="table_wise", names="abc", pooling="SUM", sharder=None, given=None):
+    """Three weighted tables of ones, and their scheduler. `given` edits a class and arguments."""
+    torchrec = need_torchrec()
+    import recommender
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    sparse, mode = tzopt.loads(text).sparse_optimizer, torchrec.PoolingType[pooling]
+    configs = [torchrec.EmbeddingBagConfig(4, 4, n, feature_names=[n], pooling=mode) for n in names]
+    tables = torchrec.EmbeddingBagCollection(configs, True, torch.device("meta"))
+    for name, table in tables.embedding_bags.items():
+        cls, arguments = tzopt.create_sparse_optimizer(sparse, name, "cpu")
+        cls, arguments = given(cls, arguments) if given else (cls, arguments)
+        _apply_optimizer_in_backward(cls, table.parameters(), arguments)
+    sharders = sharder and [
+        torchrec.distributed.embeddingbag.EmbeddingBagCollectionSharder(sharder)
+    ]
+    model = recommender.shard(nn.ModuleDict({"tables": tables}), placement, sharders=sharders)
+    weights = {name: w.detach().fill_(1) for name, _, w in recommender.local_shards_of(model)}
+    tzopt.create_scheduler(model.fused_optimizer, sparse)
+    return model.module.tables, weights
+
+
+def look_up(tables, names="abc", weights=None, **more):
+    """Row 0 of each table has a gradient of 1."""
+    ids = torch.zeros(len(names), dtype=torch.long)
+    weights = torch.ones(len(names)) if weights is None else weights
+    return tables(
+        need_torchrec().KeyedJaggedTensor([*names], ids, weights, ids + 1, **more)
+    ).values()
+
+
+ADAGRAD = "sparse_optimizer { adagrad_optimizer { lr: 0.5 } }"
+WITH_RULE = 'sparse_optimizer { sgd_optimizer { lr: 0.5 } table_optimizers { table: "b" %s } }'
+
+
+def test_torchrecs_faults_are_errors_that_the_config_can_allow(one_rank):
+    learnt, text = torch.ones(3, requires_grad=True), WITH_RULE % "lr: 1"
+    look_up(small(ADAGRAD)[0], weights=learnt).sum().backward()
+    assert learnt.grad.tolist() == [4, 4, 4]
+    with pytest.raises(tzopt.ConfigError, match=r"per-sample weights .* need a gradient"):
+        look_up(small(text)[0], weights=learnt)
+    with pytest.raises(tzopt.ConfigError, match="too large a gradient"):
+        look_up(small(ADAGRAD, names="a", pooling="MEAN")[0], "a", learnt[:1])
+    mixed = {"a": "row_wise", "b": "table_wise", "c": "table_wise"}
+    with pytest.raises(tzopt.ConfigError, match="wrongly divides the lookups of `b`"):
+        small(ADAGRAD, mixed, pooling="MEAN")
+    allow = 'allow: "upstream-fault"'
+    assert look_up(small(ADAGRAD + allow, mixed, pooling="MEAN")[0]).shape == (1, 12)
+    assert look_up(small(text + allow)[0], weights=learnt).shape == (1, 12)
+
+
+def test_variable_batches_that_a_kernel_cannot_take_are_refused(one_rank):
+    inverse = [*"abc"], torch.zeros(3, 2, dtype=torch.long)
+    variable = {"stride_per_key_per_rank": [[1]] * 3, "inverse_indices": inverse}
+    with pytest.raises(NotImplementedError, match="collections of their own"):
+        look_up(small(WITH_RULE % "lr: 1")[0], **variable)
+    with pytest.raises(tzopt.ConfigError, match=r"(?s)a batch size for each.*tzopt\.build"):
+        look_up(small(ADAGRAD)[0], **variable)
+
+
+def test_a_frozen_table_takes_no_infinite_gradient(one_rank):
+    tables, weights = small(WITH_RULE % "frozen: true")
+    (look_up(tables).sum() * torch.inf).backward()
+    assert weights["b"].eq(1).all()
+    assert not weights["a"][0].isfinite().any()
+
+
+def test_a_trainer_may_change_a_tables_rate_but_not_what_else_the_config_writes(one_rank):
+    with pytest.raises(tzopt.ConfigError, match="the kernel has optimizer="):
+        small(ADAGRAD, given=lambda *_: (torch.optim.SGD, {"lr": 5.0}))
+    with pytest.raises(tzopt.ConfigError, match="the kernel has eps="):
+        small(ADAGRAD.replace("lr:", "eps: 1 lr:"), given=lambda cls, _: (cls, {"lr": 0.5}))
+    tables, weights = small(ADAGRAD, given=lambda cls, own: (cls, own | {"lr": 0.25}))
+    look_up(tables).sum().backward()
+    assert weights["a"][0].tolist() == pytest.approx([0.75] * 4)
+
+
+def test_the_config_overrules_a_sharder(one_rank):
+    with pytest.warns(tzopt.ConfigWarning, match="overrules `eps`"):
+        tables, weights = small(ADAGRAD, sharder={"eps": 1.0})
+    look_up(tables).sum().backward()
+    assert weights["a"][0].tolist() == pytest.approx([0.5] * 4)
+
+
+def test_a_setting_that_the_trainer_gives_a_group_does_not_vary():
+    dense = block("dense", SGD + 'vary { setting: "weight_decay" segments { to: 0.5 size: 4 } }')
+    cls, arguments = tzopt.create_dense_optimizer(dense)
+
+    def make(*groups):
+        return cls([{"params": [torch.zeros(1)], **own} for own in groups], **arguments)
+
+    first, resumed = (make({}, {"weight_decay": 0}) for _ in range(2))
+    tzopt.create_scheduler(first, dense).set_step(1)
+    resumed.load_state_dict(first.state_dict())
+    tzopt.create_scheduler(resumed, dense).set_step(2)
+    assert [group["weight_decay"] for group in resumed.param_groups] == pytest.approx([0.3, 0])
+    with pytest.warns(tzopt.ConfigWarning, match="cannot vary"):
+        tzopt.create_scheduler(make({"weight_decay": 0}), dense)
+
+
+@pytest.mark.parametrize("rules", ["", "no_decay {}" + HEAD + "lr_scale: 2 }"])
+def test_an_edited_config_holds_through_a_resume(rules):
+    def dense(settings, size):
+        curve = f"linear_decay_learning_rate {{ decay_size: {size} }}"
+        return block("dense", f"adamw_optimizer {{ {settings} }} {curve} {rules}")
+
+    old = dispatch(dense("lr: 0.1 weight_decay: 0.1", 4), model := network(), None)
+    fit(model, range(2), *old)
+    new = dense("lr: 0.01 weight_decay: 0.3 beta1: 0.5 amsgrad: true", 8)
+    for order in itertools.chain([[1]], itertools.permutations([0, 1])):
+        pair = dispatch(new, model := network())
+        for index in order:
+            pair[index].load_state_dict(old[index].state_dict())
+        for step in 2, 3:
+            group = pair[0].param_groups[0]
+            assert group["lr"] == pytest.approx(0.01 * (1 - step / 8))
+            assert (group["weight_decay"], group["betas"][0], group["amsgrad"]) == (0.3, 0.5, True)
+            fit(model, [step], *pair)
+
+    cls, arguments = tzopt.create_dense_optimizer(new, network())
+    (early := cls(**arguments)).load_state_dict(old[0].state_dict())
+    with pytest.warns(tzopt.ConfigWarning, match="`lr`, .* of an earlier run"):
+        tzopt.create_scheduler(early, new)
+
+
+def test_check_says_that_steps_are_batches(tmp_path, capsys):
+    for window in 1, 4:
+        run = f"schedule_unit: STEPS gradient_accumulation_steps: {window}"
+        (path := tmp_path / "a.config").write_text(f"{run} dense_optimizer {{ {SGD} }}")
+        main(["check", "--for", "dispatcher", str(path)])
+        assert ("after every batch" in "".join(capsys.readouterr())) == (window > 1)
+
+
+def test_a_plain_sparse_table_is_not_left_out_in_silence():
+    model = network()
+    model["words"] = nn.Embedding(4, 2, sparse=True)
+    with pytest.warns(tzopt.ConfigWarning, match="leave out `words`"):
+        dispatch(block("dense", SGD), model)
+    allowed = tzopt.loads(f'allow: "left-to-trainer" dense_optimizer {{ {SGD} }}')
+    assert len(dispatch(allowed.dense_optimizer, model)[0].param_groups[0]["params"]) == 8
+    model.words.requires_grad_(False)
+    dispatch(block("dense", SGD), model)

@@ -46,7 +46,8 @@ def create_sparse_optimizer(optimizer_config: Message) -> tuple[OptimizerClass, 
     """A TorchRec class and its arguments, for `apply_optimizer_in_backward`."""
     with checking_block(optimizer_config, "sparse_optimizer") as (block, recipe, report):
         check_sparse(block, recipe.rules, report, is_in_torcheasyrec())
-    return sparse_pair(recipe.rules[-1])
+    # TorchEasyRec has neither of these, and their defaults are FBGEMM's.
+    return sparse_pair(recipe.rules[-1], if_written=("eps", "eta"))
 
 
 def create_dense_optimizer(optimizer_config: Message) -> tuple[OptimizerClass, dict[str, Any]]:

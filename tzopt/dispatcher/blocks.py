@@ -19,6 +19,7 @@ from tzopt.lr_scheduler import BaseLR, ConstantLR
 from tzopt.plan.check_dispatcher import ACCUMULATOR, cannot_carry, check_scheduler
 from tzopt.plugins.optimizers import OptimizerClass, dense_class
 from tzopt.plugins.schedules import scheduler_for
+from tzopt.resolve import loaded
 from tzopt.resolve.check_schedules import check_length_is_known, check_schedule
 from tzopt.resolve.messages import checking
 from tzopt.resolve.recipe import Recipe
@@ -46,7 +47,8 @@ def checking_block(
             "out-of-range", f"`num_steps` is {num_steps}", "give the number of updates"
         )
     block = _as_block(message) if kind in _RULES else message
-    with checking(block, field, num_steps=num_steps or None) as (recipe, report):
+    allow = loaded.allowed_for(message) or None
+    with checking(block, field, num_steps=num_steps or None, allow=allow) as (recipe, report):
         yield recipe.written.children[field][0], recipe, report
 
 
@@ -73,15 +75,16 @@ def is_in_torcheasyrec() -> bool:
     return "tzrec.optim.optimizer" in sys.modules
 
 
-def sparse_pair(rule: Rule) -> tuple[OptimizerClass, dict[str, Any]]:
-    """A frozen rule has SGD at a rate of 0."""
+def sparse_pair(
+    rule: Rule, if_written: tuple[str, ...] = ()
+) -> tuple[OptimizerClass, dict[str, Any]]:
+    """A frozen rule has SGD at a rate of 0. The defaults of `if_written` are left out."""
     written, settings = rule.written.optimizer, rule.settings
     if start := settings.get(ACCUMULATOR):
         os.environ[_ACCUMULATOR_VARIABLE] = str(start)
     elif is_in_torcheasyrec():  # or these tables would start from an earlier config's value
         os.environ.pop(_ACCUMULATOR_VARIABLE, None)
-    # TorchEasyRec has neither of these, and their defaults are FBGEMM's.
-    for name in filter(written.lacks, ("eps", "eta")):
+    for name in filter(written.lacks, if_written):
         settings.pop(name, None)
     return sparse_class_and_kwargs(rule.sparse_spec, rule.lr * rule.lr_scale, settings)
 

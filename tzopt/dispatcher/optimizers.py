@@ -24,7 +24,7 @@ from tzopt.planning import model_facts
 from tzopt.plugins.optimizers import OptimizerClass, group_options
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule
-from tzopt.tables.internals import KERNEL_KEY
+from tzopt.tables.internals import KERNEL_KEY, steps_in_backward
 from tzopt.tables.table import Table
 
 
@@ -74,6 +74,7 @@ def _with_groups(
         help = "it needs a dense parameter that is not frozen and has `requires_grad`"
         report.abandon("untrained", MODEL, "the optimizer would have no parameter", help)
     _check_weights(trained, inventory, recipe, report)
+    _check_plain_tables(inventory.tables, report)
 
     # The Plan's own rules have the kernels that `build` would choose, and would watch over.
     rules = {rule.name: rule for rule in recipe.rules}
@@ -128,6 +129,19 @@ def _check_weights(
                 f"tie them again: assign `{names[0]}` to the others, or call the model's "
                 "`tie_weights()`; or use `tzopt.build(config, model)`",
             )
+
+
+def _check_plain_tables(tables: Iterable[Table], report: Report) -> None:
+    """Sharding gives a collection's tables their optimizer, but nothing gives these one."""
+    plain = (table for table in tables if table.collection is None and table.facts.trainable)
+    if names := [table.name for table in plain if not steps_in_backward(table.parameter)]:
+        report.add(
+            "left-to-trainer",
+            MODEL,
+            f"the groups leave out {listing(names)}, since a table with `sparse=True` is not dense",
+            "use `tzopt.build(config, model)`, or `sparse=False`; or give it an optimizer of your "
+            'own, and add `allow: "left-to-trainer"`',
+        )
 
 
 def refuse_data_parallel(tables: Iterable[Table]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from google.protobuf.message import Message
@@ -13,20 +12,18 @@ from torch.optim import Optimizer
 from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import Report, config_error, listing, quote
 from tzopt.dispatcher.blocks import check_has_length, checking_block, single_scheduler
-from tzopt.dispatcher.optimizers import refuse_data_parallel
+from tzopt.dispatcher.resume import check_loaded_groups, defaults_of, keep_config
+from tzopt.dispatcher.tables import adopt_tables
 from tzopt.lr_scheduler import BaseLR
 from tzopt.model.param_groups import ParamGroup
 from tzopt.model.wrappers import is_a
-from tzopt.plan.check_dispatcher import check_is_fused, check_schedulers
+from tzopt.plan.check_dispatcher import check_schedulers
 from tzopt.plan.planner import with_plugins_loaded
-from tzopt.plan.tables import plan_tables
 from tzopt.resolve.check_schedules import check_schedule
 from tzopt.resolve.recipe import Recipe
-from tzopt.resolve.rule import Origin, Rule, Side
+from tzopt.resolve.rule import Rule, Side
 from tzopt.step.schedules import set_setting
-from tzopt.tables import internals
-from tzopt.tables.fused_optimizers import groups_of, kernel_optimizers, nested, tables_behind
-from tzopt.tables.table import Table
+from tzopt.tables.fused_optimizers import kernel_optimizers, nested
 
 _BY_GROUP = ("part_optimizers", "table_optimizers", "layer_decay", "vary")
 
@@ -44,7 +41,11 @@ def create_scheduler(
         )
         if not (has_tables or any(map(block.has, _BY_GROUP))):
             rule = recipe.rules[-1]
-            return single_scheduler(optimizer, rule.written.schedule, rule.lr, report)
+            rules = dict.fromkeys(range(len(optimizer.param_groups)), rule)
+            check_loaded_groups(optimizer, rules, report)
+            scheduler = single_scheduler(optimizer, rule.written.schedule, rule.lr, report)
+            keep_config(scheduler, rules)
+            return scheduler
 
         recipe = with_plugins_loaded(recipe)
         schedules = [schedule for rule in recipe.rules for schedule in rule.schedules]
@@ -54,11 +55,17 @@ def create_scheduler(
         side: Side = "sparse" if block.name == "sparse_optimizer" else "dense"
         rules = _rules_by_group(optimizer, recipe, side, report)
         report.raise_errors()
+        check_loaded_groups(optimizer, rules, report)
         groups = optimizer.param_groups
+        for index, rule in rules.items():
+            _note_own_settings(groups[index], rule, optimizer)
         curves = {i: _GroupCurves(rule, groups[i], report) for i, rule in rules.items()}
+        _check_curves_are_followed(rules, groups, report)
         # With no curve at all it asks to be stepped once an epoch, as `ConstantLR` does.
         by_epoch = all(schedule.by_epoch for schedule in schedules if not schedule.is_flat)
-        return RulesLR(optimizer, curves, by_epoch)
+        scheduler = RulesLR(optimizer, curves, by_epoch)
+        keep_config(scheduler, rules)
+        return scheduler
 
 
 def _rules_by_group(
@@ -67,13 +74,13 @@ def _rules_by_group(
     """By the group's place. In a `CombinedOptimizer`, the other side's groups are left out."""
     groups = dict(enumerate(optimizer.param_groups))
     fused = {id(group) for kernel in kernel_optimizers(optimizer) for group in kernel.param_groups}
-    tables = tables_behind(optimizer) if side == "sparse" else []
-    known = _rules_of_kernels(tables, recipe, report) if tables else {}
-    if fused or tables:
+    known = adopt_tables(optimizer, recipe, report) if side == "sparse" else None
+    if fused or known is not None:
         groups = {i: g for i, g in groups.items() if (id(g) in fused) == (side == "sparse")}
     if side == "dense" and not groups:
         help = "a `fused_optimizer` takes `config.sparse_optimizer`"
         raise config_error("bad-group", "this optimizer has no dense group", help)
+    known = known or {}
     return {i: known.get(id(group)) or _rule_of(group, recipe, side) for i, group in groups.items()}
 
 
@@ -90,31 +97,35 @@ def _rule_of(group: ParamGroup, recipe: Recipe, side: Side) -> Rule:
     return rules[name]
 
 
-def _rules_of_kernels(tables: list[Table], recipe: Recipe, report: Report) -> dict[int, Rule]:
-    """By the id of the kernel's group, after holding the tables against the config."""
-    refuse_data_parallel(tables)
-    facts = [replace(table.facts, trainable=True) for table in tables]  # a kernel trains them all
-    given = {c: internals.kernel_arguments_of(c) for c in {table.collection for table in tables}}
-    rules: dict[int, Rule] = {}
-    for table, assignment in zip(tables, plan_tables(recipe, facts, report), strict=True):
-        check_is_fused(assignment, table.facts.device, report)
-        if (arguments := given[table.collection].get(table.name)) is not None:
-            _check_made_for(assignment.rule, table, arguments)
-        rules |= {id(group): assignment.rule for group in groups_of(table)}
-    return rules
+def _value_in(options: Mapping[str, Any], name: str) -> Any:
+    betas = dict(zip(("beta1", "beta2"), options.get("betas", ()), strict=False))
+    return options.get(name, betas.get(name))
 
 
-def _check_made_for(rule: Rule, table: Table, arguments: Mapping[str, Any]) -> None:
-    # Given no optimizer, TorchRec trains a table with SGD at 0.01.
-    if "optimizer" not in arguments or arguments.get(internals.KERNEL_KEY, "sparse") != rule.name:
-        name = table.facts.parameter.removesuffix(".weight")
-        which = f', table="{name}"' if rule.origin is Origin.RULE else ""
-        raise config_error(
-            "wrong-order",
-            f"table `{table.name}` was sharded without the optimizer of `{rule.name}`",
-            f"before sharding, give it what `create_sparse_optimizer(block{which})` returns, "
-            "with `apply_optimizer_in_backward`",
-        )
+def _note_own_settings(group: ParamGroup, rule: Rule, optimizer: Optimizer) -> None:
+    """A setting that the trainer gave a group does not vary, as with `params` of `build`.
+
+    The group keeps the list, since after a load its values are wherever the curves had got to.
+    """
+    if names := [name for name, _ in rule.varying if name != "lr_scale"]:
+        defaults = defaults_of(optimizer, group)
+        usual = {name: (rule.own_value(name), _value_in(defaults, name), None) for name in names}
+        own = [name for name in names if _value_in(group, name) not in usual[name]]
+        group.setdefault("own_settings", " ".join(own))
+
+
+def _follows(group: ParamGroup, name: str) -> bool:
+    return name not in group.get("own_settings", "").split()
+
+
+def _check_curves_are_followed(
+    rules: Mapping[int, Rule], groups: list[ParamGroup], report: Report
+) -> None:
+    for index, rule in rules.items():
+        for name, curve in rule.varying if "rule" not in groups[index] else ():
+            if not any(_follows(groups[other], name) for other in rules):
+                message = f"`{name}` cannot vary, since every group sets its own"
+                report.add("no-effect", curve.written.span, message, "take it out of some of them")
 
 
 class _GroupCurves:
@@ -134,7 +145,7 @@ class _GroupCurves:
         self._varying = {
             name: curve.course(_start_of(name, curve, rule, group))
             for name, curve in rule.varying
-            if not (name == "weight_decay" and group.get("no_decay"))
+            if _follows(group, name) and not (name == "weight_decay" and group.get("no_decay"))
         }
         self._scale = self._varying.pop("lr_scale", None)
 
@@ -150,11 +161,10 @@ def _start_of(name: str, curve: Schedule, rule: Rule, group: ParamGroup) -> floa
     """Only the group knows a plugin's default. It keeps that for a resume, like `initial_lr`."""
     if (start := rule.own_value(name)) is not None:
         return start
-    options = dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False)) | group
-    if type(options.get(name)) not in (int, float):
+    if type(value := _value_in(group, name)) not in (int, float):
         message = f"`{rule.optimizer_class}` has no number `{name}` in its groups"
         raise config_error("bad-plugin", message, "vary another", curve.written.at("setting"))
-    group.setdefault(f"initial_{name}", options[name])
+    group.setdefault(f"initial_{name}", value)
     return float(group[f"initial_{name}"])
 
 
@@ -196,4 +206,4 @@ class RulesLR(BaseLR, is_abstract=True):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """It gives the optimizer and the kernels their rates too."""
-        self.set_step(state_dict["last_epoch"])
+        super().load_state_dict({"last_epoch": state_dict["last_epoch"]})

@@ -48,6 +48,10 @@ def check_for_dispatcher(recipe: Recipe, report: Report) -> None:
 
 
 def _check_for_own_trainer(recipe: Recipe, report: Report) -> None:
+    if recipe.unit is ScheduleUnit.STEPS and recipe.accumulates:
+        message = "under `schedule_unit: STEPS`, schedules count batches, and not updates"
+        help = f"the trainer must call `scheduler.step()` after every batch; or {USE_BUILD}"
+        report.add("left-to-trainer", recipe.written.at("schedule_unit"), message, help)
     if block := recipe.written.child("sparse_optimizer"):
         check_tables(block, recipe.rules_of("sparse"), report, is_in_torcheasyrec=False)
         check_schedulers(recipe.rules_of("sparse"), report)

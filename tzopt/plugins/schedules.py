@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ class BaseLR(LRScheduler):
     >>> BaseLR.create_class("HalvingLR") is HalvingLR
     True
     """
+
+    __slots__ = ("_restore_options",)  # and so no part of `state_dict()`
+    _restore_options: Callable[[Optimizer], None]
+    """Set by `tzopt.create_scheduler`, under which the config's settings outlast a load."""
 
     def __init_subclass__(cls, is_abstract: bool = False, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -64,10 +69,16 @@ class BaseLR(LRScheduler):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, this gives the optimizer its rates too, so the next update is right."""
-        if len(state_dict["base_lrs"]) != len(self.optimizer.param_groups):
+        if len(state_dict.get("base_lrs", self.base_lrs)) != len(self.optimizer.param_groups):
             raise ValueError("the saved scheduler had another number of parameter groups")
-        super().load_state_dict(state_dict)
-        self._write_rates()
+        if hasattr(self, "_restore_options"):
+            configured = {"base_lrs": self.base_lrs, "_by_epoch": self._by_epoch}
+            super().load_state_dict(state_dict | configured)
+            self._restore_options(self.optimizer)
+            self.set_step(self.last_epoch)
+        else:
+            super().load_state_dict(state_dict)
+            self._write_rates()
 
     def _write_rates(self) -> None:
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):

@@ -24,6 +24,7 @@ class _Record(NamedTuple):
     section: Section
     warnings: list[Diagnostic]
     is_pipeline: bool
+    allowed: tuple[str, ...]
     blocks: list[Message]
     """Those of a config. protobuf would drop one that nothing holds, and make it anew."""
 
@@ -49,7 +50,7 @@ class _Records:
                 blocks = messages[1:] if message is config else []
                 as_loaded = message.SerializeToString()
                 self._by_id[id(message)] = _Record(
-                    message, as_loaded, section, warnings, is_pipeline, blocks
+                    message, as_loaded, section, warnings, is_pipeline, root["allow"] or (), blocks
                 )
 
     def recall(self, message: Message) -> tuple[Section | None, list[Diagnostic], bool]:
@@ -58,6 +59,11 @@ class _Records:
             return None, [], False
         is_edited = message.SerializeToString() != record.as_loaded
         return None if is_edited else record.section, record.warnings, record.is_pipeline
+
+    def allowed_for(self, block: Message) -> tuple[str, ...]:
+        """The `allow` of the config that it was loaded in."""
+        record = self._by_id.get(id(block))
+        return record.allowed if record else ()
 
     def _forget_unheld(self) -> None:
         # The count of an object that only a tuple holds differs between versions of Python.
@@ -70,4 +76,4 @@ class _Records:
 
 
 _records = _Records()
-remember, recall = _records.remember, _records.recall
+remember, recall, allowed_for = _records.remember, _records.recall, _records.allowed_for

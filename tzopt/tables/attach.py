@@ -77,6 +77,10 @@ def check_attached(tables: Sequence[Table], report: Report) -> None:
             raise config_error("wrong-order", *problem)
         if not table.is_in_kernel and internals.is_tagged(table.parameter):
             internals.untag(table.parameter)
+    check_pooling(tables, report)
+
+
+def check_pooling(tables: Sequence[Table], report: Report) -> None:
     for sharded in dict.fromkeys(table.collection for table in tables if table.is_in_kernel):
         if names := discover.misdivided_tables(sharded):
             report.add(

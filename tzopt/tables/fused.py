@@ -36,17 +36,9 @@ def verify(kernel: Kernel, assignments: list[Assignment], recipe: Recipe) -> Non
     if len({assignment.rule.name for assignment in assignments}) > 1:
         problem = "they have different rules, but share a kernel"
     elif kernel.tables[0].facts.placement == "sharded":
-        cls, kwargs = _kernel_arguments(assignments[0], recipe)
-        del kwargs["lr"]  # the updater sets it before each lookup
-        made = {"optimizer": kernel.module.optimizer, **kernel.module.optimizer_args._asdict()}
-        for name, value in {"optimizer": _kernel_type(cls), **kwargs}.items():
-            if _plain(made[name]) != _plain(value):
-                problem = f"the kernel has {name}={made[name]}, where the config needs {value}"
-                if (
-                    assignments[0].update is UpdateMode.AT_STEP
-                ):  # its kernel's settings are not the user's
-                    problem = f"they must now be AT_STEP ({assignments[0].update_reason})"
-                break
+        problem = difference(kernel, *_kernel_arguments(assignments[0], recipe))
+        if problem and assignments[0].update is UpdateMode.AT_STEP:  # these are not the user's
+            problem = f"they must now be AT_STEP ({assignments[0].update_reason})"
     if problem:
         names = listing({table.name: None for table in kernel.tables})
         raise config_error(
@@ -55,6 +47,15 @@ def verify(kernel: Kernel, assignments: list[Assignment], recipe: Recipe) -> Non
             "give `tzopt.attach` and `tzopt.build` the same config, and do not copy the model or "
             "call `to_empty` between `attach` and sharding",
         )
+
+
+def difference(kernel: Kernel, cls: type, kwargs: Settings) -> str | None:
+    """The first way in which it is not what these make. Its rate changes, so that is none."""
+    made = {"optimizer": kernel.module.optimizer, **kernel.module.optimizer_args._asdict()}
+    for name, value in {"optimizer": _kernel_type(cls), **kwargs}.items():
+        if name != "lr" and _plain(made[name]) != _plain(value):
+            return f"the kernel has {name}={made[name]}, where the config needs {value}"
+    return None
 
 
 def _kernel_arguments(assignment: Assignment, recipe: Recipe) -> tuple[Any, dict[str, Any]]:
@@ -89,43 +90,30 @@ def _plain(value: Any) -> Any:
     return value.value if isinstance(value, enum.Enum) else value
 
 
-class FusedKernel(Updater):
-    """A kernel that updates its own rows. We give it the rate and the step, and guard its input."""
+class CheckedKernel(Updater):
+    """A kernel that updates its own rows. We refuse the lookups that it would get wrong."""
 
-    def __init__(
-        self, rule: Rule, kernel: Kernel, rate: Callable[[], float], checks_gradients: bool
-    ) -> None:
+    _remedy = "use `tzopt.build`, with `update: AT_STEP` in `sparse_optimizer`"
+
+    def __init__(self, rule: Rule, kernel: Kernel) -> None:
         super().__init__(rule, kernel.tables)
-        self._kernel, self._rate, self._checks_gradients = kernel, rate, checks_gradients
-        self._step, self._backward_passes = 0, 0
-        self._mark: Tensor | None = None
-        """NaN if a gradient was kept from the kernel since the last update, and else 0."""
-        module = kernel.module
+        module, before = kernel.module, Hook(self._before_lookup)
         self.has_stale_state = self._take_over(module)
-        before, after = Hook(self._before_lookup), Hook(self._after_lookup)
         self._keep_hook(module, module.register_forward_pre_hook(before, with_kwargs=True))
-        self._keep_hook(module, module.register_forward_hook(after))
         if kernel.tables[0].facts.device == "cpu":  # where FBGEMM has only an assertion for them
             self._keep_hook(module, refuse_merged_lookups(module))
-        if not self.has_stale_state:
-            self.reset(kernel.tables)
 
     def _before_lookup(self, module: Any, _: Any, lookup: dict[str, Any]) -> None:
-        """The kernel takes its rate at the lookup, so that is the one moment that is never late."""
         if lookup.get("batch_size_per_feature_per_rank") and not self.spec.fuses_variable_batches:
             raise config_error(
                 "unsupported",
                 f"{listing(table.name for table in self.tables)} get a batch size for each "
                 f"feature, which FBGEMM's {self.rule.optimizer} kernel cannot take",
-                "add `update: AT_STEP` to `sparse_optimizer`",
+                self._remedy,
                 self.rule.written.optimizer.span,
             )
         if torch.is_grad_enabled():
-            self.settle()
             self._check_per_sample_weights(module, lookup.get("per_sample_weights"))
-        module.set_learning_rate(self._rate())
-        if self.spec.counts_steps:  # by itself it would count every lookup, in evaluation too
-            internals.set_kernel_step(module, self._step)
 
     def _check_per_sample_weights(self, module: Any, weights: Tensor | None) -> None:
         is_learnt = weights is not None and weights.requires_grad and weights.is_cpu
@@ -134,9 +122,38 @@ class FusedKernel(Updater):
                 "unsupported",
                 f"under MEAN pooling, FBGEMM's CPU kernel would give the per-sample weights of "
                 f"{listing(table.name for table in self.tables)} too large a gradient",
-                "add `update: AT_STEP` to `sparse_optimizer`",
+                self._remedy,
                 self.rule.written.optimizer.span,
             )
+
+
+class FusedKernel(CheckedKernel):
+    """One that we drive as well: we give it the rate and the step, and guard its gradient."""
+
+    _remedy = "add `update: AT_STEP` to `sparse_optimizer`"
+
+    def __init__(
+        self, rule: Rule, kernel: Kernel, rate: Callable[[], float], checks_gradients: bool
+    ) -> None:
+        super().__init__(rule, kernel)
+        self._kernel, self._rate, self._checks_gradients = kernel, rate, checks_gradients
+        self._step, self._backward_passes = 0, 0
+        self._mark: Tensor | None = None
+        """NaN if a gradient was kept from the kernel since the last update, and else 0."""
+        self._keep_hook(
+            kernel.module, kernel.module.register_forward_hook(Hook(self._after_lookup))
+        )
+        if not self.has_stale_state:
+            self.reset(kernel.tables)
+
+    def _before_lookup(self, module: Any, _: Any, lookup: dict[str, Any]) -> None:
+        """The kernel takes its rate at the lookup, so that is the one moment that is never late."""
+        super()._before_lookup(module, _, lookup)
+        if torch.is_grad_enabled():
+            self.settle()
+        module.set_learning_rate(self._rate())
+        if self.spec.counts_steps:  # by itself it would count every lookup, in evaluation too
+            internals.set_kernel_step(module, self._step)
 
     @torch.compiler.disable
     def _after_lookup(self, module: Any, _: Any, output: Tensor) -> None:

@@ -12,7 +12,7 @@ from tzopt.model.param_groups import ParamGroup
 from tzopt.model.wrappers import Visit, is_a, walk
 from tzopt.tables import internals
 from tzopt.tables.discover import TableFinder, is_in_key_value_store, is_sharded_collection
-from tzopt.tables.table import Table
+from tzopt.tables.table import Kernel, Table
 
 
 def nested(optimizer: Any) -> Iterator[Any]:
@@ -38,8 +38,8 @@ def groups_of(table: Table) -> Iterator[ParamGroup]:
             yield from kernel.param_groups
 
 
-def tables_behind(optimizer: Any) -> list[Table]:
-    """All those of the modules that its parts came from, and so the same on every rank."""
+def owners_of(optimizer: Any) -> list[nn.Module]:
+    """The modules that its parts came from. Whole models are first, as they know tables' paths."""
     combined = [inner for inner in nested(optimizer) if is_a(inner, "CombinedOptimizer")]
     if not combined:
         return []
@@ -48,12 +48,17 @@ def tables_behind(optimizer: Any) -> list[Table]:
         gc.unfreeze()
         owners = _owners(combined)
         gc.freeze()
+    return sorted(owners, key=is_sharded_collection)
+
+
+def tables_in(owners: list[nn.Module]) -> tuple[list[Table], list[Kernel]]:
+    """Their sharded tables, which are the same on every rank, and the kernels on this one."""
     finder = TableFinder()
-    for owner in sorted(owners, key=is_sharded_collection):  # a whole model knows the tables' paths
+    for owner in owners:
         for visit in walk(Visit(owner), is_sharded_collection):
             if is_sharded_collection(visit.module) and not is_in_key_value_store(visit.module):
                 finder.visit(visit)
-    return list(finder.tables.values())
+    return list(finder.tables.values()), finder.kernels
 
 
 def _owners(optimizers: list[Any]) -> list[nn.Module]:
