@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tzopt.dense.kernels import facts_of
-from tzopt.diagnostics import config_error
+from tzopt.diagnostics import config_error, listing
 from tzopt.model.tensors import is_dtensor
-from tzopt.model.twins import find_twins
+from tzopt.model.twins import find_twins, share_again
 from tzopt.model.wrappers import BufferSlot, Visit, is_a, reshard, stages_of, walk
 from tzopt.plan.facts import ParameterFacts
 from tzopt.resolve.name_index import Traits
@@ -54,7 +54,10 @@ class Inventory:
             finder.visit(visit)
             if not is_sharded_collection(visit.module):
                 self._note(visit)
-        self.twins = find_twins(p for p in self.names if p not in finder.tables)
+        share_again(earlier.twins if earlier else {})
+        self.twins: dict[Tensor, Tensor] = find_twins(
+            p for p in self.names if p not in finder.tables
+        )
         for twin, first in self.twins.items():
             self.names[first] += self.names.pop(twin)
         self._shapes = {p: p.shape for p in self.names if not nn.parameter.is_lazy(p)}
@@ -123,6 +126,12 @@ class Inventory:
             # One in another module, such as a new head, has nothing to do with the old one.
             if new is old or self._holders.get(new) is earlier._holders.get(old):
                 self.successors[old] = new
+        for first in earlier.twins.values():
+            names, new = earlier.names[first], self.successors.get(first)
+            if new is not None and is_dtensor(new) and len(self.names[new]) < len(names):
+                message = f"{listing(names)} were on one memory, and sharding has parted them"
+                help = "tie them before you shard, as the model's `tie_weights()` does"
+                raise config_error("tied-weight", message, help)
         kept = {new: earlier.planned_names[old] for old, new in self.successors.items()}
         planned = {
             p: kept[p] if len(kept.get(p, ())) == len(names) else names
@@ -143,6 +152,7 @@ class Inventory:
             *[parameter.requires_grad for parameter in self._may_thaw],
             *map(_FORM, self._watched),
             *map(Tensor.stride, self._watched),
+            *map(Tensor.data_ptr, self.twins),
         ]
 
     def is_outdated(self) -> bool:

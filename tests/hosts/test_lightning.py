@@ -341,3 +341,28 @@ def test_an_old_lightning_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(lightning, "__version__", "2.4.0")
     with pytest.raises(tzopt.ConfigError, match=r"lightning is 2.4.0, and tzopt needs 2"):
         make_trainer(tmp_path).fit(Module(ADAM), loader())
+
+
+def test_weights_on_one_memory_stay_one_under_true_half_precision(tmp_path):
+    module = Module(ADAM)
+    module.net.encoder.bias.data = module.net.norm.bias.data
+    make_trainer(tmp_path, precision="bf16-true").fit(module, loader())
+    assert module.net.norm.bias.any() and module.net.norm.bias.equal(module.net.encoder.bias)
+
+
+def test_the_averages_of_a_pruned_module_are_pruned(tmp_path):
+    pruning = theirs.ModelPruning(
+        "l1_unstructured", amount=0.5, use_lottery_ticket_hypothesis=False
+    )
+    module = Module(ADAM + "ema { decay: 0.5 }")
+    trainer = make_trainer(tmp_path, more=[pruning])
+    trainer.fit(module, loader())
+    last = weights_of(module)
+    trainer.test(module, loader(BATCHES[:1]), verbose=False)
+    make_trainer(tmp_path).test(
+        module, loader(BATCHES[:1]), tmp_path / "epoch=1.ckpt", verbose=False
+    )
+    live, loaded = module.evaluated
+    assert_same(loaded, live)
+    assert_same([average == 0 for average in live], [weight == 0 for weight in last])
+    assert not live[0].equal(last[0])

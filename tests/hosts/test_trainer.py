@@ -490,3 +490,10 @@ def test_the_package_asks_for_the_hosts_that_it_does_not_refuse():
     project = (Path(tzopt.__file__).parent.parent / "pyproject.toml").read_text()
     for name, version in OLDEST.items():
         assert f'"{name.removeprefix("pytorch_")}>={version}"' in project
+
+
+def test_weights_on_one_memory_are_tied_before_a_move_could_part_them(tmp_path):
+    model = llama()
+    model.lm_head.weight.data = model.model.embed_tokens.weight.data
+    ours(tmp_path, config(), model)
+    assert model.lm_head.weight is model.model.embed_tokens.weight

@@ -17,6 +17,7 @@ from dense import (
 )
 from ranks import rank_and_size
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parametrizations, prune
 
 import tzopt
@@ -127,3 +128,39 @@ def test_a_state_that_had_them_apart_loads():
     )
     optimizer.load_state_dict(state)
     assert list(optimizer.params) == ["0.weight", "0.bias", "1.bias"]
+
+
+def twins():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    model[1].weight.data = model[0].weight.data.fill_(1)
+    return model
+
+
+@pytest.mark.parametrize("change", [nn.Module.double, lambda model: model._apply(torch.clone)])
+def test_they_stay_one_weight_through_a_cast_or_a_move(change):
+    optimizer = build("sgd_optimizer { lr: 0.1 momentum: 0 }", model := twins())
+    change(model)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (model[0].weight + 2 * model[1].weight).sum().backward()
+        optimizer.step()
+    assert [layer.weight[0, 0].item() for layer in model] == pytest.approx([0.4, 0.4])
+
+
+def test_sharding_them_after_the_build_is_refused(one_rank):
+    optimizer = build(SGD, model := twins())
+    fully_shard(model)
+    with pytest.raises(tzopt.ConfigError, match="tie them before you shard"):
+        optimizer.step()
+
+
+def test_pruning_that_is_made_permanent_reaches_the_average():
+    layer = nn.Linear(4, 4, bias=False)
+    optimizer = build(f"{SGD} ema {{}}", layer)
+    prune.l1_unstructured(layer, "weight", 0.5)
+    layer(torch.ones(4)).sum().backward()
+    optimizer.step()
+    expected = (layer.weight_orig * layer.weight_mask).detach()
+    prune.remove(layer, "weight")
+    with optimizer.averaged_weights():
+        assert_same(layer.weight.detach(), expected)

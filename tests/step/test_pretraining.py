@@ -102,3 +102,42 @@ def test_a_steady_norm_is_no_spike_and_nan_does_not_blind_the_window():
     loop = Loop(f'skip_spikes {{ window: 6 }} allow: "nonfinite" max_skipped_updates: 1 {FLAT}')
     gradients = [0.1] * 7 + [math.nan, 5, 0.1]
     assert [loop.step(g) for g in gradients] == pytest.approx([0.1] * 7 + [0, 0, 0.1])
+
+
+def test_the_end_of_freezing_is_no_spike_also_across_a_resume():
+    rule = 'part_optimizers { module: "late" frozen_updates: 4 }'
+    text = f"skip_spikes {{ window: 4 }} dense_optimizer {{ sgd_optimizer {{ lr: 1 }} {rule} }}"
+    model = nn.ParameterDict({"w": torch.zeros(1), "late": torch.zeros(1)})
+    optimizer = tzopt.build(tzopt.loads(text), model)
+    for _ in range(6):
+        state, optimizer = optimizer.state_dict(), tzopt.build(tzopt.loads(text), model)
+        optimizer.load_state_dict(state)
+        optimizer.zero_grad()
+        (model.w + 100 * model.late).sum().backward()
+        optimizer.step()
+    assert optimizer.updates == 6
+
+
+def test_a_spike_leaves_no_mark_in_running_statistics():
+    model, batch = nn.BatchNorm1d(1), torch.tensor([[1.0], [3.0]])
+    optimizer = tzopt.build(tzopt.loads(f"skip_spikes {{ window: 4 }} {FLAT}"), model)
+    for size in (1, 1, 1, 1000):
+        optimizer.zero_grad()
+        (model(batch * size).sum() * size).backward()
+        optimizer.step()
+    assert optimizer.updates == 3
+    assert model.running_mean.item() == pytest.approx(2 * (1 - 0.9**3))
+
+
+def test_muons_statistics_of_neurons_do_not_fit_other_row_blocks():
+    model = nn.Linear(8, 8, bias=False)
+    first, second = (
+        tzopt.build(tzopt.loads(f"dense_optimizer {{ muon_optimizer {{ lr: 1 {more} }} }}"), model)
+        for more in ("neuron_beta2: 0.9", "neuron_beta2: 0.9 row_blocks: [1, 1]")
+    )
+    model.weight.grad = torch.ones(8, 8)
+    first.step()
+    with pytest.raises(tzopt.CheckpointError, match="row_blocks"):
+        second.load_state_dict(first.state_dict())
+    second.load_state_dict(first.state_dict(), reset_mismatched=True)
+    assert second.updates == 1 and not second.state[model.weight]["neuron_avg_sq"].any()

@@ -68,6 +68,10 @@ class DenseSpec(OptimizerSpec):
         optional = (name for name, switch in self.optional_moments.items() if settings.get(switch))
         return dict.fromkeys([*self.moments, *optional], shape)
 
+    def state_keys(self, settings: Settings, shape: Shape) -> list[str]:
+        """What decides whether another run's state fits."""
+        return sorted(self.state(settings, shape))
+
     def state_dtype(self, weights: str, half_precision: HalfPrecision) -> str:
         is_widened = half_precision is HalfPrecision.MASTER_WEIGHTS or self.state_is_fp32
         if half_precision is HalfPrecision.STOCHASTIC and weights == "torch.float16":
@@ -169,6 +173,10 @@ class _Muon(DenseSpec):
         if settings.get("neuron_beta2") is not None and len(shape) >= 2:
             state["neuron_avg_sq"] = neurons_shape(shape, settings)
         return state
+
+    def state_keys(self, settings: Settings, shape: Shape) -> list[str]:
+        keys, blocks = super().state_keys(settings, shape), list(settings.get("row_blocks", ()))
+        return [*keys, f"by row_blocks {blocks}"] if blocks and "neuron_avg_sq" in keys else keys
 
     def check(self, written: Section, report: Report) -> None:
         if written.has("row_blocks") and len(written["row_blocks"]) == 1:

@@ -228,7 +228,7 @@ class DenseInstance:
     def state_keys(self, parameter: Tensor) -> list[str]:
         """What decides whether another run's state fits, on whichever rank this one's is."""
         settings = self._group_of[parameter].planned.rule.settings
-        return sorted(self.spec.state(settings, tuple(parameter.shape)))
+        return self.spec.state_keys(settings, tuple(parameter.shape))
 
     def _moment_dtype(self, parameter: Tensor) -> torch.dtype:
         return dtype_named(self.spec.state_dtype(str(parameter.dtype), self._recipe.half_precision))

@@ -18,6 +18,7 @@ from tzopt.host_versions import refuse_old_host
 from tzopt.hosts import lightning_resume
 from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, ours_among, unwrapped
 from tzopt.model.hooks import override
+from tzopt.model.twins import tie_twins
 from tzopt.optimizer import Optimizer
 from tzopt.step.average import Average
 from tzopt.step.dense_update import DenseUpdate
@@ -54,6 +55,7 @@ class LightningCallback(Callback):
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         refuse_old_host(type(trainer))
         if stage == "fit":
+            tie_twins(module)
             override(module, "on_train_start", partial(self._on_any_start, trainer, module))
 
     def _on_any_start(self, trainer: Any, module: Any, original: Callable[[], None]) -> None:
@@ -212,7 +214,7 @@ class LightningCallback(Callback):
         if trainer.state.fn != "fit":
             self._has_loaded_to_evaluate = True
             if _AVERAGES in checkpoint:
-                module.load_state_dict(checkpoint[_AVERAGES], strict=False)
+                module.load_state_dict(_with_pruning_applied(checkpoint[_AVERAGES]), strict=False)
         elif states and not any(map(is_ours, states)):
             # There are no optimizers yet, and Lightning would give these to `load_state_dict`.
             self._plain_checkpoint = states, checkpoint["global_step"]
@@ -250,3 +252,10 @@ def _has_modes(run: Run) -> bool:
 def _ours(trainer: Any) -> list[Optimizer]:
     """There are none if it only evaluates."""
     return [found for found in map(unwrapped, trainer.optimizers) if isinstance(found, Optimizer)]
+
+
+def _with_pruning_applied(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Each pruned weight under its plain name too, for a module whose pruning is permanent."""
+    names = (key.removesuffix("_orig") for key in state if key.endswith("_orig"))
+    pruned = (name for name in names if f"{name}_mask" in state)
+    return {**state, **{name: state[f"{name}_orig"] * state[f"{name}_mask"] for name in pruned}}

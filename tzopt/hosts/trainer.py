@@ -20,6 +20,7 @@ from tzopt.hosts import trainer_state
 from tzopt.hosts.agreement import Setting, check_host, refuse_scaling, unwrapped
 from tzopt.hosts.trainer_arguments import check_later_changes, take_over_arguments
 from tzopt.hosts.trainer_callback import EpochCallback, TrainerCallback
+from tzopt.model.twins import tie_twins
 from tzopt.optimizer import Optimizer
 from tzopt.resolve.recipe import Recipe
 from tzopt.step.average import Average
@@ -53,6 +54,8 @@ class TrainerMixin:
         """What `tzopt.build` made, once training has begun."""
 
         def taken_over(value: Any) -> Any:
+            if isinstance(value, torch.nn.Module):
+                tie_twins(value)
             if isinstance(value, transformers.TrainingArguments):
                 take_over_arguments(value := copy.copy(value), self._recipe)
             return value

@@ -25,6 +25,23 @@ def find_twins(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     return twins
 
 
+def tie_twins(model: nn.Module) -> None:
+    """Make each a true tie, before a host's move, cast or sharding would part them."""
+    twins = find_twins(model.parameters())
+    for module in model.modules() if twins else ():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in twins:
+                setattr(module, name, twins[parameter])
+
+
+def share_again(twins: Mapping[Tensor, Tensor]) -> None:
+    """A move or a cast gives each parameter a copy of its own."""
+    for twin, first in twins.items():
+        is_alike = (twin.device, twin.dtype) == (first.device, first.dtype) and not twin.is_meta
+        if is_alike and twin.data_ptr() != first.data_ptr() and twin.equal(first):
+            twin.data = first.data
+
+
 def merge_gradients(twins: Mapping[Tensor, Tensor]) -> None:
     for twin, first in twins.items():
         if twin.grad is not None:

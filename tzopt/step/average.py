@@ -48,6 +48,7 @@ class Average(Stage):
         """Its own count, which the ramp follows, and a restart of the schedules leaves alone."""
         self._averages: dict[Key, Tensor] = {}
         self._unstarted: set[Key] = set()
+        self._masked: set[Tensor] = set()
         self._hooks: list[RemovableHandle] = []
         self._last_decay: float | None = None
         self.is_swapped_in = False
@@ -77,7 +78,15 @@ class Average(Stage):
                 if not self._updates:  # else it has been frozen, and is its own average so far
                     self._unstarted.add(key)
         self._averages = {key: self._averages[key] for key in self._live()}
+        self._follow_pruning()
         self._await_first_pass()
+
+    def _follow_pruning(self) -> None:
+        """`prune.remove` drops the mask that has hidden some of the average, and writes zeros."""
+        masked = {p for p in self.run.dense if self.run.names[p].endswith("_orig")}
+        for parameter in (self._masked - masked).intersection(self.run.dense):
+            self._averages[parameter].masked_fill_(parameter == 0, 0)
+        self._masked = masked
 
     def _live(self) -> dict[Key, Tensor]:
         return {p: p for p in self.run.dense} | {slot: slot.get() for slot in self._buffers}

@@ -14,7 +14,7 @@ from tzopt.model.wrappers import BufferSlot
 from tzopt.resolve.recipe import is_running_statistic
 from tzopt.snapshot import Snapshot
 from tzopt.step.run import Run
-from tzopt.step.stage import Stage, Update
+from tzopt.step.stage import Skip, Stage, Update
 
 # Observers and power iterations keep little. A larger buffer is rather a constant.
 _MOST_VALUES = 2**14
@@ -43,6 +43,10 @@ class KeepStatistics(Stage):
                 self._copies[slot] = slot.get().detach().clone()
 
     def finish(self, update: Update) -> None:
+        if update.skip is Skip.SPIKE:  # a batch far off the usual has left its mark there too
+            for slot, copy in self._copies.items():
+                if is_running_statistic(slot.attribute) and _are_alike(slot.get(), copy):
+                    copy_all([slot.get()], [copy])
         if update.skip:
             self.abandon()
             return

@@ -18,6 +18,7 @@ class SkipSpikes(Stage):
         self._settings = run.recipe.spikes
         self._norms: deque[float] = deque(maxlen=self._settings.window)
         """Skipped ones too, so that a lasting rise is soon accepted."""
+        self._frozen_rules = 0
 
     @classmethod
     def is_needed(cls, run: Run) -> bool:
@@ -26,7 +27,10 @@ class SkipSpikes(Stage):
     def prepare(self, update: Update) -> None:
         if update.norm is None:
             return
-        norm = float(update.norm)
+        frozen_rules = sum(map(self.run.clock.freezes, self.run.recipe.rules))
+        if frozen_rules < self._frozen_rules:
+            self._norms.clear()  # more gradients have a larger norm, which is no spike
+        norm, self._frozen_rules = float(update.norm), frozen_rules
         if len(self._norms) >= self._settings.window / 2 and norm > self._limit():
             update.skip = Skip.SPIKE
         if math.isfinite(norm):
@@ -39,6 +43,8 @@ class SkipSpikes(Stage):
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.values["recent_norms"] = list(self._norms)
+        snapshot.values["frozen_rules"] = self._frozen_rules
 
     def load(self, snapshot: Snapshot) -> None:
         self._norms = deque(snapshot.values.get("recent_norms", ()), self._settings.window)
+        self._frozen_rules = snapshot.values.get("frozen_rules", 0)
