@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import ranks
 import torch
@@ -9,9 +11,15 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """The collector would spend most of its time on the libraries' objects, and on pytest's."""
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # `torch.manual_seed` formats a traceback each time
 
 
 @pytest.fixture

@@ -293,7 +293,7 @@ class Model(nn.Module):
 
     def __init__(self, config, has_tables):
         super().__init__()
-        torch.manual_seed(1)
+        torch.default_generator.manual_seed(1)
         self.body, self.head = nn.Linear(3, 3), nn.Linear(3, 3)
         self.users, self.items = (nn.Embedding(2, 3, sparse=has_tables) for _ in range(2))
         self.layers, self.others = (nn.Sequential(nn.Linear(3, 3)) for _ in range(2))
@@ -451,13 +451,18 @@ def test_under_build_a_setting_changes_the_weights(path, request):
 @pytest.mark.parametrize("path", [p for p in SETTINGS if p[0].name in schema.BLOCKS], ids=dotted)
 def test_under_optimizer_builder_a_setting_changes_the_weights_or_is_reported(path):
     need_torchrec()
-    (before, _), (after, said) = (outcome(through_optimizer_builder, t) for t in case_of(path))
-    name, is_in_table_rule = path[-1].name, "`table_optimizers`" in said
-    if is_in_table_rule or any(f"`{field.name}`" in said for field in path[1:]):
-        return
-    assert after is not None, said
-    is_equivalent = name in EQUIVALENT or name == "update"  # IN_BACKWARD is what the class does
-    assert differ(before, after) != is_equivalent
+    outcomes = (outcome(through_optimizer_builder, text) for text in case_of(path))
+    (before, said_before), (after, said) = outcomes
+    name = path[-1].name
+    if after is None:  # refused, for the setting or for a block that holds it
+        assert "`table_optimizers`" in said or any(f"`{field.name}`" in said for field in path[1:])
+    elif path[1].name == "ema":  # all of which is the trainer's to apply
+        assert "`ema`" in said and not differ(before, after)
+    elif f"`{name}`" in said and not differ(before, after):
+        assert f"`{name}`" not in said_before
+    else:
+        is_equivalent = name in EQUIVALENT or name == "update"  # IN_BACKWARD is what the class does
+        assert differ(before, after) != is_equivalent
 
 
 def is_about_groups(path):

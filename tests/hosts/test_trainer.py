@@ -1,7 +1,6 @@
 """`tzopt.Trainer` ends at the weights of a plain Trainer that was given the same recipe."""
 
 import dataclasses
-import gc
 import os
 import sys
 import warnings
@@ -27,15 +26,6 @@ TEXTS = [
         torch.randint(16, (10, 6), generator=torch.Generator().manual_seed(0)).tolist()
     )
 ]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _quick_collections():
-    """Each `train()` collects garbage, and would spend most of its time on the libraries'."""
-    assert transformers.Trainer  # which imports them
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def llama():

@@ -22,7 +22,7 @@ def optimizer_text(name, fields):
 
 def make_model(width=5):
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(1)
+        torch.default_generator.manual_seed(1)
         layers = OrderedDict(
             encoder=nn.Linear(4, width), norm=nn.LayerNorm(width), decoder=nn.Linear(width, 1)
         )

@@ -1,5 +1,6 @@
 """Real gloo ranks that stay up between tests, since importing TorchRec takes seconds."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -24,12 +25,16 @@ def _serve(rank, size, store, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
+    modules = 0
     while True:
         warnings.resetwarnings()
         warnings.filters[:] = pipe.recv()  # the test's own, so that a warning here fails it too
         torch.manual_seed(0)
         try:
             function, args = pipe.recv()
+            if len(sys.modules) > modules:  # as in conftest.py
+                modules = len(sys.modules)
+                gc.freeze()
             pipe.send_bytes(pickle.dumps((function(*args), None)))
         except pytest.skip.Exception as skip:
             pipe.send_bytes(pickle.dumps((None, f"{_SKIPPED}{skip.msg}")))
