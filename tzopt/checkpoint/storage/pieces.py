@@ -11,7 +11,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -42,7 +42,6 @@ class Pieces(dcp.FileSystemWriter):
         super().__init__(".")
         self._weights_only = weights_only
         self._values: list[Tensor | io.BytesIO] = []
-        self._are_copies = False
         dcp.save(state, storage_writer=self, planner=_InPieces())
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
@@ -65,26 +64,17 @@ class Pieces(dcp.FileSystemWriter):
     def copy(self) -> None:
         """After this, training may go on."""
         self._values = [_copied(v) if isinstance(v, Tensor) else v for v in self._values]
-        self._are_copies = True
 
     def write(self, location: Location) -> Receipt:
         receipt = []
         self._values.reverse()
         with location.open("wb") as file:
             while self._values:
-                with self._as_stream(self._values.pop()).getbuffer() as data:
-                    receipt.append((len(data), zlib.crc32(data)))
-                    file.write(data)
+                receipt.append(_Checksummed(file).store(self._values.pop()))
             if location.is_local:
                 file.flush()
                 os.fsync(file.fileno())
         return receipt
-
-    def _as_stream(self, value: Tensor | io.BytesIO) -> io.BytesIO:
-        if isinstance(value, io.BytesIO):
-            return value
-        torch.save(value if self._are_copies else _copied(value), stream := io.BytesIO())
-        return stream
 
     def index(self, files: list[str], receipts: list[Receipt]) -> Index:
         """On the first rank, from every rank's file."""
@@ -95,6 +85,46 @@ class Pieces(dcp.FileSystemWriter):
                 places[item], checksums[item] = storage_info(file, offset, length), checksum
                 offset += length
         return Index(replace(self._metadata, storage_data=places), checksums)
+
+
+class _Checksummed:
+    """One piece on its way into a file."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._length, self._checksum = file, 0, 0
+        self._failure: BaseException | None = None
+
+    def store(self, value: Tensor | io.BytesIO) -> tuple[int, int]:
+        if isinstance(value, io.BytesIO):
+            self.write(value.getvalue())
+        else:
+            torch.save(_alone(value), self)  # type: ignore[arg-type]
+        if self._failure:
+            raise self._failure
+        return self._length, self._checksum
+
+    def write(self, data: bytes) -> int:
+        self._length, self._checksum = self._length + len(data), zlib.crc32(data, self._checksum)
+        try:
+            if not self._failure:
+                self._file.write(data)
+        except BaseException as error:  # torch would hide it behind an error of its own
+            self._failure = error
+        return len(data)
+
+    def flush(self) -> None:
+        """torch calls it after each piece, which is too often for a store."""
+
+
+def _alone(tensor: Tensor) -> Tensor:
+    """On a storage that has nothing else, without a copy if that can be done."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_quantized
+    if not (is_plain and tensor.is_cpu and tensor.is_contiguous() and tensor.numel()):
+        return _copied(tensor)
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    memory = tensor.untyped_storage()[start : start + tensor.nbytes]
+    return tensor.new_empty(0).set_(memory, 0, tensor.shape, tensor.stride())
 
 
 def _copied(tensor: Tensor) -> Tensor:
