@@ -54,11 +54,11 @@ class NameIndex:
         self._sorted, self._paths = sorted(set(names)), set(paths)
         self.traits = traits or {}
         self._by_written: dict[str, list[str]] = {}
-        for name in self._sorted:
-            own = self.traits.get(name)
-            self._by_written.setdefault((own and own.as_written) or name, []).append(name)
-        is_renamed = list(self._by_written) != self._sorted
-        self._written = NameIndex(self._by_written) if is_renamed else None
+        written = [((own := self.traits.get(n)) and own.as_written) or n for n in self._sorted]
+        if written != self._sorted:
+            for as_written, name in zip(written, self._sorted, strict=True):
+                self._by_written.setdefault(as_written, []).append(name)
+        self._written = NameIndex(self._by_written) if self._by_written else None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._sorted)

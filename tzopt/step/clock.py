@@ -56,8 +56,10 @@ class Clock:
             "earlier_updates": self.earlier_updates,
         }
         if self.micro_batches:
-            snapshot.values["window"] = {"micro_batches": self.micro_batches}
-            snapshot.values["window"]["left_over"] = self.left_over
+            snapshot.values["window"] = {
+                "micro_batches": self.micro_batches,
+                "left_over": self.left_over,
+            }
 
     def load(self, snapshot: Snapshot) -> None:
         values = snapshot.values
@@ -65,8 +67,9 @@ class Clock:
         self.skipped, self.skipped_in_a_row = values.get("skipped_updates", (0, 0))
         self.earlier_updates = values.get("earlier_updates", 0)
         self.tokens = values.get("tokens", 0)
-        self.micro_batches = values.get("window", {}).get("micro_batches", 0)
-        self.left_over = values.get("window", {}).get("left_over", 0)
+        window = values.get("window", {})
+        self.micro_batches = window.get("micro_batches", 0)
+        self.left_over = window.get("left_over", 0)
         if snapshot.restarts_schedules:
             self.left_over = self.micro_batches
             self.earlier_updates += self.updates

@@ -11,7 +11,6 @@ from tzopt.distributed.layout import largest, mean
 from tzopt.snapshot import CheckpointError, Snapshot
 from tzopt.step.run import Run
 from tzopt.step.stage import MicroBatch, Stage, Update
-from tzopt.torch_internals import fsdp_rank_count
 
 
 class CountTokens(Stage):
@@ -51,8 +50,7 @@ class CountTokens(Stage):
 
     def gather(self, update: Update) -> None:
         layout = self.run.layout
-        readers = layout.count_readers(fsdp_rank_count(self.run.inventory.fsdp_modules))
-        total = readers * mean(self._of_this_rank, layout.in_this_stage())
+        total = self.run.count_readers() * mean(self._of_this_rank, layout.in_this_stage())
         self._of_window += largest([total], layout.stages)[0]
         self._of_this_rank = 0.0
         update.tokens = round(self._of_window)

@@ -33,7 +33,9 @@ class KeepStatistics(Stage):
 
     def follow_model(self, successors: Successors) -> None:
         earlier, self._names = self._copies, _statistics(self.run)
-        self._copies = {slot: earlier.get(slot, _first_copy(slot)) for slot in self._names}
+        self._copies = {
+            slot: earlier[slot] if slot in earlier else _first_copy(slot) for slot in self._names
+        }
         for module in {slot.module for slot in self._names} - {slot.module for slot in earlier}:
             module.register_load_state_dict_post_hook(Hook(self._copy_loaded))
 

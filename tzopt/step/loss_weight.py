@@ -14,7 +14,6 @@ from tzopt.snapshot import Snapshot
 from tzopt.step.run import Run
 from tzopt.step.stage import MicroBatch, Skip, Stage, Update
 from tzopt.step.table_update import TableUpdate
-from tzopt.torch_internals import fsdp_rank_count
 
 
 class LossWeight(Stage):
@@ -49,7 +48,7 @@ class LossWeight(Stage):
         if self.run.recipe.accumulates:
             self._refuse_tables_that_act_early("accumulation")
             if self._saved_readers:  # a rank's weight now stands for another share of the batch
-                weight *= self._count_readers() / self._saved_readers
+                weight *= self.run.count_readers() / self._saved_readers
             self._unit = self._unit or _power_of_two(self._mean(weight))
             counted = weight
         else:
@@ -66,9 +65,6 @@ class LossWeight(Stage):
 
     def _mean(self, value: float) -> float:
         return mean(value, self.run.layout.in_this_stage())
-
-    def _count_readers(self) -> int:
-        return self.run.layout.count_readers(fsdp_rank_count(self.run.inventory.fsdp_modules))
 
     def _count(self, weight: float, _: Tensor) -> None:
         if self._passes:
@@ -139,7 +135,7 @@ class LossWeight(Stage):
         weights = [self._usual if weight is None else weight for weight in self._taken]
         if any(weight is not None for weight in weights):
             snapshot.values["window"]["weights"] = weights
-            snapshot.values["window"]["readers"] = self._saved_readers or self._count_readers()
+            snapshot.values["window"]["readers"] = self._saved_readers or self.run.count_readers()
 
     def load(self, snapshot: Snapshot) -> None:
         if self.run.recipe.accumulates:

@@ -21,6 +21,7 @@ from tzopt.plan.plan import Plan
 from tzopt.planning import GivenGroup, facts_of_stages, plan_for
 from tzopt.resolve.recipe import Recipe
 from tzopt.step.clock import Clock
+from tzopt.torch_internals import fsdp_rank_count
 
 S = TypeVar("S")
 
@@ -120,6 +121,10 @@ class Run:
     def stage(self, kind: type[S]) -> S | None:
         """For the few stages that need another."""
         return self.stages.get(kind)
+
+    def count_readers(self) -> int:
+        """How many ranks of this pipeline stage have batches of their own."""
+        return self.layout.count_readers(fsdp_rank_count(self.inventory.fsdp_modules))
 
     def names_in(self, group: LiveGroup) -> list[str]:
         return [self.names[parameter] for parameter in group.parameters]
