@@ -17,6 +17,7 @@ from optional import need_torchrec
 from ranks import rank_and_size
 
 import tzopt
+from tzopt.catalog.choices import UpdateMode
 
 SEEDS = int(os.environ.get("SEEDS", "0"))
 STEPS = 7
@@ -174,6 +175,11 @@ def run(case, kind, folder=None):
         key: metrics.get(key) for key in ("updates", "skipped_updates", "loss_scale", "tokens")
     }
     found |= {"grad_norm": metrics["grad_norm"]} if math.isfinite(metrics["grad_norm"]) else {}
+    # A fused kernel uses up its gradient, so a run that has one measures the dense gradients alone.
+    found["is_fused"] = any(
+        a.update is UpdateMode.IN_BACKWARD for a in job.optimizer.plan.assignments
+    )
+    found["dense_norm"] = metrics.get("grad_norm/dense", metrics["grad_norm"])
     found |= job.weights()
     with job.optimizer.averaged_weights() if "ema" in case.text else contextlib.nullcontext():
         return found | {f"{name} on average": weight for name, weight in job.weights().items()}
@@ -181,9 +187,13 @@ def run(case, kind, folder=None):
 
 def check(case, kind, on_ranks, folder):
     right, seen = run(case, kind), set()
+    dense_norm, _ = right.pop("dense_norm"), right.pop("is_fused")
     for found in on_ranks(run, case, kind, folder):
+        _, is_fused = found.pop("dense_norm"), found.pop("is_fused")
         seen.update(found)
         expected = {name: right[name] for name in found}
+        if is_fused and "grad_norm" in expected:
+            expected["grad_norm"] = dense_norm
         torch.testing.assert_close(
             found, expected, rtol=1e-4, atol=1e-5, msg=lambda m: f"{m}\n{case}"
         )
