@@ -46,7 +46,7 @@ class Inventory:
         self.left_by_ddp: set[Tensor] = set()
         """Those that the model tells DDP to ignore, whether or not it is wrapped yet."""
         self._traits: dict[nn.Module, dict[str, Traits]] = {stage: {} for stage in stages_of(model)}
-        self._in_norms: set[Tensor] = set()
+        self._class_names: dict[tuple[type, type], frozenset[str]] = {}
         self._holders: dict[Tensor, nn.Module] = {}
         self._registries: list[dict[str, Any]] = []
         finder = TableFinder()
@@ -102,20 +102,26 @@ class Inventory:
         self._registries += [registry for registry in registries if isinstance(registry, dict)]
         if ignored := ignored_by_ddp(module):
             self.left_by_ddp.update(p for name, p in module.named_parameters() if name in ignored)
-        stage = next((m for m in (*visit.parents, module) if m in self._traits), module)
         for name, parameter in visit.parameters():
-            self.names[parameter] = (*self.names.get(parameter, ()), name)
-            ndim = 0 if nn.parameter.is_lazy(parameter) else parameter.ndim
-            as_written, holder = visit.as_written(name)
-            self._holders.setdefault(parameter, holder)
-            kinds = (*type(module).__mro__, *type(holder).__mro__)
-            classes = frozenset(kind.__name__ for kind in kinds)
-            groups = getattr(holder, "groups", 1) if "_ConvNd" in classes else 1
-            self._traits[stage][name] = Traits(ndim, classes, as_written, groups)
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-                self.renormalised.append(name)
-            if isinstance(module, NORMS):
-                self._in_norms.add(parameter)
+            self._note_parameter(visit, name, parameter)
+
+    def _note_parameter(self, visit: Visit, name: str, parameter: Tensor) -> None:
+        module, (as_written, holder) = visit.module, visit.as_written(name)
+        self.names[parameter] = (*self.names.get(parameter, ()), name)
+        self._holders.setdefault(parameter, holder)
+        if (kinds := (type(module), type(holder))) not in self._class_names:
+            self._class_names[kinds] = frozenset(c.__name__ for k in kinds for c in k.__mro__)
+        classes = self._class_names[kinds]
+        stage = next((m for m in (*visit.parents, module) if m in self._traits), module)
+        self._traits[stage][name] = Traits(
+            ndim=0 if nn.parameter.is_lazy(parameter) else parameter.ndim,
+            module_types=classes,
+            as_written=as_written,
+            convolution_groups=getattr(holder, "groups", 1) if "_ConvNd" in classes else 1,
+            in_norm=isinstance(module, NORMS),
+        )
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            self.renormalised.append(name)
 
     def _go_on_from(self, earlier: Inventory) -> None:
         by_name = {names[0]: p for p, names in self.names.items() if p not in earlier.names}
@@ -175,10 +181,9 @@ class Inventory:
     def facts(self, parameter: Tensor) -> ParameterFacts:
         names = self.trainable[parameter]
         if nn.parameter.is_lazy(parameter):
-            raise config_error(
-                "wrong-order", f"`{names[0]}` is lazy", "run one batch through it first"
-            )
-        return replace(facts_of(parameter, names), in_norm=parameter in self._in_norms)
+            help = "run one batch through it first"
+            raise config_error("wrong-order", f"`{names[0]}` is lazy", help)
+        return facts_of(parameter, names)
 
     def reshard(self) -> None:
         """FSDP2 may have kept gathered copies of the weights, which no write to them reaches."""
@@ -197,7 +202,12 @@ def _continued(known: Table | None, found: Table) -> Table:
     """Updaters and hooks hold on to the object, so that stays the same."""
     if known is None:
         return found
-    is_trainable = known.facts.trainable or found.facts.trainable
-    known.facts = replace(known.facts, trainable=is_trainable, itemsize=found.facts.itemsize)
-    known.facts = replace(known.facts, device=found.facts.device, shape=found.facts.shape)
+    now = found.facts
+    known.facts = replace(
+        known.facts,
+        trainable=known.facts.trainable or now.trainable,
+        itemsize=now.itemsize,
+        device=now.device,
+        shape=now.shape,
+    )
     return known

@@ -54,9 +54,8 @@ def given_groups(
                 raise config_error("bad-group", f"{holds} table `{tables[parameter].name}`", help)
             if parameter not in inventory.names:
                 message = f"{holds} a tensor that is not the model's"
-                raise config_error(
-                    "bad-group", message, "register it in the model, or leave it out"
-                )
+                help = "register it in the model, or leave it out"
+                raise config_error("bad-group", message, help)
         groups.append(GivenGroup(parameters, options, is_added))
     return groups
 
@@ -91,12 +90,8 @@ def facts_of_stages(inventory: Inventory, declaration: Declaration) -> list[Mode
     if not declaration.of_stages:
         return []
     facts = model_facts(inventory)
-    found = [
-        (
-            own_rank(),
-            ModelFacts(facts.parameters, facts.tables, facts.untrainable, stages=facts.stages),
-        )
-    ]
+    shared = ModelFacts(facts.parameters, facts.tables, facts.untrainable, stages=facts.stages)
+    found = [(own_rank(), shared)]
     for group in declaration.of_stages:
         found = [pair for pairs in from_every_rank(found, group) for pair in pairs]
     return [None if rank == own_rank() else facts for rank, facts in found]

@@ -17,6 +17,7 @@ _EMBEDDINGS = (
     *("Embedding", "EmbeddingBag"),
     *("ShardedEmbeddingCollection", "ShardedEmbeddingBagCollection"),
 )
+_PEFT_LAYER = re.compile(r"\b(base_layer|original_module|modules_to_save\.[^.]+)\.")
 
 
 class Stages(nn.ModuleList):
@@ -65,17 +66,22 @@ class Visit(NamedTuple):
 
     def as_written(self, name: str) -> tuple[str, nn.Module]:
         """A parameter's name and module, were there no PEFT, parametrization or pruning."""
-        module, kinds = self.module, {k for m in self.parents for k in type(m).__mro__}
-        if of_peft := {kind.__name__ for kind in kinds if kind.__module__.startswith("peft.")}:
-            if "PeftModel" in of_peft:
-                name = name.replace("base_model." + "model." * ("BaseTuner" in of_peft), "", 1)
-            name = re.sub(r"\b(base_layer|original_module|modules_to_save\.[^.]+)\.", "", name)
+        module, name = self.module, self._without_peft(name)
         if is_a(module, "ParametrizationList") and len(self.parents) > 1:
             return re.sub(r"parametrizations\.(\w+)\.original\d*$", r"\1", name), self.parents[-2]
         # torch's older hooks compute a plain attribute from such as `weight_orig`.
         stem = re.sub(r"_(orig|g|v)$", "", name)
         is_computed = isinstance(vars(module).get(stem.rpartition(".")[2]), Tensor)
         return stem if is_computed else name, module
+
+    def _without_peft(self, name: str) -> str:
+        if "base_model." not in name and not _PEFT_LAYER.search(name):
+            return name
+        kinds = (kind for parent in self.parents for kind in type(parent).__mro__)
+        of_peft = {kind.__name__ for kind in kinds if kind.__module__.startswith("peft.")}
+        if "PeftModel" in of_peft:
+            name = name.replace("base_model." + "model." * ("BaseTuner" in of_peft), "", 1)
+        return _PEFT_LAYER.sub("", name) if of_peft else name
 
     def buffers(self) -> Iterator[tuple[BufferSlot, str]]:
         """Those that it holds directly, and that are in its state dict."""

@@ -13,7 +13,7 @@ from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import Report, Section, Span
 from tzopt.plan.assignment import Assignment
 from tzopt.plan.dense import base_of
-from tzopt.plan.facts import TableFacts
+from tzopt.plan.facts import sharded_table
 from tzopt.plan.matching import Owner
 from tzopt.plan.tables import assign
 from tzopt.resolve.recipe import Recipe
@@ -150,16 +150,15 @@ def check_tables(
 
 
 def check_kernel_on(device: str, rule: Rule, report: Report) -> None:
-    table = TableFacts((rule.name,), rule.name, (0, 0), device=device, placement="sharded")
+    table = sharded_table(rule.name, device)
     check_is_fused(assign(Recipe(), table, Owner(rule, ""), report), device, report)
 
 
 def check_is_fused(table: Assignment, device: str, report: Report) -> None:
     if table.update is UpdateMode.AT_STEP:
         rule, help = table.rule, USE_BUILD
-        if device in rule.spec.fused_on and not rule.sparse_spec.kernel_fault(
-            rule.settings, device
-        ):
+        fault = rule.sparse_spec.kernel_fault(rule.settings, device)
+        if device in rule.spec.fused_on and not fault:
             help += "; or write `update: IN_BACKWARD` to accept that"
         written = rule.written.optimizer
         message = f"a fused kernel cannot apply `{written.name}`: {table.update_reason}"

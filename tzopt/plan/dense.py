@@ -7,10 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tzopt.catalog.choices import HalfPrecision
-from tzopt.catalog.matrices import TensorKind, block_rows
-from tzopt.diagnostics import Report, listing
+from tzopt.catalog.matrices import TensorKind
+from tzopt.diagnostics import Report
 from tzopt.plan.assignment import Assignment
-from tzopt.plan.compiled import check_compiled_rules
 from tzopt.plan.facts import ModelFacts, ParameterFacts
 from tzopt.plan.layers import layer_factors
 from tzopt.plan.matching import Owner, match, match_groups
@@ -33,35 +32,30 @@ def plan_dense(
     for parameter, owner in zip(parameters, owners, strict=True):
         owned[owner.rule.name].append(parameter.as_optimized(recipe.updates_in_fp32))
     final = {rule.name: _with_kernel(rule, owned[rule.name]) for rule in rules}
-    exempt, assignments = exempt_from_decay(recipe, model, report), []
+    exempt = exempt_from_decay(recipe, model, report)
     factors = layer_factors(recipe, model.stages, report)
-    for rule in rules:
-        _check_complex(rule, owned[rule.name], report)
-        _check_matrices(rule, owned[rule.name], model, report)
-    check_compiled_rules(recipe, owned, report)
-    for parameter, owner in zip(parameters, owners, strict=True):
+
+    def assign(parameter: ParameterFacts, owner: Owner) -> Assignment:
         rule, name = final[owner.rule.name], parameter.names[0]
         identity = (name, parameter.names, parameter.shape, rule, owner.why)
         if rule.frozen:
-            assignments.append(Assignment(*identity))
-            continue
-        size, master = _state_bytes(recipe, rule, parameter, model), 0
+            return Assignment(*identity)
+        kind = _kind_of(rule, parameter, model)
+        size, master = _state_bytes(recipe, rule, parameter, kind, model), 0
         may_have_master = parameter.is_half and not parameter.is_quantized
         if may_have_master and recipe.half_precision is HalfPrecision.MASTER_WEIGHTS:
             master = fp32_bytes(parameter)
-        assignments.append(
-            Assignment(
-                *identity,
-                state_bytes=None if size is None else size + master,
-                no_decay=name in exempt,
-                other_bytes=tuple(_other_bytes(recipe, parameter)),
-                master_bytes=master,
-                lr_factor=factors.get(name, 1.0),
-                kind=_kind_of(rule, parameter, model),
-            )
+        return Assignment(
+            *identity,
+            state_bytes=None if size is None else size + master,
+            no_decay=name in exempt,
+            other_bytes=tuple(_other_bytes(recipe, parameter)),
+            master_bytes=master,
+            lr_factor=factors.get(name, 1.0),
+            kind=kind,
         )
-    _check_decays_are_used(recipe, assignments, report)
-    return list(final.values()), assignments
+
+    return list(final.values()), list(map(assign, parameters, owners))
 
 
 def _find_owners(
@@ -103,7 +97,11 @@ def fp32_bytes(tensor: ParameterFacts) -> int:
 
 
 def _state_bytes(
-    recipe: Recipe, rule: Rule, parameter: ParameterFacts, model: ModelFacts
+    recipe: Recipe,
+    rule: Rule,
+    parameter: ParameterFacts,
+    kind: TensorKind | None,
+    model: ModelFacts,
 ) -> int | None:
     spec = rule.dense_spec
     seen = parameter.as_optimized(
@@ -112,8 +110,8 @@ def _state_bytes(
     if spec.is_plugin:
         measure = model.measure_plugin_state
         return measure(base_of(rule, recipe), rule, seen) if measure else None
-    kind = _kind_of(rule, parameter, model) or TensorKind()
-    return spec.state_bytes(rule.settings | kind._asdict(), seen.shape, seen.itemsize)
+    settings = rule.settings | (kind or TensorKind())._asdict()
+    return spec.state_bytes(settings, seen.shape, seen.itemsize)
 
 
 def _other_bytes(recipe: Recipe, parameter: ParameterFacts) -> Iterator[tuple[str, int]]:
@@ -156,45 +154,3 @@ def _kind_of(rule: Rule, parameter: ParameterFacts, model: ModelFacts) -> Tensor
         groups = math.gcd(traits.convolution_groups, parameter.shape[0])
         return TensorKind("transposed convolution", groups)
     return TensorKind("convolution" if "_ConvNd" in traits.module_types else "stack")
-
-
-def _check_complex(rule: Rule, owned: Sequence[ParameterFacts], report: Report) -> None:
-    if rule.frozen or rule.dense_spec.takes_complex:
-        return
-    if names := [parameter.names[0] for parameter in owned if "complex" in parameter.dtype]:
-        optimizer = rule.written.optimizer
-        message = f"`{optimizer.name}` takes only real weights, and not {listing(names, 3)}"
-        report.add("unsupported", optimizer.span, message, "give them another optimizer in a rule")
-
-
-def _check_matrices(
-    rule: Rule, owned: Sequence[ParameterFacts], model: ModelFacts, report: Report
-) -> None:
-    if rule.frozen or not rule.dense_spec.takes_only_matrices:
-        return
-    optimizer, uneven = rule.written.optimizer, {}
-    if others := [parameter.names[0] for parameter in owned if len(parameter.shape) < 2]:
-        help = "add `min_ndim: 2` to the rule"
-        if rule.origin is not Origin.RULE:
-            help = f"move it into `part_optimizers {{ min_ndim: 2 {optimizer.name} ...`"
-        message = f"`{optimizer.name}` finds no matrix in {listing(others, 3)}"
-        report.add("unsupported", optimizer.span, message, help)
-    for parameter in (parameter for parameter in owned if len(parameter.shape) >= 2):
-        rows = (_kind_of(rule, parameter, model) or TensorKind()).matrices(parameter.shape)[-2]
-        if sum(block_rows(rows, rule.settings.get("row_blocks"))) != rows:
-            uneven[parameter.names[0]] = rows
-    if uneven:
-        rows = next(iter(uneven.values()))
-        message = f"`row_blocks` cannot split the rows of {listing(uneven, 3)} in these proportions"
-        help = f"the first has {rows}; put it in a rule that selects only the fused weights"
-        report.add("conflict", optimizer.at("row_blocks"), message, help)
-
-
-def _check_decays_are_used(recipe: Recipe, assignments: list[Assignment], report: Report) -> None:
-    usual = block.settings.get("weight_decay") if (block := recipe.block("dense")) else None
-    decaying = {assignment.rule.name for assignment in assignments if not assignment.no_decay}
-    for name, rule in {a.rule.name: a.rule for a in assignments}.items():
-        if name not in decaying and rule.settings.get("weight_decay") not in (None, 0, usual):
-            message = f"the `weight_decay` of rule `{name}` does nothing"
-            help = "`no_decay` exempts all that it owns: remove one of them"
-            report.add("no-effect", rule.written.optimizer.at("weight_decay"), message, help)

@@ -23,7 +23,6 @@ class ParameterFacts:
     dtype: str = "torch.float32"
     itemsize: int = 4
     device: str = "cpu"
-    in_norm: bool = False
     is_plain: bool = True
     """Contiguous and of a real floating type, as fused kernels assume."""
     is_distributed: bool = False
@@ -60,6 +59,11 @@ class TableFacts:
     """Whether the planner has put it in host memory, with a cache or without."""
     paths: tuple[str, ...] = ()
     """Its dotted names, which `table` takes too: `users.t` and `users.embedding_bags.t`."""
+
+
+def sharded_table(name: str, device: str) -> TableFacts:
+    """To plan for a rule where there is no model."""
+    return TableFacts((name,), name, (0, 0), device=device, placement="sharded")
 
 
 class SelfUpdating(NamedTuple):

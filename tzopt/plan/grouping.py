@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 
 from tzopt.catalog.matrices import TensorKind
 from tzopt.plan.assignment import Assignment, Group, Instance
@@ -12,7 +13,7 @@ from tzopt.plan.plan import Plan
 from tzopt.resolve.rule import Origin, Rule
 
 
-def group(plan: Plan) -> tuple[tuple[Group, ...], tuple[Instance, ...]]:
+def grouped(plan: Plan) -> Plan:
     """Dense groups come first, and a block's before its rules': hosts log the first one's rate."""
     owned = plan.by_rule()
     rules = [rule for rule in plan.rules if not rule.frozen]
@@ -27,7 +28,7 @@ def group(plan: Plan) -> tuple[tuple[Group, ...], tuple[Instance, ...]]:
         Instance(base_of(members[0].rule, plan.recipe), tuple(members))
         for members in sharing.values()
     )
-    return tuple(groups), tuple(instances)
+    return replace(plan, groups=tuple(groups), instances=tuple(instances))
 
 
 def _groups_of(rule: Rule, owned: list[Assignment]) -> list[Group]:

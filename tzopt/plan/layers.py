@@ -18,8 +18,7 @@ def layer_factors(recipe: Recipe, stages: Sequence[StageFacts], report: Report) 
     decay, lists = recipe.layer_decay
     # A list may have the name that its author gave it, or the one that it has under PEFT.
     named = [
-        {n: n if _block_of(n, lists) else t.as_written or n for n, t in s.traits.items()}
-        for s in stages
+        {n: n if _block_of(n, lists) else t.as_written for n, t in s.traits.items()} for s in stages
     ]
     names = [name for of_stage in named for name in of_stage.values()]
     for index, wanted in enumerate(lists):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from tzopt.diagnostics import Report, listing, nearest, quote
@@ -16,6 +16,9 @@ from tzopt.resolve.selector import names_field
 
 _NOUNS = {"dense": "parameter", "sparse": "table"}
 _IS_A_TABLE = "it selects only tables, whose rules are `table_optimizers` in `sparse_optimizer`"
+
+_Claims = dict[str, list[Rule]]
+"""For each name of a parameter that is selected, the rules that select it, in order."""
 
 
 class Owner(NamedTuple):
@@ -39,31 +42,34 @@ def match(
     `paths` are each table's further names, which tell apart those that have one name.
     """
     rules = [rule for rule in recipe.rules_of(side) if rule.origin is Origin.RULE]
-    names = NameIndex((name for own in aliases for name in own), traits=traits)
-    block = recipe.block(side)
-    matches: defaultdict[str, list[Rule]] = defaultdict(list)
-    for rule in rules:
+    names = NameIndex(chain(*aliases), chain(*paths), traits)
+    places: defaultdict[str, set[int]] = defaultdict(set)
+    for place, rule in enumerate(rules):
         with blaming(rule.written.rule.at("regex_pattern")):
-            selected = rule.selector.select(names)
-        for name in dict.fromkeys(selected):
-            matches[name].append(rule)
-    rest = block and Owner(block, "no rule selects it, so it follows the block")
-    own_matches: list[Mapping[str, list[Rule]]] = [matches] * len(aliases)
-    if paths:
-        pairs = zip(aliases, paths, strict=True)
-        own_matches = [_with_paths(matches, own[0], more, rules) for own, more in pairs]
-        names = NameIndex((name for own in aliases for name in own), chain(*paths))
-    owners = [_owner(*pair, report) or rest for pair in zip(aliases, own_matches, strict=True)]
+            for name in rule.selector.select(names):
+                places[name].add(place)
 
-    owning, elsewhere = {o.rule.name for o in owners if o}, (untrainable, tables)
-    indexes = (names, *(NameIndex(others, traits=traits) for others in elsewhere))
+    def claims_on(own: tuple[str, ...], further: tuple[str, ...]) -> _Claims:
+        found = {name: places.get(name, set()) for name in own}
+        found[own[0]] = found[own[0]].union(*(places.get(path, ()) for path in further))
+        return {
+            name: [rules[place] for place in sorted(found[name])] for name in own if found[name]
+        }
+
+    block, owners, contested = recipe.block(side), [], _Claims()
+    rest = block and Owner(block, "no rule selects it, so it follows the block")
+    for own, further in zip(aliases, paths or repeat(()), strict=False):
+        claims = claims_on(own, further)
+        owners.append(_owner(own[0], claims, report) if claims else rest)
+        contested |= {name: found for name, found in claims.items() if len(found) > 1}
+
+    owning = {owner.rule.name for owner in owners if owner}
+    indexes = names, NameIndex(untrainable, traits=traits), NameIndex(tables, traits=traits)
     with report.as_severity("error" if side in recipe.strict_sides else None):
         for rule in rules:
             _check_selects(rule, rule.name in owning, report, *indexes)
     if side in recipe.strict_sides:
-        every = (pair for own in own_matches[: len(paths) or 1] for pair in own.items())
-        contested = {name: found for name, found in every if len(found) > 1}
-        for name, found in list(contested.items())[:8]:
+        for name, found in islice(contested.items(), 8):
             message = f"{quote(name, 200)} matches {listing(rule.name for rule in found)}"
             help = "under `strict_matching` only one rule may: narrow the others"
             report.add("conflict", found[1].written.rule.span, message, help)
@@ -92,38 +98,22 @@ def match_groups(rules: list[Rule], names: Sequence[str], report: Report) -> lis
     return [owners[name] for name in names]
 
 
-def _with_paths(
-    matches: Mapping[str, list[Rule]], name: str, paths: tuple[str, ...], rules: list[Rule]
-) -> Mapping[str, list[Rule]]:
-    """For one table: what selects it by a path counts as selecting it by its name."""
-    if not (
-        by_path := {rule.name for rule in rules if not set(paths).isdisjoint(rule.selector.names)}
-    ):
-        return matches
-    selecting = by_path | {rule.name for rule in matches.get(name, ())}
-    return {**matches, name: [rule for rule in rules if rule.name in selecting]}
-
-
-def _owner(
-    aliases: tuple[str, ...], matches: Mapping[str, list[Rule]], report: Report
-) -> Owner | None:
-    claims = [(name, matches[name][0]) for name in aliases if name in matches]
-    if not claims:
-        return None
-    name, rule = claims[0]
-    if name != aliases[0] and any(other is not rule for _, other in claims):
+def _owner(first_name: str, claims: _Claims, report: Report) -> Owner:
+    name, (rule, *_) = next(iter(claims.items()))
+    winners = {rules[0].name: None for rules in claims.values()}
+    if name != first_name and len(winners) > 1:
         written = rule.written.rule
         report.abandon(
             "tied-weight",
             written.span,
-            f"{listing(name for name, _ in claims)} are one tied weight, but the rules "
-            f"{listing({r.name: None for _, r in claims})} each select it",
+            f"{listing(claims)} are one tied weight, but the rules {listing(winners)} each "
+            "select it",
             "say how it trains with a rule for its first name: "
-            f'{written.name} {{ {names_field(written)}: "{aliases[0]}" ... }}',
+            f'{written.name} {{ {names_field(written)}: "{first_name}" ... }}',
         )
     why = f"`{rule.name}` is the first rule that selects "
-    why += "it" if name == aliases[0] else f"`{name}`, to which it is tied"
-    losers = {r.name: None for n in aliases for r in matches.get(n, ()) if r is not rule}
+    why += "it" if name == first_name else f"`{name}`, to which it is tied"
+    losers = {other.name: None for other in chain(*claims.values()) if other is not rule}
     return Owner(rule, f"{why}, ahead of {listing(losers)}" if losers else why)
 
 
@@ -144,9 +134,8 @@ def _check_selects(
             message = f"{quote(name, 200)} in rule `{rule.name}` matches no {noun}"
             report.add("no-match", written.at(names_field(written), index), message, help)
     for index, name in enumerate(selector.module_types):
-        if name not in (
-            known := {cls for own in names.traits.values() for cls in own.module_types}
-        ):
+        known = {cls for traits in names.traits.values() for cls in traits.module_types}
+        if name not in known:
             near, has_slip = nearest(name, known, most=3, cutoff=0.4) or sorted(known), True
             message = f"no module of class {quote(name)} holds a parameter itself"
             help = f"the nearest that do are {listing(near, 3)}"

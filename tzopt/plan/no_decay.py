@@ -6,8 +6,8 @@ import re
 
 from tzopt.diagnostics import Report, quote
 from tzopt.diagnostics.report import blaming
-from tzopt.plan.facts import ModelFacts, ParameterFacts
-from tzopt.resolve.name_index import NameIndex
+from tzopt.plan.facts import ModelFacts
+from tzopt.resolve.name_index import NameIndex, Traits
 from tzopt.resolve.recipe import Recipe
 
 _NORM_CLASS = re.compile(r"(Norm(alization|Gated)?([123][dD])?|GRN)$")
@@ -17,13 +17,14 @@ _LAYERS_WITH_A_MATRIX = {"Linear", "_ConvNd", "Embedding"}
 def exempt_from_decay(recipe: Recipe, model: ModelFacts, report: Report) -> set[str]:
     if recipe.no_decay is None:
         return set()
-    parameters = model.parameters
-    names = NameIndex((name for p in parameters for name in p.names), traits=model.traits)
+    parameters, traits = model.parameters, model.traits
+    names = NameIndex((name for p in parameters for name in p.names), traits=traits)
+    firsts = [parameter.names[0] for parameter in parameters]
     exempt: set[str] = set()
     if recipe.no_decay_like_trainer:
-        exempt = {p.names[0] for p in parameters if _is_exempt_under_trainer(p, model)}
+        exempt = {name for name in firsts if _is_exempt_under_trainer(name, traits[name])}
     elif not recipe.no_decay:
-        exempt = {p.names[0] for p in parameters if _is_bias_or_norm(p, model)}
+        exempt = {name for name in firsts if _is_bias_or_norm(traits[name])}
     patterns = {"regex_pattern": recipe.no_decay, "also": recipe.no_decay_also}
     with report.as_severity("error" if "dense" in recipe.strict_sides else None):
         for field, given in patterns.items():
@@ -37,14 +38,12 @@ def exempt_from_decay(recipe: Recipe, model: ModelFacts, report: Report) -> set[
     return {p.names[0] for p in parameters if not exempt.isdisjoint(p.names)}
 
 
-def _is_bias_or_norm(parameter: ParameterFacts, model: ModelFacts) -> bool:
+def _is_bias_or_norm(traits: Traits) -> bool:
     """Those of stacked experts, or of each attention head, have more than one dimension."""
-    if len(parameter.shape) <= 1 or parameter.in_norm:
+    if traits.ndim <= 1 or traits.in_norm:
         return True
-    traits = model.traits[parameter.names[0]]
-    name = traits.as_written or parameter.names[0]
     # A list's items have its name.
-    module, _, attribute = re.sub(r"(\.\d+)+$", "", name).rpartition(".")
+    module, _, attribute = re.sub(r"(\.\d+)+$", "", traits.as_written).rpartition(".")
     words = set(re.findall(r"[a-z]+", attribute.lower()))
     if words & {"bias", "biases"} and not words & {"weight", "weights"}:
         return True
@@ -53,8 +52,7 @@ def _is_bias_or_norm(parameter: ParameterFacts, model: ModelFacts) -> bool:
     return is_norm and _LAYERS_WITH_A_MATRIX.isdisjoint(classes)
 
 
-def _is_exempt_under_trainer(parameter: ParameterFacts, model: ModelFacts) -> bool:
-    name = parameter.names[0]
-    if parameter.in_norm and "LayerNorm" in model.traits[name].module_types:
+def _is_exempt_under_trainer(name: str, traits: Traits) -> bool:
+    if traits.in_norm and "LayerNorm" in traits.module_types:
         return True
     return bool(re.search(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)", name.lower()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tzopt.catalog.choices import (
     AverageStart,
@@ -15,7 +15,8 @@ from tzopt.catalog.choices import (
 from tzopt.diagnostics import listing
 from tzopt.plan.assignment import Assignment
 from tzopt.plan.dense import base_of
-from tzopt.plan.facts import ParameterFacts, TableFacts
+from tzopt.plan.facts import ModelFacts, TableFacts
+from tzopt.plan.plan import Plan
 from tzopt.plan.tables import kernel_rounds_to_nearest
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin
@@ -31,6 +32,22 @@ _HALVES = {
     HalfPrecision.STOCHASTIC: "in fp32, and rounded at random",
     HalfPrecision.NATIVE: "in their own dtype",
 }
+
+
+def notes_on(plan: Plan, model: ModelFacts) -> tuple[str, ...]:
+    recipe, notes = plan.recipe, list(step_notes(plan.recipe))
+    tables = {table.parameter: table for table in model.tables}
+    halves = {parameter.names[0] for parameter in model.parameters if parameter.is_half}
+    if any(a.name in halves and not a.rule.frozen for a in plan.assignments):
+        notes.append(_precision_note(recipe))
+    for assignment in (a for a in plan.assignments if a.name in tables):
+        notes += table_notes(recipe, tables[assignment.name], assignment)
+    if sum(rule.side == "dense" for rule in plan.rules) > 1:
+        ties = [a for a in plan.assignments if a.name not in tables and len(a.aliases) > 1]
+        notes += (
+            f"{listing(a.aliases)} are one tied weight, under `{a.rule.name}`" for a in ties[:8]
+        )
+    return tuple(dict.fromkeys(notes))
 
 
 def step_notes(recipe: Recipe) -> Iterator[str]:
@@ -99,13 +116,6 @@ def step_notes(recipe: Recipe) -> Iterator[str]:
             yield f"the update of `{rule.name}` {how}"
     if recipe.needs_epochs:
         yield "`by_epoch` schedules and `frozen_epochs` move only when the loop calls end_epoch()"
-
-
-def precision_notes(
-    recipe: Recipe, parameters: Sequence[ParameterFacts], assignments: Sequence[Assignment]
-) -> Iterator[str]:
-    if any(p.is_half and not a.rule.frozen for p, a in zip(parameters, assignments, strict=False)):
-        yield _precision_note(recipe)
 
 
 def _precision_note(recipe: Recipe) -> str:

@@ -7,7 +7,6 @@ from tzopt.catalog.schedule import OPEN
 from tzopt.diagnostics import Report, Section, Span, listing, nearest, quote, respell
 from tzopt.diagnostics.codes import ALLOWABLE, ERRORS
 from tzopt.resolve.check_averaging import check_averaging
-from tzopt.resolve.check_compile import check_compile
 from tzopt.resolve.check_rules import check_block
 from tzopt.resolve.check_schedules import check_schedule
 from tzopt.resolve.check_varying import check_varying
@@ -51,7 +50,7 @@ def check_recipe(recipe: Recipe, report: Report) -> None:
     _check_skipping(recipe, report)
     _check_partial_window(recipe, report)
     _check_plugins(recipe, report)
-    check_compile(recipe, report)
+    _check_compile(recipe, report)
     if (clipping := root.child("grad_clipping")) and not clipping.damaged:
         _check_clipping(clipping, recipe, report)
     for rule in recipe.rules:
@@ -143,6 +142,19 @@ def _check_plugins(recipe: Recipe, report: Report) -> None:
             report.add("no-effect", optimizer.at("share_instance"), message, "remove it")
 
 
+def _check_compile(recipe: Recipe, report: Report) -> None:
+    if not recipe.compiles:
+        return
+    span = recipe.at("dense_optimizer", "compile")
+    trained = [rule for rule in recipe.rules_of("dense") if not rule.frozen]
+    if plugins := [rule for rule in trained if rule.custom_type]:
+        message = f"`compile` cannot take a plugin, as in `{plugins[0].name}`: its code is not ours"
+        report.add("conflict", span, message, "remove `compile`, or use a built-in optimizer")
+    elif trained and not any(rule.dense_spec.formula for rule in trained):
+        message = "`compile` does nothing, since all the dense optimizers are torch's own classes"
+        report.add("no-effect", span, message, "remove it")
+
+
 def _check_clipping(written: Section, recipe: Recipe, report: Report) -> None:
     clipping, root = recipe.clipping, recipe.written
     if clipping is None:
@@ -150,15 +162,11 @@ def _check_clipping(written: Section, recipe: Recipe, report: Report) -> None:
             message = '`grad_clipping` does nothing while `clipping_type` is "none"'
             report.add("no-effect", written.span, message, 'add `clipping_type: "norm"` or "value"')
         return
-    if (
-        clipping.clipping_type is ClippingType.VALUE
-        and clipping.norm_type != written.defaults["norm_type"]
-    ):
-        message = '`norm_type` does nothing while `clipping_type` is "value"'
-        report.add("no-effect", written.at("norm_type"), message, 'remove it, or clip by "norm"')
-    if clipping.per_tensor and clipping.clipping_type is ClippingType.VALUE:
-        message = '`per_tensor` does nothing while `clipping_type` is "value"'
-        report.add("no-effect", written.at("per_tensor"), message, 'remove it, or clip by "norm"')
+    if clipping.clipping_type is ClippingType.VALUE:
+        for field in ("norm_type", "per_tensor"):
+            if written[field] and written[field] != written.defaults[field]:
+                message = f'`{field}` does nothing while `clipping_type` is "value"'
+                report.add("no-effect", written.at(field), message, 'remove it, or clip by "norm"')
     elif clipping.per_tensor and clipping.include_tables:
         message = "`per_tensor` cannot go with `include_tables`, since tables are updated together"
         help = "clip tables with their optimizer's `gradient_clipping`"

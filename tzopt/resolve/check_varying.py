@@ -34,7 +34,6 @@ def check_varying(recipe: Recipe, report: Report) -> None:
                 message = "this `vary` does nothing, since no rule inherits it"
                 report.add("no-effect", written.span, message, "move it into a rule")
     if (averaging := recipe.averaging) and averaging.varying_decay:
-        written = averaging.varying_decay.written
         _check_curve(averaging.varying_decay, averaging.decay, _DECAY, report)
         _check_each_once(averaging.written, report)
         for written in averaging.written.children["vary"]:
@@ -90,9 +89,9 @@ def _refuse_setting(written: Section, owner: str, known: list[str], report: Repo
 
 def _check_each_once(owner: Section, report: Report) -> None:
     seen = set()
-    for written in (
-        written for written in owner.children.get("vary", []) if written.has("setting")
-    ):
+    for written in owner.children.get("vary", []):
+        if not written.has("setting"):
+            continue
         if (name := written["setting"]) in seen:
             message = f"{quote(name)} varies twice"
             report.add("duplicate", written.at("setting"), message, "put all in one `vary`")

@@ -36,9 +36,11 @@ class Traits(NamedTuple):
     ndim: int
     module_types: frozenset[str]
     """The names of its module's class, and of that one's bases."""
-    as_written: str = ""
+    as_written: str
     """Its name in the model as its author wrote it, before PEFT or a parametrization."""
-    convolution_groups: int = 1
+    convolution_groups: int
+    in_norm: bool
+    """Whether its module is one of torch's own normalisation layers."""
 
 
 class NameIndex:
@@ -54,7 +56,7 @@ class NameIndex:
         self._sorted, self._paths = sorted(set(names)), set(paths)
         self.traits = traits or {}
         self._by_written: dict[str, list[str]] = {}
-        written = [((own := self.traits.get(n)) and own.as_written) or n for n in self._sorted]
+        written = [self.traits[n].as_written if n in self.traits else n for n in self._sorted]
         if written != self._sorted:
             for as_written, name in zip(written, self._sorted, strict=True):
                 self._by_written.setdefault(as_written, []).append(name)
