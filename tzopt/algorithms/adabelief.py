@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
-
 from torch import Tensor
 
-from tzopt.algorithms.compiled import is_on
-from tzopt.algorithms.executor import Operands, State, apply_elementwise
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup
+from tzopt.algorithms.compiled import Scalars, is_on
+from tzopt.algorithms.executor import State
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer
 
 
 class AdaBelief(FormulaOptimizer):
@@ -39,37 +35,15 @@ class AdaBelief(FormulaOptimizer):
     option_names = ("lr", "betas", "eps", "eps_root", "weight_decay")
     moment_names = ("exp_avg", "exp_avg_var")
 
-    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
-        (beta1, beta2), lr = group["betas"], float(group["lr"])
-        # Both bias corrections are folded into scalars, which saves two passes over the data.
-        root_correction = math.sqrt(1 - beta2**step)
-        scalars = _Scalars(
-            beta1=beta1,
-            beta2=beta2,
-            eps=group["eps"] * root_correction,
-            eps_root=group["eps_root"],
-            rate=lr * root_correction / (1 - beta1**step),
-            decay=lr * group["weight_decay"],
-        )
-        apply_elementwise(_adabelief, members, scalars, self.is_compiled)
-
-
-class _Scalars(NamedTuple):
-    beta1: float
-    beta2: float
-    eps: float
-    eps_root: float
-    rate: float
-    decay: float
-
-
-def _adabelief(w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
-    m, s = state["exp_avg"], state["exp_avg_var"]
-    surprise = g.sub(m)  # the new m will be nearer to g, by a factor of beta1
-    m.add_(surprise, alpha=1 - k.beta1)
-    s.mul_(k.beta2).addcmul_(surprise, surprise, value=(1 - k.beta2) * k.beta1**2).add_(k.eps_root)
-    del surprise  # so that the root can have its memory, which is in the cache
-    if is_on(k.decay):
-        w.add_(w, alpha=-k.decay)
-    if is_on(k.rate):
-        w.addcdiv_(m, s.sqrt().add_(k.eps), value=-k.rate)
+    @staticmethod
+    def formula(w: Tensor, g: Tensor, state: State, k: Scalars) -> None:
+        m, s = state["exp_avg"], state["exp_avg_var"]
+        surprise = g.sub(m)  # the new m will be nearer to g, by a factor of beta1
+        m.add_(surprise, alpha=1 - k.beta1)
+        s.mul_(k.beta2).addcmul_(surprise, surprise, value=(1 - k.beta2) * k.beta1**2)
+        s.add_(k.eps_root)
+        del surprise  # so that the root can have its memory, which is in the cache
+        if is_on(decay := k.lr * k.weight_decay):
+            w.add_(w, alpha=-decay)
+        if is_on(rate := k.lr * k.root_correction2 / k.correction1):
+            w.addcdiv_(m, s.sqrt().add_(k.eps * k.root_correction2), value=-rate)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from tzopt.algorithms.compiled import is_on
-from tzopt.algorithms.executor import Operands, State, apply_to_stacks
+from tzopt.algorithms.compiled import Scalars, is_on
+from tzopt.algorithms.executor import State
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
-from tzopt.algorithms.stack import Stack, row_norms, zeros_without
+from tzopt.algorithms.stack import Stack, row_norms, zeros_along
 from tzopt.catalog.dense import RelativeStep
 
 
@@ -58,7 +57,7 @@ class Adafactor(FormulaOptimizer):
         *("lr", "scale_parameter", "relative_step", "warmup_init", "beta1", "clip_threshold"),
         *("decay_rate", "eps1", "eps2", "weight_decay", "lr_scale"),
     )
-    takes_complex = False
+    is_elementwise = takes_complex = False
 
     def __init__(self, params: ParamsT, **options: Any) -> None:
         super().__init__(params, **{"lr": None, "beta1": None, "lr_scale": 1.0} | options)
@@ -88,25 +87,53 @@ class Adafactor(FormulaOptimizer):
     def _moments(self, param: Tensor, group: ParamGroup) -> State:
         moments = {} if group["beta1"] is None else {"exp_avg": zeros_like(param)}
         if param.ndim >= 2:
-            moments["exp_avg_sq_row"] = zeros_without(-1, param)
-            moments["exp_avg_sq_col"] = zeros_without(-2, param)
+            *outer, rows, columns = range(param.ndim)
+            moments["exp_avg_sq_row"] = zeros_along(param, [*outer, rows])
+            moments["exp_avg_sq_col"] = zeros_along(param, [*outer, columns])
         else:
             moments["exp_avg_sq"] = zeros_like(param)
         return moments
 
-    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
-        lr = _rate(group, step)
-        scalars = _Scalars(
-            beta1=group["beta1"],
-            beta2=1 - step ** group["decay_rate"],
-            eps=group["eps1"],
-            clip_threshold=group["clip_threshold"],
-            least_scale=group["eps2"] if group["scale_parameter"] else None,
-            rate=lr,
-            moves=1.0 if lr else 0.0,
-            decay=lr * group["weight_decay"],
-        )
-        apply_to_stacks(_adafactor, members, scalars, self.is_compiled)
+    def _scalars(self, step: int, group: ParamGroup) -> Scalars:
+        k = super()._scalars(step, group | {"lr": _rate(group, step)})
+        k.beta2 = 1 - step**k.decay_rate
+        k.moves = 1.0 if k.lr else 0.0  # a rate of 0 holds back the momentum too
+        return k
+
+    @staticmethod
+    def formula(stack: Stack, w: Tensor, g: Tensor, state: State, k: Scalars) -> None:
+        # The update is g * column_scale * row_scale, and is never stored. Clipping and
+        # `scale_parameter` go into row_scale: one number a row instead of one a weight.
+        advance = _advance_factored if len(stack.shape) >= 2 else _advance_elementwise
+        column_scale, row_scale = advance(stack, g, state, k)
+        momentum = [] if k.beta1 is None else [state["exp_avg"]]
+        if not is_on(k.lr):
+            if k.beta1 is not None:
+                state["exp_avg"].mul_(k.beta1)
+            return
+
+        root_count = math.sqrt(math.prod(stack.shape))
+        of_blocks = []
+        for gradient, by_column in stack.blocks(g, column_scale):
+            scaled = stack.product(gradient, by_column)
+            of_blocks.append(row_norms(scaled))
+        rms = stack.norms(stack.joined(of_blocks) * row_scale) / root_count
+        size = torch.ones_like(rms)
+        if k.scale_parameter:
+            size = (stack.norms(w) / root_count).clamp_(min=k.eps2)
+        row_scale = row_scale * (size / (rms / k.clip_threshold).clamp_(min=1))
+
+        blocks = stack.blocks(w, g, column_scale, row_scale, *momentum)
+        for weights, gradient, by_column, by_row, *m in blocks:
+            if len(of_blocks) > 1:  # a lone block's product is still there
+                scaled = stack.product(gradient, by_column)
+            if is_on(k.weight_decay):
+                weights.addcmul_(weights, size, value=-k.lr * k.weight_decay)
+            if k.beta1 is None:
+                weights.addcmul_(scaled, by_row, value=-k.lr)
+            else:
+                m[0].mul_(k.beta1).addcmul_(scaled, by_row, value=k.lr * (1 - k.beta1))
+                weights.add_(m[0], alpha=-k.moves)
 
 
 def _rate(group: ParamGroup, step: int) -> float:
@@ -116,55 +143,7 @@ def _rate(group: ParamGroup, step: int) -> float:
     return RelativeStep().rate(step - 1, 0, group["warmup_init"]) * float(group["lr_scale"])
 
 
-class _Scalars(NamedTuple):
-    beta1: float | None
-    beta2: float
-    eps: float
-    clip_threshold: float
-    least_scale: float | None
-    """None without `scale_parameter`."""
-    rate: float
-    moves: float
-    """0 at a rate of 0, which holds back the momentum too; else 1."""
-    decay: float
-
-
-def _adafactor(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
-    # The update is g * column_scale * row_scale, and is never stored. Clipping and
-    # `scale_parameter` go into row_scale: one number a row instead of one a weight.
-    advance = _advance_factored if len(stack.shape) >= 2 else _advance_elementwise
-    column_scale, row_scale = advance(stack, g, state, k)
-    momentum = [] if k.beta1 is None else [state["exp_avg"]]
-    if not is_on(k.rate):
-        if k.beta1 is not None:
-            state["exp_avg"].mul_(k.beta1)
-        return
-
-    root_count = math.sqrt(math.prod(stack.shape))
-    of_blocks = []
-    for gradient, by_column in stack.blocks(g, column_scale):
-        scaled = stack.product(gradient, by_column)
-        of_blocks.append(row_norms(scaled))
-    rms = stack.norms(stack.joined(of_blocks) * row_scale) / root_count
-    size = torch.ones_like(rms)
-    if k.least_scale is not None:
-        size = (stack.norms(w) / root_count).clamp_(min=k.least_scale)
-    row_scale = row_scale * (size / (rms / k.clip_threshold).clamp_(min=1))
-
-    blocks = stack.blocks(w, g, column_scale, row_scale, *momentum)
-    for weights, gradient, by_column, by_row, *m in blocks:
-        if len(of_blocks) > 1:  # a lone block's product is still there
-            scaled = stack.product(gradient, by_column)
-        if is_on(k.decay):
-            weights.addcmul_(weights, size, value=-k.decay)
-        if k.beta1 is None:
-            weights.addcmul_(scaled, by_row, value=-k.rate)
-        else:
-            m[0].mul_(k.beta1).addcmul_(scaled, by_row, value=k.rate * (1 - k.beta1))
-            weights.add_(m[0], alpha=-k.moves)
-
-
-def _advance_factored(stack: Stack, g: Tensor, state: State, k: _Scalars) -> tuple[Tensor, Tensor]:
+def _advance_factored(stack: Stack, g: Tensor, state: State, k: Scalars) -> tuple[Tensor, Tensor]:
     """Fold `g` into the row and column averages, and return column_scale and row_scale."""
     row_sums, column_sums = [], []
     for (gradient,) in stack.blocks(g):
@@ -177,7 +156,7 @@ def _advance_factored(stack: Stack, g: Tensor, state: State, k: _Scalars) -> tup
     rows, columns = state["exp_avg_sq_row"], state["exp_avg_sq_col"]
     for average, sums, axis in (rows, row_sums, -1), (columns, column_sums, -2):
         total = stack.over_shards(stack.joined(sums), axis)
-        average.lerp_(total.div_(stack.shape[axis]).add_(k.eps), 1 - k.beta2)
+        average.lerp_(total.div_(stack.shape[axis]).add_(k.eps1), 1 - k.beta2)
 
     # Rows and columns have the same mean, and under FSDP each rank holds all the columns.
     mean = stack.over_shards(columns.sum(-1, keepdim=True), -1).div_(stack.shape[-1])
@@ -186,7 +165,7 @@ def _advance_factored(stack: Stack, g: Tensor, state: State, k: _Scalars) -> tup
     return columns.rsqrt().unsqueeze(-2), row_scale.unsqueeze(-1)
 
 
-def _advance_elementwise(_: Stack, g: Tensor, state: State, k: _Scalars) -> tuple[Tensor, Tensor]:
+def _advance_elementwise(_: Stack, g: Tensor, state: State, k: Scalars) -> tuple[Tensor, Tensor]:
     """Fold `g` into each weight's average, and return the scales of a matrix of one row."""
-    average = state["exp_avg_sq"].mul_(k.beta2).add_((g * g).add_(k.eps), alpha=1 - k.beta2)
+    average = state["exp_avg_sq"].mul_(k.beta2).add_((g * g).add_(k.eps1), alpha=1 - k.beta2)
     return average.rsqrt(), g.new_ones(len(g), 1)

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+Formula = Callable[..., None]
+Scalars = SimpleNamespace
+"""A formula's settings. In compiled code its floats are tensors, which cannot choose a branch."""
 
 # A formula that takes norms is compiled for each pattern of axes, and torch's own limit is 8.
 _MOST_GRAPHS = 256
@@ -24,36 +29,32 @@ def is_on(scalar: float | Tensor) -> bool:
 
 
 @contextmanager
-def compiling(formula: Callable[..., None], scalars: Any) -> Iterator[Callable[..., None]]:
-    """Yields `formula`, compiled, with `scalars` bound as its last argument.
-
-    Floats go in as tensors, since each new float would compile it anew. Other values may choose a
-    branch, and so must not follow a curve.
-    """
-    as_tensors = scalars._make(
-        torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
-        if isinstance(value, float)
-        else value
-        for value in scalars
-    )
+def bound(formula: Formula, k: Scalars, is_compiled: bool) -> Iterator[Formula]:
+    """Yields `formula`, compiled or not, with `k` as its last argument."""
+    if not is_compiled:
+        yield partial(formula, k=k)
+        return
+    # Each new float would compile it anew. Other values do too, and so must not follow a curve.
+    as_tensor = partial(torch.scalar_tensor, dtype=torch.float64, device="cpu")
+    floats = {name: as_tensor(value) for name, value in vars(k).items() if isinstance(value, float)}
     with torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS):  # type: ignore[attr-defined]
-        yield partial(_call, formula, as_tensors)
+        yield partial(_call, formula, Scalars(**vars(k) | floats))
 
 
 @cache
 def try_compiler(device: torch.device) -> None:
     """Raises `CompileError` if it could not compile a formula for this device."""
     with torch.no_grad():
-        _call(_scale, torch.ones(()), torch.ones(2, device=device))
+        _call(_scale, Scalars(factor=torch.ones(())), torch.ones(2, device=device))
 
 
-def _scale(w: Tensor, factor: Tensor) -> None:
-    w.mul_(factor)
+def _scale(w: Tensor, k: Scalars) -> None:
+    w.mul_(k.factor)
 
 
-def _call(formula: Callable[..., None], scalars: Any, *operands: Any) -> None:
+def _call(formula: Formula, k: Scalars, *operands: Any) -> None:
     try:
-        was_compiled = _compiled()(formula, *operands, scalars)
+        was_compiled = _compiled()(formula, *operands, k)
     except torch.OutOfMemoryError:  # hosts catch it by its class
         raise
     except RuntimeError as error:
@@ -71,7 +72,7 @@ def _compiled() -> Callable[..., bool]:
     return torch.compile(_run, fullgraph=True, dynamic=True)
 
 
-def _run(formula: Callable[..., None], *arguments: Any) -> bool:
+def _run(formula: Formula, *arguments: Any) -> bool:
     if not torch.compiler.is_compiling():
         return False
     formula(*arguments)

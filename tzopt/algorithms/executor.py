@@ -1,27 +1,28 @@
 """Applying a formula to many parameters, in a number of calls that does not follow theirs.
 
 A formula is a function of plain tensor operations. It gets the weights `w`, the gradient `g` and
-the state, all in fp32 at least, and changes `w` and the state in place. It must leave `g` alone.
+the state, all in fp32 at least, and its settings `k`. It changes `w` and the state in place, and
+must leave `g` alone.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tzopt.algorithms.compiled import compiling
-from tzopt.algorithms.stack import Stack, UncutStack
-from tzopt.algorithms.tensor_list import TensorList
+from tzopt.algorithms.compiled import Formula, Scalars, bound
+from tzopt.algorithms.stack import Stack
 from tzopt.model.batches import batch_size, batches, blocks, copy_all, wide_dtype, widened
 from tzopt.model.tensors import as_real, is_dtensor, local
 
 State = dict[str, Tensor]
-Scalars = TypeVar("Scalars")
+_Joined = tuple[Any, Iterable[Tensor]]
+"""Several tensors as one operand, and where each of them lies in it."""
 
 # Tensors of fewer values together share a compiled call, which costs more than copying them.
 _GATHERED = 2**16
@@ -39,100 +40,44 @@ class Operands(NamedTuple):
 
 
 def apply_elementwise(
-    formula: Callable[[Tensor, Tensor, State, Scalars], None],
-    members: Sequence[Operands],
-    scalars: Scalars,
-    is_compiled: bool = False,
+    formula: Formula, members: Sequence[Operands], k: Scalars, is_compiled: bool
 ) -> None:
-    """For a formula in which each weight is on its own. It may use only methods, no operators.
+    """For a formula in which each weight is on its own. On tensors it may use only methods.
 
-    Large tensors are cut into blocks and small ones gathered into lists, so that what the formula
-    works on fits a CPU's cache, or elsewhere a bounded scratch.
+    Large tensors are cut into blocks and small ones gathered, so that what the formula works on
+    fits a CPU's cache, or elsewhere a bounded scratch.
     """
-    if is_compiled:
-        with compiling(formula, scalars) as run:
-            _apply_to_vectors(run, members)
-        return
-    keys = list(members[0].state)
-    pieces = {piece[0]: piece for member in members for piece in blocks(member.shards(keys))}
-    for batch in batches(pieces):
-        weights, gradients, *state = map(list, zip(*(pieces[w] for w in batch), strict=True))
-        wide = widened(weights)
-        w, g, *moments = map(_as_one, (wide, widened(gradients), *state))
-        formula(w, g, dict(zip(keys, moments, strict=True)), scalars)
-        if wide is not weights:
-            copy_all(weights, wide)
-
-
-def _apply_to_vectors(run: Callable[..., None], members: Sequence[Operands]) -> None:
-    """With one axis and in fp32, all parameters look alike, and so share one compiled function."""
     keys, pieces = list(members[0].state), dict[Tensor, Sequence[Tensor]]()
-    in_place = []
     for tensors in (member.shards(keys) for member in members):
-        if tensors[0].numel() >= _GATHERED and all(map(_needs_no_copy, tensors)):
-            in_place.append([tensor.view(-1).detach() for tensor in tensors])
-        else:
-            pieces |= {piece[0]: piece for piece in blocks(tensors) if piece[0].numel()}
-    # The compiler decides on threads by the first size that it sees.
-    for w, g, *moments in sorted(in_place, key=lambda own: own[0].numel(), reverse=True):
-        run(w, g, dict(zip(keys, moments, strict=True)))
-    for batch in batches(sorted(pieces, key=Tensor.numel, reverse=True), _GATHERED):
-        weights, gradients, *state = zip(*(pieces[w] for w in batch), strict=True)
-        w, g, *moments = map(_as_vector, (weights, gradients, *state))
-        run(w, g, dict(zip(keys, moments, strict=True)))
-        for originals, vector in zip((weights, *state), (w, *moments), strict=True):
-            if len(batch) > 1 or not _needs_no_copy(originals[0]):
-                parts = vector.split([tensor.numel() for tensor in originals])
-                copy_all(originals, map(Tensor.view_as, parts, originals))
-
-
-def _needs_no_copy(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.dtype == wide_dtype(tensor)
-
-
-def _as_vector(tensors: Sequence[Tensor]) -> Tensor:
-    flat = [tensor.contiguous().view(-1) for tensor in tensors]
-    vector = flat[0] if len(flat) == 1 else torch.cat(flat)
-    # Detached, or the compiler would tell views apart by what they are views of.
-    return vector.to(wide_dtype(vector)).detach()
-
-
-def _as_one(tensors: list[Tensor]) -> Any:
-    return tensors[0] if len(tensors) == 1 else TensorList(tensors)
+        is_one_pass = is_compiled and all(map(_is_wide_vector, tensors))
+        for piece in [tensors] if is_one_pass else blocks(tensors):
+            if piece[0].numel():
+                pieces[piece[0]] = piece
+    if is_compiled:  # the compiler decides on threads by the first size that it sees
+        together = batches(sorted(pieces, key=Tensor.numel, reverse=True), _GATHERED)
+    else:
+        together = batches(pieces)
+    with bound(formula, k, is_compiled) as run:
+        for batch in together:
+            _apply(run, keys, [pieces[w] for w in batch], _as_vector if is_compiled else _as_list)
 
 
 def apply_to_stacks(
-    formula: Callable[[Stack, Tensor, Tensor, State, Scalars], None],
-    members: Sequence[Operands],
-    scalars: Scalars,
-    is_compiled: bool = False,
+    formula: Formula, members: Sequence[Operands], k: Scalars, is_compiled: bool
 ) -> None:
-    """For a formula that looks at whole tensors. Its operands have a first axis of parameters."""
-    if not is_compiled:
-        _each_stack(members, lambda like, w, g, state: formula(Stack(like), w, g, state, scalars))
-        return
-    with compiling(_uncut, scalars) as run:
-        _each_stack(members, partial(_run_detached, partial(run, formula)))
+    """For one that looks at whole tensors. It gets a `Stack` first, and operands to match."""
+    with bound(_with_stack, k, is_compiled) as run:
+        for batch in _of_one_shape(members):
+            keys = list(batch[0].state)
+            # The compiler would make new code for each shape of a parameter.
+            like = None if is_compiled else batch[0].parameter
+            _apply(partial(run, formula, like), keys, [m.shards(keys) for m in batch], _as_stack)
 
 
-def _uncut(formula: Callable[..., None], w: Tensor, *others: Any) -> None:
-    formula(UncutStack(w), w, *others)
-
-
-def _run_detached(run: Callable[..., None], _: Tensor, w: Tensor, g: Tensor, state: State) -> None:
-    run(w.detach(), g.detach(), {key: moment.detach() for key, moment in state.items()})
-
-
-def _each_stack(members: Sequence[Operands], run: Callable[..., None]) -> None:
-    """`run` gets one of the parameters, and then `w`, `g` and the state."""
-    for batch in _of_one_shape(members):
-        keys = list(batch[0].state)
-        weights, gradients, *state = zip(*(member.shards(keys) for member in batch), strict=True)
-        w, g, *moments = map(_stacked, (weights, gradients, *state))
-        run(batch[0].parameter, w, g, dict(zip(keys, moments, strict=True)))
-        for originals, stacked in zip((weights, *state), (w, *moments), strict=True):
-            if len(batch) > 1 or originals[0].dtype != stacked.dtype:
-                copy_all(originals, stacked.unbind())
+def _with_stack(
+    formula: Formula, like: Tensor | None, w: Tensor, g: Tensor, state: State, k: Scalars
+) -> None:
+    formula(Stack(w[0] if like is None else like), w, g, state, k)
 
 
 def _of_one_shape(members: Sequence[Operands]) -> Iterator[list[Operands]]:
@@ -142,11 +87,61 @@ def _of_one_shape(members: Sequence[Operands]) -> Iterator[list[Operands]]:
         p = member.parameter
         spread = (p.device_mesh, p.placements) if is_dtensor(p) else None
         alike[p.shape, p.dtype, p.device, spread].append(member)
-    for own in alike.values():
-        count = max(1, batch_size(own[0].parameter) // own[0].parameter.numel())
-        yield from (own[start : start + count] for start in range(0, len(own), count))
+    for same in alike.values():
+        count = max(1, batch_size(same[0].parameter) // same[0].parameter.numel())
+        yield from (same[start : start + count] for start in range(0, len(same), count))
 
 
-def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    stacked = tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(list(tensors))
-    return stacked.to(wide_dtype(stacked))
+def _apply(
+    run: Formula,
+    keys: list[str],
+    batch: Sequence[Sequence[Tensor]],
+    join: Callable[[list[Tensor]], _Joined],
+) -> None:
+    """Join the batch's tensors of each kind, run the formula, and write back what was copied."""
+    weights, gradients, *state = map(list, zip(*batch, strict=True))
+    changed = [join(tensors) for tensors in (weights, *state)]
+    w, *moments = (operand for operand, _ in changed)
+    run(w, join(gradients)[0], dict(zip(keys, moments, strict=True)))
+    for originals, (_, parts) in zip((weights, *state), changed, strict=True):
+        if parts is not originals:
+            copy_all(originals, parts)
+
+
+def _as_list(tensors: list[Tensor]) -> _Joined:
+    wide = widened(tensors)
+    return wide[0] if len(wide) == 1 else _TensorList(wide), wide
+
+
+def _as_vector(tensors: list[Tensor]) -> _Joined:
+    """With one axis and in fp32, all parameters look alike, and so share one compiled function."""
+    if len(tensors) == 1 and _is_wide_vector(tensors[0]):
+        # Detached, or the compiler would tell views apart by what they are views of.
+        return tensors[0].view(-1).detach(), tensors
+    vector = torch.cat([tensor.reshape(-1) for tensor in tensors]).to(wide_dtype(tensors[0]))
+    return vector, map(Tensor.view_as, vector.split([t.numel() for t in tensors]), tensors)
+
+
+def _is_wide_vector(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.dtype == wide_dtype(tensor)
+
+
+def _as_stack(tensors: list[Tensor]) -> _Joined:
+    stacked = tensors[0].unsqueeze(0).detach() if len(tensors) == 1 else torch.stack(tensors)
+    wide = stacked.to(wide_dtype(stacked))
+    return wide, tensors if len(tensors) == 1 and wide is stacked else wide.unbind()
+
+
+class _TensorList:
+    """Each method of a tensor becomes one `torch._foreach_*` call on all of these."""
+
+    def __init__(self, members: list[Tensor]) -> None:
+        self.members = members
+
+    def __getattr__(self, method: str) -> Callable[..., _TensorList]:
+        return partial(self._call, method)
+
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> _TensorList:
+        lists = (arg.members if isinstance(arg, _TensorList) else arg for arg in args)
+        result = getattr(torch, f"_foreach_{method}")(self.members, *lists, **kwargs)
+        return self if method.endswith("_") else _TensorList(list(result))

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from tzopt.algorithms.executor import Operands, State
+from tzopt.algorithms.compiled import Formula, Scalars
+from tzopt.algorithms.executor import Operands, State, apply_elementwise, apply_to_stacks
 from tzopt.model.batches import wide_dtype
+from tzopt.model.param_groups import ParamGroup
 from tzopt.model.tensors import is_dtensor
-
-ParamGroup = dict[str, Any]
 
 
 class FormulaOptimizer(torch.optim.Optimizer):
-    """A subclass names its options and state, and in `_update` gives the executor its formula."""
+    """A subclass names its options and state, and has a formula for `executor.py` to apply."""
 
+    formula: ClassVar[Formula]
+    is_elementwise: ClassVar[bool] = True
     option_names: ClassVar[tuple[str, ...]]
     """Its keyword arguments. All are needed, since their defaults and limits are the schema's."""
     moment_names: ClassVar[tuple[str, ...]]
@@ -48,17 +51,20 @@ class FormulaOptimizer(torch.optim.Optimizer):
         """Return the running averages that `param` needs, at their start."""
         return {name: zeros_like(param) for name in self.moment_names}
 
+    def _scalars(self, step: int, group: ParamGroup) -> Scalars:
+        """Return the formula's `k` for update number `step`, counted from 1."""
+        k = Scalars(**group | {"lr": float(group["lr"])})
+        if "betas" in group:
+            # Formulas fold the bias corrections into scalars, which saves passes over the data.
+            k.beta1, k.beta2 = k.betas
+            k.correction1, k.root_correction2 = 1 - k.beta1**step, math.sqrt(1 - k.beta2**step)
+        return k
+
     def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
-        """Apply update number `step`, counted from 1, to these parameters of a group."""
-        raise NotImplementedError
+        apply = apply_elementwise if self.is_elementwise else apply_to_stacks
+        apply(type(self).formula, members, self._scalars(step, group), self.is_compiled)
 
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
         """Update every parameter that has a gradient, and return the closure's loss."""
         with torch.enable_grad():
             loss = None if closure is None else closure()

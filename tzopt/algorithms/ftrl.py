@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from types import SimpleNamespace
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from tzopt.algorithms.executor import Operands, State, apply_elementwise
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
 
 _TINY = 1e-37  # about the least normal number of fp32
+_OPTIONS = ("learning_rate_power", "ftrl_beta", "l1_reg", "l2_reg")
 
 
 class FTRL(FormulaOptimizer):
@@ -26,14 +27,7 @@ class FTRL(FormulaOptimizer):
     McMahan et al., "Ad Click Prediction: a View from the Trenches", 2013.
     """
 
-    option_names = (
-        "lr",
-        "learning_rate_power",
-        "initial_accumulator_value",
-        "ftrl_beta",
-        "l1_reg",
-        "l2_reg",
-    )
+    option_names = ("lr", "initial_accumulator_value", *_OPTIONS)
 
     def _moments(self, param: Tensor, group: ParamGroup) -> State:
         start = group["initial_accumulator_value"] * (1 + 1j if param.is_complex() else 1)
@@ -41,12 +35,11 @@ class FTRL(FormulaOptimizer):
 
     def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
         if lr := float(group["lr"]):
-            names = ("learning_rate_power", "ftrl_beta", "l1_reg", "l2_reg")
-            scalars = Scalars.of(lr, *(group[name] for name in names))
+            scalars = Scalars.of(lr, *(group[name] for name in _OPTIONS))
             apply_elementwise(ftrl, members, scalars, self.is_compiled)
 
 
-class Scalars(NamedTuple):
+class Scalars(SimpleNamespace):
     rate: float
     power: float | None
     """None for the usual square root."""
@@ -55,7 +48,8 @@ class Scalars(NamedTuple):
 
     @classmethod
     def of(cls, lr: float, power: float, beta: float, l1: float, l2: float) -> Scalars:
-        return cls(lr, None if power == -0.5 else -power, max(beta + lr * l2, _TINY), l1)
+        offset = max(beta + lr * l2, _TINY)
+        return cls(rate=lr, power=None if power == -0.5 else -power, offset=offset, l1=l1)
 
 
 def ftrl(w: Tensor, g: Tensor, state: State, k: Scalars) -> None:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 from torch import Tensor
 
-from tzopt.algorithms.compiled import is_on
-from tzopt.algorithms.executor import Operands, State, apply_elementwise
-from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup
+from tzopt.algorithms.compiled import Scalars, is_on
+from tzopt.algorithms.executor import State
+from tzopt.algorithms.formula_optimizer import FormulaOptimizer
 
 
 class Lion(FormulaOptimizer):
@@ -24,23 +21,11 @@ class Lion(FormulaOptimizer):
     option_names = ("lr", "betas", "weight_decay")
     moment_names = ("exp_avg",)
 
-    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
-        (beta1, beta2), lr = group["betas"], float(group["lr"])
-        scalars = _Scalars(beta1, beta2, lr, lr * group["weight_decay"])
-        apply_elementwise(_lion, members, scalars, self.is_compiled)
-
-
-class _Scalars(NamedTuple):
-    beta1: float
-    beta2: float
-    rate: float
-    decay: float
-
-
-def _lion(w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
-    m = state["exp_avg"]
-    direction = m.lerp(g, 1 - k.beta1).sign_()
-    m.lerp_(g, 1 - k.beta2)
-    if is_on(k.decay):
-        w.mul_(1 - k.decay)
-    w.add_(direction, alpha=-k.rate)
+    @staticmethod
+    def formula(w: Tensor, g: Tensor, state: State, k: Scalars) -> None:
+        m = state["exp_avg"]
+        direction = m.lerp(g, 1 - k.beta1).sign_()
+        m.lerp_(g, 1 - k.beta2)
+        if is_on(k.weight_decay):
+            w.mul_(1 - k.lr * k.weight_decay)
+        w.add_(direction, alpha=-k.lr)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from tzopt.algorithms.compiled import is_on
-from tzopt.algorithms.executor import Operands, State, apply_to_stacks
+from tzopt.algorithms.compiled import Scalars, is_on
+from tzopt.algorithms.executor import State
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer, ParamGroup, zeros_like
 from tzopt.algorithms.orthogonal import matrix_norms, orthogonalized, with_equal_rows
 from tzopt.algorithms.stack import Stack, zeros_along
@@ -43,7 +43,7 @@ class Muon(FormulaOptimizer):
     """
 
     option_names = (*_NEEDED, *_OPTIONAL)
-    takes_complex = False
+    is_elementwise = takes_complex = False
 
     def __init__(self, params: ParamsT, **options: Any) -> None:
         super().__init__(params, **_OPTIONAL | options)
@@ -69,49 +69,23 @@ class Muon(FormulaOptimizer):
     def _moments(self, param: Tensor, group: ParamGroup) -> State:
         moments = {"momentum_buffer": zeros_like(param)}
         if group.get("neuron_beta2") is not None:
-            moments["neuron_avg_sq"] = zeros_along(param, neurons_shape(param.shape, group))
+            *outer, neurons = neurons_shape(param.shape, group)
+            moments["neuron_avg_sq"] = zeros_along(param, range(len(outer)), neurons)
         return moments
 
-    def _update(self, members: Sequence[Operands], step: int, group: ParamGroup) -> None:
-        lr, group = float(group["lr"]), _OPTIONAL | group  # a loaded group may lack them
-        scalars = _Scalars(
-            momentum=group["momentum"],
-            nesterov=group["nesterov"],
-            iterations=group["ns_steps"],
-            matches_adamw=group["adjust_lr"] == "MATCH_RMS_ADAMW",
-            rate=lr,
-            decay=lr * group["weight_decay"],
-            kind=TensorKind.of(group),
-            **{name: group[name] for name in MUON_EXTRAS},
-        )
-        apply_to_stacks(_muon, members, scalars, self.is_compiled)
+    def _scalars(self, step: int, group: ParamGroup) -> Scalars:
+        k = super()._scalars(step, _OPTIONAL | group)  # a loaded group may lack them
+        k.kind = TensorKind.of(group)
+        return k
+
+    @staticmethod
+    def formula(stack: Stack, w: Tensor, g: Tensor, state: State, k: Scalars) -> None:
+        matrices = _Matrices(stack, k.kind, k.row_blocks)
+        for weights, gradients, *moments in matrices.few_at_a_time(w, g, *state.values()):
+            _move(matrices, weights, gradients, dict(zip(state, moments, strict=True)), k)
 
 
-class _Scalars(NamedTuple):
-    momentum: float
-    nesterov: bool
-    iterations: int
-    matches_adamw: bool
-    rate: float
-    decay: float
-    kind: TensorKind
-    row_blocks: Sequence[int] | None
-    full_precision: bool | None
-    equalize_rows: bool | None
-    polar_express: bool | None
-    renormalize: bool | None
-    neuron_beta2: float | None
-    cautious_decay: bool | None
-    adjust_decay: bool | None
-
-
-def _muon(stack: Stack, w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
-    matrices = _Matrices(stack, k.kind, k.row_blocks)
-    for weights, gradients, *moments in matrices.few_at_a_time(w, g, *state.values()):
-        _move(matrices, weights, gradients, dict(zip(state, moments, strict=True)), k)
-
-
-def _move(matrices: _Matrices, w: Tensor, g: Tensor, state: State, k: _Scalars) -> None:
+def _move(matrices: _Matrices, w: Tensor, g: Tensor, state: State, k: Scalars) -> None:
     m = state["momentum_buffer"].lerp_(g, 1 - k.momentum)
     direction = g.lerp(m, k.momentum) if k.nesterov else m
     blocks = matrices.cut(direction if k.full_precision else direction.bfloat16())
@@ -122,27 +96,27 @@ def _move(matrices: _Matrices, w: Tensor, g: Tensor, state: State, k: _Scalars) 
         blocks = [_by_neuron(*pair, k.neuron_beta2) for pair in zip(blocks, averages, strict=True)]
     update = matrices.joined(blocks)
     adjustment = matrices.spread([_adjustment(*shape, k) for shape in matrices.shapes], blocks)
-    if is_on(k.decay):
-        share = k.decay * adjustment if k.adjust_decay else k.decay
+    if is_on(decay := k.lr * k.weight_decay):
+        share = decay * adjustment if k.adjust_decay else decay
         if k.cautious_decay:
             share = share * (update * w >= 0).to(w.dtype)
         w.mul_(1 - share)
     if isinstance(adjustment, Tensor):
-        w.addcmul_(update, adjustment, value=-k.rate)
+        w.addcmul_(update, adjustment, value=-k.lr)
     else:
-        w.add_(update, alpha=-k.rate * adjustment)
+        w.add_(update, alpha=-k.lr * adjustment)
 
 
-def _adjustment(rows: int, columns: int, k: _Scalars) -> float:
-    if k.matches_adamw:
+def _adjustment(rows: int, columns: int, k: Scalars) -> float:
+    if k.adjust_lr == "MATCH_RMS_ADAMW":
         return 0.2 * math.sqrt(max(rows, columns))
     return math.sqrt(max(1, rows / columns))
 
 
-def _update_of(matrices: Tensor, k: _Scalars) -> Tensor:
+def _update_of(matrices: Tensor, k: Scalars) -> Tensor:
     if k.equalize_rows:
         matrices = with_equal_rows(matrices)
-    update = orthogonalized(matrices, k.iterations, bool(k.polar_express))
+    update = orthogonalized(matrices, k.ns_steps, bool(k.polar_express))
     if not k.renormalize:
         return update
     update = update.to(wide_dtype(update))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,23 +24,23 @@ class Stack:
     def __init__(self, parameter: Tensor) -> None:
         """`parameter` is any one of them."""
         self.shape, self._parameter = parameter.shape, parameter
-        shard = torch.atleast_1d(local(parameter))
-        self._rows, self._block = len(shard), rows_in_a_block(shard)
         self._scratch: Tensor | None = None
 
     def blocks(self, *operands: Tensor) -> Iterable[tuple[Tensor, ...]]:
         """The operands cut along the parameter's first axis, to which they need only broadcast.
 
         What a formula computes from one block stays in a CPU's cache, and bounds its memory.
+        Compiled code needs no blocks, since it fuses the passes.
         """
-        if self._rows <= self._block:
+        shard = torch.atleast_1d(local(self._parameter))
+        if torch.compiler.is_compiling() or len(shard) <= (rows := rows_in_a_block(shard)):
             return [operands]
-        expanded = (tensor.expand(-1, self._rows, *tensor.shape[2:]) for tensor in operands)
-        return zip(*(tensor.split(self._block, dim=1) for tensor in expanded), strict=True)
+        expanded = (tensor.expand(-1, len(shard), *tensor.shape[2:]) for tensor in operands)
+        return zip(*(tensor.split(rows, dim=1) for tensor in expanded), strict=True)
 
     def product(self, block: Tensor, factor: Tensor) -> Tensor:
         """`block * factor`, in the memory of the last product: new memory is not in the cache."""
-        if self._scratch is None:
+        if self._scratch is None or torch.compiler.is_compiling():
             self._scratch = block * factor
             return self._scratch
         return torch.mul(block, factor, out=self._scratch[:, : block.shape[1]])
@@ -51,14 +51,14 @@ class Stack:
 
     def over_shards(self, partial_sum: Tensor, axis: int | None = None) -> Tensor:
         """Complete, in place, a sum along an axis that is counted from the end, or over all."""
-        if is_dtensor(parameter := self._parameter):
-            for mesh_axis, sharded in enumerate(_sharded_axes(parameter)):
-                if sharded is not None and axis in (None, sharded - parameter.ndim):
-                    ranks = Ranks.of(parameter.device_mesh.get_group(mesh_axis), partial_sum.device)
-                    torch.distributed.all_reduce(
-                        total := partial_sum.to(ranks.device), group=ranks.group
-                    )
-                    partial_sum.copy_(total)
+        if not is_dtensor(parameter := self._parameter):
+            return partial_sum
+        for mesh_axis, placement in enumerate(parameter.placements):
+            if hasattr(placement, "dim") and axis in (None, placement.dim - parameter.ndim):
+                ranks = Ranks.of(parameter.device_mesh.get_group(mesh_axis), partial_sum.device)
+                total = partial_sum.to(ranks.device)
+                torch.distributed.all_reduce(total, group=ranks.group)
+                partial_sum.copy_(total)
         return partial_sum
 
     def norms(self, operand: Tensor) -> Tensor:
@@ -95,33 +95,10 @@ class Stack:
         """How an operand is sharded along those axes, if it is. The others count as whole."""
         if not is_dtensor(parameter := self._parameter):
             return None
-        from torch.distributed.tensor import Replicate
-
-        placements = [
-            Replicate() if axis is None or axis < first_axis else _along(how, axis + 1)
-            for how, axis in zip(parameter.placements, _sharded_axes(parameter), strict=True)
-        ]
-        is_whole = all(isinstance(how, Replicate) for how in placements)
+        moves = {axis: axis + 1 for axis in range(first_axis, parameter.ndim)}
+        placements = _placements(parameter, moves)
+        is_whole = all(placement.is_replicate() for placement in placements)
         return None if is_whole else (parameter.device_mesh, placements)
-
-
-class UncutStack(Stack):
-    """For compiled formulas, where the compiler fuses the passes. It cannot be sharded."""
-
-    def __init__(self, weights: Tensor) -> None:
-        self.shape, self._parameter = weights.shape[1:], weights
-
-    def blocks(self, *operands: Tensor) -> Iterable[tuple[Tensor, ...]]:
-        return [operands]
-
-    def product(self, block: Tensor, factor: Tensor) -> Tensor:
-        return block * factor
-
-
-def _along(sharding: Any, axis: int) -> Any:
-    """FSDP2 over tensor parallelism shards one axis twice, and then has a `split_factor`."""
-    more = {"split_factor": sharding.split_factor} if hasattr(sharding, "split_factor") else {}
-    return type(sharding)(axis, **more)
 
 
 def row_norms(operand: Tensor) -> Tensor:
@@ -134,42 +111,27 @@ def trust_ratio(numerator: Tensor, denominator: Tensor, otherwise: float = 1.0) 
     return torch.where((numerator > 0) & (denominator > 0), numerator / denominator, otherwise)
 
 
-def zeros_without(axis: int, parameter: Tensor) -> Tensor:
-    """State that is shaped and sharded as the parameter, but lacks one of its axes."""
-    dropped = axis % parameter.ndim
-    kept = [axis for axis in range(parameter.ndim) if axis != dropped]
+def zeros_along(parameter: Tensor, axes: Sequence[int], *lengths: int) -> Tensor:
+    """State with these of the parameter's axes, sharded alike, and then whole ones so long."""
     shard = local(parameter)
-    zeros = shard.new_zeros([shard.shape[axis] for axis in kept], dtype=wide_dtype(parameter))
+    zeros = shard.new_zeros([*(shard.shape[a] for a in axes), *lengths], dtype=wide_dtype(shard))
     if not is_dtensor(parameter):
         return zeros
-
-    from torch.distributed.tensor import Replicate, Shard
-
-    placements = list(parameter.placements)
-    for mesh_axis, sharded in enumerate(_sharded_axes(parameter)):
-        if sharded is not None and sharded >= dropped:
-            placements[mesh_axis] = Replicate() if sharded == dropped else Shard(sharded - 1)
+    placements = _placements(parameter, {axis: place for place, axis in enumerate(axes)})
     # Uneven shards do not tell the whole shape.
-    whole = torch.empty([parameter.shape[axis] for axis in kept], device="meta")
+    whole = torch.empty([*(parameter.shape[a] for a in axes), *lengths], device="meta")
     return dtensor(zeros, parameter.device_mesh, placements, whole)
 
 
-def zeros_along(parameter: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """State whose last axis is whole on every rank. The others are the parameter's first ones."""
-    shard, kept = local(parameter), len(shape) - 1
-    zeros = shard.new_zeros([*shard.shape[:kept], shape[-1]], dtype=wide_dtype(parameter))
-    if not is_dtensor(parameter):
-        return zeros
-
+def _placements(parameter: DTensor, moves: Mapping[int, int]) -> list[Placement]:
+    """Those of a tensor that has some of the parameter's axes, in the places that `moves` gives."""
     from torch.distributed.tensor import Replicate
 
-    placements = [
-        Replicate() if axis is None or axis >= kept else how
-        for how, axis in zip(parameter.placements, _sharded_axes(parameter), strict=True)
-    ]
-    return dtensor(zeros, parameter.device_mesh, placements, torch.empty(shape, device="meta"))
+    def moved(how: Any) -> Any:
+        if getattr(how, "dim", None) not in moves:
+            return Replicate()
+        # FSDP2 over tensor parallelism shards one axis twice, and then has a `split_factor`.
+        more = {"split_factor": how.split_factor} if hasattr(how, "split_factor") else {}
+        return type(how)(moves[how.dim], **more)
 
-
-def _sharded_axes(parameter: DTensor) -> list[int | None]:
-    """For each axis of the device mesh, the axis of the parameter that it splits."""
-    return [getattr(placement, "dim", None) for placement in parameter.placements]
+    return [moved(placement) for placement in parameter.placements]
