@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tzopt.dense.gradients import Correction
+from tzopt.dense.gradients import Pending
+from tzopt.dense.instance import DenseInstance
 from tzopt.model.batches import block_size
 from tzopt.model.tensors import is_dtensor, is_packed, local
 from tzopt.snapshot import Entry
@@ -26,24 +27,25 @@ class Block(NamedTuple):
     """Where it starts in the whole tensor, of which this rank may have a shard."""
 
 
-def is_worth_cutting(parameter: Tensor, gradient: Tensor) -> bool:
-    is_large = parameter.is_cpu and local(parameter).numel() > block_size(parameter)
-    return is_large and _is_flat(parameter) and _is_flat(gradient)
+def is_worth_cutting(instance: DenseInstance, batch: list[Tensor], pending: Pending) -> bool:
+    if len(batch) != 1 or batch[0] not in pending.gradients or not instance.is_elementwise:
+        return False
+    is_large = batch[0].is_cpu and local(batch[0]).numel() > block_size(batch[0])
+    return is_large and _is_flat(batch[0]) and _is_flat(pending.gradients[batch[0]])
 
 
-def blocks_of(
-    parameter: Tensor, gradient: Tensor, entry: Entry, correction: Correction | None
-) -> Iterator[Block]:
+def blocks_of(parameter: Tensor, entry: Entry, pending: Pending) -> Iterator[Block]:
     weights, start = cut(parameter), first_place(parameter) or 0
     state = {
         key: cut(value) if value.dim() else [*(value.clone() for _ in weights[1:]), value]
         for key, value in entry.items()
     }
     wide = torch.empty_like(weights[0], dtype=torch.float32)
-    for index, (weight, its_gradient) in enumerate(zip(weights, cut(gradient), strict=True)):
-        wide.resize_(weight.numel()).copy_(its_gradient)
-        if correction:
-            correction.apply_to_part(parameter, wide)
+    gradients = cut(pending.gradients[parameter])
+    for index, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
+        wide.resize_(weight.numel()).copy_(gradient)
+        if pending.correction:
+            pending.correction.apply({parameter: wide})
         its_entry = {key: parts[index] for key, parts in state.items()}
         yield Block(weight, wide, its_entry, start + index * weights[0].numel())
 

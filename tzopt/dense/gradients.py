@@ -28,16 +28,6 @@ class Correction(NamedTuple):
         else:
             _multiply_each(gradients, self.factors)
 
-    def apply_to_part(self, parameter: Tensor, gradient: Tensor) -> None:
-        """The same for some of one parameter's gradient, in fp32."""
-        factor = self.factor if self.factors is None else self.factors[parameter]
-        if isinstance(factor, Tensor):
-            gradient.mul_(factor.to(gradient))
-        elif factor != 1:
-            gradient.mul_(factor)
-        if self.limit is not None:
-            gradient.clamp_(-self.limit, self.limit)
-
     def apply_to_all(self, gradients: Iterable[Tensor]) -> None:
         if not isinstance(self.factor, Tensor) and self.factor == 1 and self.limit is None:
             return
@@ -53,23 +43,32 @@ class Correction(NamedTuple):
                 torch._foreach_clamp_max_(parts, self.limit)
 
 
+class Pending(NamedTuple):
+    """Gradients that are corrected only once they are in fp32, as unscaling would lose them."""
+
+    gradients: dict[Tensor, Tensor]
+    correction: Correction | None
+    seed: int
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return gradient._values() if gradient.is_sparse else local(gradient)
+
+
 def _multiply(gradients: list[Tensor], factor: Tensor) -> None:
     """A GPU takes a list one by one unless the factor has its dtype, which would round it."""
     if not is_half(gradients[0]):
-        return torch._foreach_mul_(gradients, factor)
-    for batch in batches(
-        gradient._values() if gradient.is_sparse else gradient for gradient in gradients
-    ):
+        torch._foreach_mul_(gradients, factor)
+        return
+    for batch in batches(map(_values, gradients)):
         wide = wide_copies(batch)
         torch._foreach_mul_(wide, factor)
         copy_all(batch, wide)
-    return None
 
 
 def _multiply_each(gradients: Mapping[Tensor, Tensor], factors: Mapping[Tensor, Tensor]) -> None:
     """Both are by parameter. A GPU would take a list of single factors one by one."""
-    values = {p: g._values() if g.is_sparse else local(g) for p, g in gradients.items()}
-    by_values = {values[parameter]: factors[parameter] for parameter in gradients}
+    by_values = {_values(gradient): factors[p] for p, gradient in gradients.items()}
     for batch in batches(by_values):
         own = torch.stack([by_values[tensor] for tensor in batch])
         if len(batch) == 1 or own.is_cpu:
@@ -95,7 +94,7 @@ def hand_over(gradients: Mapping[Tensor, Tensor]) -> None:
 def in_fp32(
     gradients: Mapping[Tensor, Tensor], correction: Correction | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Those of half-precision weights are corrected only now, since unscaling would lose them."""
+    """Each parameter with its gradient, widened and corrected."""
     for batch in batches(gradients):
         wide = [gradients[parameter].to_dense() for parameter in batch]
         if any(map(is_half, wide)):

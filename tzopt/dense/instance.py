@@ -13,14 +13,13 @@ from torch import Tensor
 from tzopt.algorithms.compiled import CompileError, try_compiler
 from tzopt.algorithms.formula_optimizer import FormulaOptimizer
 from tzopt.catalog.optimizer import Settings
-from tzopt.dense.kernels import choose_kernel, facts_of, is_fused_adam, step_fused_adam, step_safely
+from tzopt.dense.kernels import choose_kernel, is_fused_adam, step_fused_adam, step_safely
 from tzopt.dense.packed_weights import refuse_with_quantized
-from tzopt.dense.stand_ins import move_state, standing_in
 from tzopt.diagnostics import Report, config_error, listing
 from tzopt.groups import LiveGroup
 from tzopt.model.batches import wide_dtype
 from tzopt.model.copying import placed_like
-from tzopt.model.param_groups import NOT_OPTIONS, ParamGroup, options_of
+from tzopt.model.param_groups import NOT_OPTIONS, ParamGroup, move_state, options_of, standing_in
 from tzopt.model.tensors import (
     dtype_named,
     is_packed,
@@ -44,8 +43,6 @@ class DenseInstance:
 
     optimizer: torch.optim.Optimizer
     closure_use: ClosureUse | None = None
-    steps_in_batches = True
-    """Whether it may be shown a few of its parameters at a time."""
 
     def __init__(self, base: Rule, recipe: Recipe) -> None:
         """Its class is constructed with the settings of `base`, in the first `train`."""
@@ -87,9 +84,7 @@ class DenseInstance:
         kinds = {(parameter.dtype, parameter.device) for parameter in self._group_of}
         self._is_uniform = len(kinds) == 1 and not self.spec.is_plugin
         for group in self.groups:
-            facts = (facts_of(p, (names[p],)) for p in group.parameters)
-            as_seen = (found.as_optimized(self._recipe.updates_in_fp32) for found in facts)
-            choose_kernel(self.optimizer, group, as_seen)
+            choose_kernel(self.optimizer, group, names, in_fp32)
         kept = set(owned)
         for states in (self.optimizer.state, self.placeholders):
             for gone in [key for key in states if isinstance(key, Tensor) and key not in kept]:
@@ -108,18 +103,15 @@ class DenseInstance:
         dicts = [group.options for group in groups]
         with standing_in(dicts, {}, stand_ins):
             if self.groups:
-                for group in groups:
-                    self._add_later_group(group)
+                for options in dicts:
+                    self.optimizer.add_param_group(options)
             else:
-                self._construct(dicts)
+                self.optimizer = construct(self.base, self._cls, dicts, self._arguments)
+                self._start_compiler()
         move_state(self.optimizer.state, {new: old for old, new in stand_ins.items()})
         self.groups += groups
 
-    def _add_later_group(self, group: LiveGroup) -> None:
-        self.optimizer.add_param_group(group.options)
-
-    def _construct(self, groups: list[ParamGroup]) -> None:
-        self.optimizer = construct(self.base, self._cls, groups, self._arguments)
+    def _start_compiler(self) -> None:
         if not (self._recipe.compiles and isinstance(self.optimizer, FormulaOptimizer)):
             return
         try:  # now, so that a missing compiler does not end the run in the middle of an update
@@ -136,11 +128,9 @@ class DenseInstance:
         for group, options in self._first_options.items():
             known = {*self._options_read(group), *NOT_OPTIONS, "lr"}
             if unread := sorted(options.keys() - known):
-                planned = group.planned
-                message = f"`{self._cls.__name__}` ignores {listing(unread)} in `{planned.name}`"
-                report.add(
-                    "no-effect", planned.rule.written.rule.at(unread[0]), message, "remove it"
-                )
+                name, span = group.planned.name, group.planned.rule.written.rule.at(unread[0])
+                message = f"`{self._cls.__name__}` ignores {listing(unread)} in `{name}`"
+                report.add("no-effect", span, message, "remove it")
 
     def _options_read(self, group: LiveGroup) -> set[str]:
         return set(self.optimizer.defaults)
@@ -188,11 +178,9 @@ class DenseInstance:
             for parameter in starters:  # it may be half made
                 self.reset(parameter)
             raise
-        self._after_first_step(starters)
-
-    def _after_first_step(self, parameters: list[Tensor]) -> None:
-        for parameter in parameters:
-            self.set_state(parameter, self.state_of(parameter))
+        if not self.spec.is_plugin:  # whose state stays as it has made it
+            for parameter in starters:
+                self.set_state(parameter, self.state_of(parameter))
 
     def state_of(self, parameter: Tensor) -> Entry:
         if parameter in self.placeholders:
@@ -233,11 +221,10 @@ class DenseInstance:
     def _moment_dtype(self, parameter: Tensor) -> torch.dtype:
         return dtype_named(self.spec.state_dtype(str(parameter.dtype), self._recipe.half_precision))
 
-    def _dtype_for(self, parameter: Tensor, state: Tensor) -> torch.dtype:
-        return self._moment_dtype(parameter)
-
     def _conformed(self, parameter: Tensor, state: Tensor) -> Tensor:
-        dtype = self._dtype_for(parameter, state)
+        if self.spec.is_plugin and is_packed(local(state)):
+            return state
+        dtype = state.dtype if self.spec.is_plugin else self._moment_dtype(parameter)
         if state.shape == parameter.shape:  # fused kernels ignore strides
             return placed_like(state, parameter, dtype)
         return state.to(parameter.device, dtype)

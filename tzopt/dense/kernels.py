@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -56,7 +56,7 @@ def _fuses(cls: Callable[..., torch.optim.Optimizer], device: torch.device) -> b
 
 
 def choose_kernel(
-    optimizer: torch.optim.Optimizer, group: LiveGroup, facts: Iterable[ParameterFacts]
+    optimizer: torch.optim.Optimizer, group: LiveGroup, names: Mapping[Tensor, str], in_fp32: bool
 ) -> None:
     """Take the Plan's choice, and refuse a `fused: true` that would give a wrong result."""
     rule, options = group.planned.rule, group.options
@@ -64,14 +64,14 @@ def choose_kernel(
     if leaves_kernel_to_us(rule):
         options["fused"] = rule.settings.get("fused") or None
     elif options.get("fused"):
-        for parameter in facts:
-            if fault := _fault(optimizer, rule.spec.class_path, parameter):
+        for parameter in group.parameters:
+            facts = facts_of(parameter, (names[parameter],)).as_optimized(in_fp32)
+            if fault := _fault(optimizer, rule.spec.class_path, facts):
                 raise config_error("unsupported", fault, "remove `fused`", span)
     if options.get("fused") and not all(map(_is_dense, group.parameters)):
         message = f"`{rule.name}` has a weight with gaps in memory, which a fused kernel misses"
-        raise config_error(
-            "unsupported", message, "remove `fused`, or make the weights contiguous", span
-        )
+        help = "remove `fused`, or make the weights contiguous"
+        raise config_error("unsupported", message, help, span)
 
 
 def _fault(optimizer: torch.optim.Optimizer, path: str | None, p: ParameterFacts) -> str | None:
@@ -84,10 +84,9 @@ def _fault(optimizer: torch.optim.Optimizer, path: str | None, p: ParameterFacts
 
 
 def _is_dense(parameter: Tensor) -> bool:
-    shard = local(parameter)
-    return (
-        shard.is_contiguous() or shard.stride() == torch.empty_like(shard, device="meta").stride()
-    )
+    if (shard := local(parameter)).is_contiguous():
+        return True
+    return shard.stride() == torch.empty_like(shard, device="meta").stride()
 
 
 def step_safely(optimizer: torch.optim.Optimizer, is_uniform: bool) -> None:

@@ -5,44 +5,26 @@ An optimizer is shown a plain copy of each, which is then written back.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
-from tzopt.algorithms.rounding import first_counter
 from tzopt.catalog.choices import HalfPrecision
 from tzopt.diagnostics import config_error
-from tzopt.model.tensors import is_dtensor, is_half, plain_copy
+from tzopt.model.tensors import is_dtensor, is_half
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
 
 
-@contextmanager
-def lent_unpacked(
-    dtypes: Mapping[Tensor, torch.dtype], names: Mapping[Tensor, str], update: int
-) -> Iterator[dict[Tensor, Tensor]]:
-    """Yields a stand-in for each of these weights, with its gradient if that has its dtype."""
-    lent = {weight: plain_copy(weight, dtype) for weight, dtype in dtypes.items()}
-    for weight, stand_in in lent.items():
-        stand_in.grad = weight.grad if weight.dtype == stand_in.dtype else None
-    yield lent
-    for weight, stand_in in lent.items():
-        # Quantizing may round at random. Each rank, and a resumed run, must draw the same.
-        with _seeded(weight.device, first_counter(names[weight], update)):
-            weight.copy_(stand_in)
-
-
-@contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+def write_packed(weight: Tensor, values: Tensor, seed: int) -> None:
+    """Quantizing may round at random. Each rank, and a resumed run, must draw the same."""
+    device = weight.device
     state = torch.Generator(device).manual_seed(seed).get_state()
-    accelerators = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type):
-        (torch.get_device_module(device) if accelerators else torch).set_rng_state(
-            state, *accelerators
-        )
-        yield
+    with torch.random.fork_rng([] if weight.is_cpu else [device], device_type=device.type):
+        if weight.is_cpu:
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+        weight.copy_(values)
 
 
 def refuse_with_quantized(

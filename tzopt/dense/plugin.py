@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,7 +20,6 @@ from tzopt.model.tensors import (
     dtype_named,
     is_dtensor,
     is_packed,
-    local,
     map_tensors,
     plain_copy,
     unpacked,
@@ -41,7 +38,6 @@ _WHOLE, _BY_PARAMETER = "plugins", "plugins_by_parameter"
 
 
 class PluginInstance(DenseInstance):
-    steps_in_batches = False  # it may look at all its gradients together
     _attributes: Attributes
 
     def __init__(self, base: Rule, recipe: Recipe) -> None:
@@ -57,28 +53,25 @@ class PluginInstance(DenseInstance):
         is_first = not self.groups
         super()._add_groups(groups, stand_ins)
         if is_first:
-            self.closure_use = trials.closure_use(partial(self._make_alone, groups[0]))
-            self._attributes = Attributes(self.optimizer, self._twin(groups[0]), self._classes)
+            self._constructor_makes_state = bool(self.optimizer.state)
+            self.closure_use = trials.closure_use(self._maker(groups[0]))
+            twin = trials.twin(self._maker(groups[0]))
+            self._attributes = Attributes(self.optimizer, twin, self._classes)
+        else:
+            for group in groups:
+                for key, value in self._filled_in(group).items():
+                    group.options.setdefault(key, value)
         for parameter in self._group_of:
             self.sketch(parameter)  # which learns the classes in its state
 
-    def _add_later_group(self, group: LiveGroup) -> None:
-        super()._add_later_group(group)
-        for key, value in self._filled_in(group).items():
-            group.options.setdefault(key, value)
-
-    def _twin(self, group: LiveGroup, *left_out: str) -> torch.optim.Optimizer | None:
-        """A new instance with one such group."""
-        first = self._first_options[group].items()
-        options = {key: copy.deepcopy(value) for key, value in first if key not in left_out}
-        with suppress(Exception), torch.random.fork_rng(devices=[]):  # a plugin may raise anything
-            options["params"] = [trials.scratch((4, 4), torch.float32)]
-            return self._cls([options], **self._arguments)
-        return None
+    def _maker(self, like: LiveGroup, *left_out: str) -> trials.Make:
+        """For scratch instances with one such group."""
+        options = {k: value for k, value in self._first_options[like].items() if k not in left_out}
+        return partial(trials.make_alone, self._cls, self._arguments, options)
 
     def _filled_in(self, group: LiveGroup, *left_out: str) -> ParamGroup:
         """The options that its constructor gives such a group. Not every class has `defaults`."""
-        twin = self._twin(group, *left_out)
+        twin = trials.twin(self._maker(group, *left_out))
         return options_of(twin.param_groups[0]) if twin else {}
 
     def _options_read(self, group: LiveGroup) -> set[str]:
@@ -86,10 +79,6 @@ class PluginInstance(DenseInstance):
         if others := self._first_options[group].keys() - known - {"lr"}:
             known.update(self._filled_in(group, *others))
         return known
-
-    def _construct(self, groups: list[ParamGroup]) -> None:
-        super()._construct(groups)
-        self._constructor_makes_state = bool(self.optimizer.state)
 
     def review(self, report: Report) -> None:
         super().review(report)
@@ -118,7 +107,7 @@ class PluginInstance(DenseInstance):
 
     @property
     def couples_parameters(self) -> bool:
-        return trials.couples(partial(self._make_alone, self.groups[0]))
+        return trials.couples(self._maker(self.groups[0]))
 
     @property
     def argument_names(self) -> set[str]:
@@ -179,7 +168,7 @@ class PluginInstance(DenseInstance):
         group, shape = self._group_of[parameter], shape or tuple(parameter.shape)
         dtype = self._moment_dtype(parameter)
         if (key := (group, shape, dtype)) not in self._sketches:
-            make = partial(self._make_alone, group)
+            make = self._maker(group)
             self._sketches[key] = plugin_state.sketch(make, shape, dtype, self._classes) or {}
         return self._sketches[key]
 
@@ -206,13 +195,7 @@ class PluginInstance(DenseInstance):
             super().reset(parameter)
             return
         twin = nn.Parameter(plain_copy(parameter, self._moment_dtype(parameter)))
-        self.set_state(parameter, self._make_alone(self._group_of[parameter], [twin]).state[twin])
-
-    def _after_first_step(self, parameters: list[Tensor]) -> None:
-        """Its state stays as it has made it."""
-
-    def _dtype_for(self, parameter: Tensor, state: Tensor) -> torch.dtype:
-        return state.dtype
+        self.set_state(parameter, self._maker(self._group_of[parameter])([twin]).state[twin])
 
     def _zeros(self, parameter: Tensor) -> Entry:
         sketched = self.sketch(parameter)
@@ -222,24 +205,14 @@ class PluginInstance(DenseInstance):
         # The class packs each shard, where the sketch is of the whole.
         twin = nn.Parameter(torch.zeros_like(parameter, dtype=self._moment_dtype(parameter)))
         twin.grad = torch.zeros_like(twin)
-        with trials.on_trial(partial(self._make_alone, self._group_of[parameter]), [twin]) as trial:
+        with trials.on_trial(self._maker(self._group_of[parameter]), [twin]) as trial:
             trial.step()
         rest = {key: value for key, value in sketched.items() if key not in packed}
         return {**trial.state[twin], **plugin_state.placeholder(rest, parameter)}
-
-    def _conformed(self, parameter: Tensor, state: Tensor) -> Tensor:
-        return state if is_packed(local(state)) else super()._conformed(parameter, state)
-
-    def _make_alone(self, like: LiveGroup, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        group = copy.deepcopy(self._first_options[like]) | {"params": parameters}
-        return self._cls([group], **self._arguments)
 
 
 def measure_plugin_state(base: Rule, rule: Rule, parameter: ParameterFacts) -> int | None:
     cls = dense_class(base)
     options = options_for_group(cls, base, rule.settings)
-    return plugin_state.measure(
-        lambda parameters: cls([{**options, "params": parameters}], **arguments_of(base)),
-        parameter.shape,
-        dtype_named(parameter.dtype),
-    )
+    make = partial(trials.make_alone, cls, arguments_of(base), options)
+    return plugin_state.measure(make, parameter.shape, dtype_named(parameter.dtype))

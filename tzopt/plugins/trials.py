@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Literal
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 Make = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 ClosureUse = Literal["needed", "wanted"]
+
+
+def make_alone(
+    cls: type[torch.optim.Optimizer],
+    arguments: dict[str, Any],
+    options: dict[str, Any],
+    parameters: list[nn.Parameter],
+) -> torch.optim.Optimizer:
+    return cls([copy.deepcopy(options) | {"params": parameters}], **arguments)
+
+
+def twin(make: Make) -> torch.optim.Optimizer | None:
+    """An instance as the constructor leaves it."""
+    with suppress(Exception), torch.random.fork_rng(devices=[]):  # a plugin may raise anything
+        return make([scratch((4, 4), torch.float32)])
+    return None
 
 
 @contextmanager
