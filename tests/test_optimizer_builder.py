@@ -130,6 +130,18 @@ def test_the_part_functions_wire_parts_as_torcheasyrec_does():
     assert [p.item() for p in params.values()] == pytest.approx([-0.3, -0.6, 0])
 
 
+def test_a_part_with_an_optimizer_can_stand_for_a_block():
+    parts = """part_optimizers { module: "a" adam_optimizer { lr: 0.5 } }
+        part_optimizers { module: "b" lr: 2 }
+        part_optimizers { module: "c" adam_optimizer { lr: 0.5 } lr_scale: 2 }"""
+    whole, inherits, scaled = block("dense", f"sgd_optimizer {{ lr: 1 }} {parts}").part_optimizers
+    cls, kwargs = optimizer_builder.create_dense_optimizer(whole)
+    assert (cls, kwargs["lr"]) == (torch.optim.Adam, 0.5)
+    for part, words in (inherits, "inherits its optimizer"), (scaled, "cannot carry `lr_scale`"):
+        with pytest.raises(tzopt.ConfigError, match=words):
+            optimizer_builder.create_dense_optimizer(part)
+
+
 def test_without_fbgemm_dense_works_and_sparse_says_what_to_install(tmp_path):
     Path(tmp_path, "fbgemm_gpu.py").write_text("raise OSError('libcuda.so.1: cannot open')")
     code = """if True:

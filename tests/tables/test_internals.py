@@ -13,7 +13,8 @@ from tzopt.inventory import Inventory
 from tzopt.plan.facts import ModelFacts, TableFacts
 from tzopt.plan.planner import make_plan
 from tzopt.resolve.read import read
-from tzopt.tables import fused, internals
+from tzopt.snapshot import Snapshot
+from tzopt.tables import fused, internals, state
 
 torchrec = need_torchrec()
 META = torch.device("meta")
@@ -132,7 +133,19 @@ def test_a_kernels_step_count_is_that_of_the_updates_whatever_the_lookups(one_ra
         model(batch)
         assert int(kernel.module.iter_cpu) == step
         updater.update({}, None)
-    assert {*updater.steps().values()} == {43}
+    assert {*updater.steps.values()} == {43}
+
+
+def test_a_table_that_starts_afresh_leaves_no_old_step_count_in_its_kernel(one_rank):
+    config = tzopt.loads(config_text(SPARSE["sgd"]))
+    model = make_model(config, "table_wise")
+    (kernel,) = Inventory(model).kernels
+    updater = fused.FusedKernel(tzopt.build(config, model).plan.rules[0], kernel, lambda: 0.1, True)
+    updater.spec = SPARSE_SPECS["adam"]
+    updater.set_steps(dict.fromkeys(kernel.tables, 100))
+    snapshot = Snapshot(entries={table.facts.parameter: {"step": 5} for table in kernel.tables[1:]})
+    state.load([updater], kernel.tables, snapshot)
+    assert {*updater.steps.values()} == {5}
 
 
 def test_a_cached_table_is_refused_by_name_where_it_would_be_updated_at_step():

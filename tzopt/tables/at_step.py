@@ -10,16 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tzopt.catalog.optimizer import Settings
-from tzopt.diagnostics import listing
 from tzopt.model.batches import batches, wide_dtype
 from tzopt.model.hooks import Hook
 from tzopt.resolve.rule import Rule
 from tzopt.tables.kernel_rows import KernelRows, Lookup
-from tzopt.tables.row_gradient import AnyRowGradient, RowGradient, sum_by_row, sum_each_by_row
-from tzopt.tables.row_matrix import Member, RowMatrix
-from tzopt.tables.table import Kernel, Shard, Table
-from tzopt.tables.updater import Updater, refuse_merged_lookups
+from tzopt.tables.row_gradient import RowGradient, sum_each_by_row
+from tzopt.tables.row_matrix import RowMatrix
+from tzopt.tables.table import Kernel, Table
+from tzopt.tables.updater import Updater
 from tzopt.torch_internals import active_ddp
 
 GradientScale = Callable[[], float]
@@ -29,83 +27,23 @@ _SORTED_TOGETHER = 2**22
 """Values of gradients. It bounds the copy that joins them."""
 
 
-class AtStep(Updater):
-    """Gathers the gradient of the rows that were looked up, and updates them in `step()`."""
+def _clip_in_backward(output: Tensor, table: Table, rule: Rule, scale: GradientScale) -> None:
+    """`gradient_clipping`, on the gradient that one batch on one rank would have had."""
 
-    def __init__(
-        self,
-        rule: Rule,
-        tables: list[Table],
-        matrices: list[RowMatrix],
-        gradient_scale: GradientScale,
-    ) -> None:
-        super().__init__(rule, tables)
-        self.matrices, self._gradient_scale = matrices, gradient_scale
-        self._steps: dict[Table, int] = {}
-        self._limit = rule.settings["max_gradient"] if rule.settings["gradient_clipping"] else None
-        self.reset(tables)
-
-    def _take(self) -> Iterator[tuple[RowMatrix, AnyRowGradient]]:
-        """What backward passes have left."""
-        raise NotImplementedError
-
-    def gather(self, unscale: float) -> None:
-        for matrix, gradient in self._take():
-            matrix.add(gradient, unscale)
-        self.zero_grad()
-
-    def gradients(self) -> list[Tensor]:
-        return [gradient.values for matrix in self.matrices if (gradient := matrix.gradient())]
-
-    def witnesses(self) -> list[Tensor]:
-        pending = (gradient for matrix in self.matrices for gradient in matrix.pending)
-        return [tensor for gradient in pending for tensor in gradient.ingredients]
-
-    def average_over(self, ranks: dist.ProcessGroup) -> None:
-        for matrix in self.matrices:
-            matrix.average_over(ranks)
-
-    def update(self, options: Settings, seed: int | None) -> None:
-        self._steps = {table: step + 1 for table, step in self._steps.items()}
-        for matrix in self.matrices:
-            matrix.update(options, self._steps, seed)
-
-    def discard(self) -> None:
-        for matrix in self.matrices:
-            matrix.pending = []
-
-    def evict(self, table: Table, rows: Tensor) -> None:
-        super().evict(table, rows)
-        for matrix in self.matrices:
-            kept = (matrix.without_rows(table, rows, gradient) for gradient in matrix.pending)
-            matrix.pending = [gradient for gradient in kept if len(gradient.ids)]
-
-    def shards(self) -> Iterator[Shard]:
-        return (shard for matrix in self.matrices for shard in matrix.shards())
-
-    def steps(self) -> dict[Table, int]:
-        return self._steps
-
-    def set_steps(self, steps: dict[Table, int]) -> None:
-        self._steps |= steps
-
-    def _clip_gradient_of(self, output: Tensor) -> None:
-        """`gradient_clipping`, on the gradient that one batch on one rank would have had."""
-        if self._limit is not None:
-            output.register_hook(self._clamp)
-
-    def _clamp(self, gradient: Tensor) -> Tensor:
-        assert self._limit is not None
-        table = self.tables[0]
+    def clamp(gradient: Tensor) -> Tensor:
         # TorchRec divides a shard's gradient by the number of ranks first; DDP does so afterwards.
-        limit = self._limit * self._gradient_scale() * (1 if table.pieces else table.world_size)
+        ranks = 1 if table.pieces else table.world_size
+        limit = rule.settings["max_gradient"] * scale() * ranks
         limit = min(limit, torch.finfo(gradient.dtype).max)
         # An overflow must stay visible, so that its update is skipped.
         return torch.where(gradient.isinf(), gradient, gradient.clamp(-limit, limit))
 
+    if rule.settings["gradient_clipping"]:
+        output.register_hook(clamp)
+
 
 class _LookedUp:
-    """The rows behind a dense `.grad`, which cannot tell: it may be zero for them."""
+    """The rows that were looked up. A dense `.grad` cannot tell, since it may be zero for them."""
 
     def __init__(self, table: Table, weight: Tensor, rows: int) -> None:
         self._table, self._weight, self._rows = table, weight, rows
@@ -118,7 +56,9 @@ class _LookedUp:
     def end_pass(self, _: Tensor) -> None:
         """A hook on the weight. No gradient, or zeros, means `model.zero_grad()` was called."""
         so_far = self._weight.grad
-        earlier = self.ids if self.ids and so_far is not None and _has_any(so_far) else []
+        if so_far is not None and so_far.is_sparse:
+            so_far = so_far._values()
+        earlier = self.ids if self.ids and so_far is not None and so_far.any() else []
         self.ids, self._in_this_pass = earlier + self._in_this_pass, []
 
     def on_any_rank(self) -> Tensor:
@@ -130,29 +70,24 @@ class _LookedUp:
         return marks.bool()
 
 
-def _has_any(gradient: Tensor) -> bool:
-    return bool((gradient._values() if gradient.is_sparse else gradient).any())
+class ModuleTable(Updater):
+    """A table that torch's own `Embedding` or `EmbeddingBag` looks up.
 
-
-class ModuleTable(AtStep):
-    """A table that torch's own `Embedding` or `EmbeddingBag` looks up."""
+    A collection's modules have `sparse=False`. Where it can, it makes them sparse for each lookup.
+    """
 
     def __init__(
         self, rule: Rule, table: Table, gradient_scale: GradientScale, model: nn.Module
     ) -> None:
-        self._weight, rows = table.parameter, table.facts.shape[0]
-        matrix = RowMatrix(rule, [Member(table, (0, 0), self._weight)])
-        super().__init__(rule, [table], [matrix], gradient_scale)
-        modules: list[Any] = table.modules
-        self._is_dense = not all(module.sparse for module in modules)
-        self._looked_up = _LookedUp(table, self._weight, rows)
-        if self._is_dense or self._limit is not None:
-            before, after = Hook(self._before_lookup), Hook(self._after_lookup)
-            for module in modules:
-                self._keep_hook(module, module.register_forward_pre_hook(before, with_kwargs=True))
-                self._keep_hook(module, module.register_forward_hook(after, with_kwargs=True))
+        self._table, self._weight, self._gradient_scale = table, table.parameter, gradient_scale
+        super().__init__(rule, [table], [RowMatrix(rule, [(table, (0, 0), self._weight)])])
+        self._is_dense = not all(module.sparse for module in table.modules)
+        self._looked_up = _LookedUp(table, self._weight, table.facts.shape[0])
+        if self._is_dense or rule.settings["gradient_clipping"]:
+            for module in table.modules:
+                self._hook_lookups(module)
         if self._is_dense:
-            self._keep_hook(modules[0], self._weight.register_hook(self._looked_up.end_pass))
+            self._hooks.append(self._weight.register_hook(self._looked_up.end_pass))
             # Also a rank that skips the lookup must learn of DDP, or the others would wait for it.
             self._hooks.append(model.register_forward_pre_hook(Hook(self._notice_ddp)))
 
@@ -162,12 +97,12 @@ class ModuleTable(AtStep):
         for key, tensor in ours.state.items():
             tensor.copy_(theirs.state[key])
         ours.pending = theirs.pending
-        self.set_steps(dict(zip(self.tables, earlier.steps().values(), strict=True)))
+        self.steps[self._table] = earlier.steps[earlier._table]
         earlier.retire(self)
 
     def _notice_ddp(self, *_: Any) -> None:
-        if self.tables[0].ranks is None and (wrapper := active_ddp()) is not None:
-            self.tables[0].ranks = wrapper.process_group
+        if self._table.ranks is None and (wrapper := active_ddp()) is not None:
+            self._table.ranks = wrapper.process_group
 
     def _before_lookup(self, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         self._notice_ddp()
@@ -183,38 +118,22 @@ class ModuleTable(AtStep):
     def _may_be_sparse(self) -> bool:
         """DDP expects the gradient that a module declares; a CPU cannot add sparse halves."""
         is_half_on_cpu = self._weight.element_size() < 4 and self._weight.is_cpu
-        return self.tables[0].ranks is None and not is_half_on_cpu
-
-    @property
-    def _needs_marks(self) -> bool:
-        return self._is_dense and not self._may_be_sparse
-
-    def sparse_gradient(self) -> Tensor | None:
-        """The gradient, if it tells by itself which rows were looked up."""
-        gradient = self._weight.grad
-        return (
-            gradient
-            if gradient is not None and gradient.is_sparse and not self._needs_marks
-            else None
-        )
+        return self._table.ranks is None and not is_half_on_cpu
 
     def _after_lookup(self, module: Any, args: Any, kwargs: Any, output: Tensor) -> None:
         if self._is_dense:
             module.sparse = False
         if output.requires_grad:
-            self._clip_gradient_of(output)
+            _clip_in_backward(output, self._table, self.rule, self._gradient_scale)
             if self._is_dense:
                 self._looked_up.note_in_backward(output, args[0] if args else kwargs["input"])
 
     def _take(self) -> Iterator[tuple[RowMatrix, RowGradient]]:
-        gradient = self._weight.grad
-        marks = self._looked_up.on_any_rank() if self._needs_marks else False
-        if gradient is None:
-            return
-        if gradient.is_sparse:
-            ids, values = gradient._indices()[0], gradient._values()
-            yield self.matrices[0], sum_by_row(ids, values, len(gradient))
-        else:  # a weight that is tied to a dense layer, or penalised, is touched by that too
+        """A dense gradient. `gather_together` has taken a sparse one."""
+        needs_marks = self._is_dense and not self._may_be_sparse
+        marks = self._looked_up.on_any_rank() if needs_marks else False
+        if (gradient := self._weight.grad) is not None:
+            # A weight that is tied to a dense layer, or penalised, is touched by that too.
             ids = (gradient.any(dim=1) | marks).nonzero().flatten()
             yield self.matrices[0], RowGradient(ids, gradient[ids].to(wide_dtype(gradient)))
 
@@ -236,10 +155,10 @@ class ModuleTable(AtStep):
 
 
 def gather_together(tables: Iterable[ModuleTable], unscale: float) -> None:
-    """`gather` for those that have a sparse gradient, which is quicker than one at a time."""
+    """Gather the sparse gradients, which is quicker than one at a time. Call it before `gather`."""
     by_width: defaultdict[int, dict[Tensor, tuple[ModuleTable, Tensor]]] = defaultdict(dict)
     for table in tables:
-        if (gradient := table.sparse_gradient()) is not None:
+        if (gradient := table.tables[0].parameter.grad) is not None and gradient.is_sparse:
             by_width[gradient.shape[1]][gradient._values()] = table, gradient
     for by_values in by_width.values():
         for batch in batches(by_values, _SORTED_TOGETHER):
@@ -249,16 +168,14 @@ def gather_together(tables: Iterable[ModuleTable], unscale: float) -> None:
                 table.zero_grad()
 
 
-class KernelAtStep(AtStep):
+class KernelAtStep(Updater):
     """The tables of one FBGEMM module."""
 
     def __init__(self, rule: Rule, kernel: Kernel, gradient_scale: GradientScale) -> None:
-        self._module, self._rows = kernel.module, KernelRows(rule, kernel)
-        super().__init__(rule, kernel.tables, self._rows.matrices, gradient_scale)
+        self._rows, self._gradient_scale = KernelRows(rule, kernel), gradient_scale
+        super().__init__(rule, kernel.tables, self._rows.matrices)
         self._stream_of_lookup: object = None
-        hook = self._module.register_forward_hook(Hook(self._after_lookup), with_kwargs=True)
-        self._keep_hook(self._module, hook)
-        self._keep_hook(self._module, refuse_merged_lookups(self._module))
+        self._hook_lookups(kernel.module)
 
     def _follow(self, lookup: Lookup, output: Tensor) -> Tensor:
         """See to it that the backward pass leaves what `_take` needs. Returns the output."""
@@ -269,16 +186,15 @@ class KernelAtStep(AtStep):
         if output.requires_grad:
             self._stream_of_lookup = self._current_stream()
             output = self._follow(lookup, output)
-            self._clip_gradient_of(output)
+            _clip_in_backward(output, self.tables[0], self.rule, self._gradient_scale)
         return output
 
     def gather(self, unscale: float) -> None:
         if self._stream_of_lookup not in (None, self._current_stream()):
             raise RuntimeError(
-                f"{listing(table.name for table in self.tables)} are looked up on another stream "
-                "than that of `step()`, which would write their rows meanwhile. Give "
-                '`TrainPipelineFusedSparseDist` the argument `emb_lookup_stream="current"`, or use '
-                "`TrainPipelineSparseDist`"
+                f"{self.label} are looked up on another stream than that of `step()`, which would "
+                "write their rows meanwhile. Give `TrainPipelineFusedSparseDist` the argument "
+                '`emb_lookup_stream="current"`, or use `TrainPipelineSparseDist`'
             )
         self._stream_of_lookup = None
         super().gather(unscale)
@@ -292,27 +208,25 @@ class DataParallelKernel(KernelAtStep):
 
     def __init__(self, rule: Rule, kernel: Kernel, gradient_scale: GradientScale) -> None:
         super().__init__(rule, kernel, gradient_scale)
-        weights = self._module.weights
-        self._looked_up = _LookedUp(self.tables[0], weights, sum(self._rows.sizes))
-        self._keep_hook(self._module, weights.register_hook(self._looked_up.end_pass))
+        self._weights = kernel.module.weights
+        self._looked_up = _LookedUp(self.tables[0], self._weights, sum(self._rows.sizes))
+        self._hooks.append(self._weights.register_hook(self._looked_up.end_pass))
 
     def _follow(self, lookup: Lookup, output: Tensor) -> Tensor:
-        self._looked_up.note_in_backward(output, self._rows.rows(lookup, self._rows.bags(lookup)))
+        self._looked_up.note_in_backward(output, self._rows.bags(lookup).row_of_index)
         return output
 
     def _take(self) -> Iterator[tuple[RowMatrix, RowGradient]]:
         marks = self._looked_up.on_any_rank()
-        if (gradient := self._module.weights.grad) is None:
+        if (gradient := self._weights.grad) is None:
             return
         for matrix, looked_up in zip(self.matrices, marks.split(self._rows.sizes), strict=True):
             ids = looked_up.nonzero().flatten()
-            yield (
-                matrix,
-                RowGradient(ids, matrix.storage.read(ids, gradient).to(wide_dtype(gradient))),
-            )
+            values = matrix.storage.read(ids, gradient).to(wide_dtype(gradient))
+            yield matrix, RowGradient(ids, values)
 
     def zero_grad(self) -> None:
-        self._module.weights.grad = None
+        self._weights.grad = None
         self._looked_up.ids.clear()
 
 

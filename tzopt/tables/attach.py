@@ -15,10 +15,11 @@ from tzopt.diagnostics.places import MODEL
 from tzopt.plan.assignment import Assignment
 from tzopt.plan.facts import TableFacts
 from tzopt.resolve.recipe import Recipe
-from tzopt.tables import discover, fused, internals
+from tzopt.tables import fused, internals
 from tzopt.tables.classes import import_torchrec
 from tzopt.tables.table import Attachment, Table
 
+_BY_ROW = ("row_wise", "table_row_wise")
 _ORDER = "call `tzopt.attach(config, model, device=device)` once, then shard, then `tzopt.build`"
 
 
@@ -81,8 +82,12 @@ def check_attached(tables: Sequence[Table], report: Report) -> None:
 
 
 def check_pooling(tables: Sequence[Table], report: Report) -> None:
+    sharded: Any
     for sharded in dict.fromkeys(table.collection for table in tables if table.is_in_kernel):
-        if names := discover.misdivided_tables(sharded):
+        plan, configs = sharded.module_sharding_plan, internals.table_configs(sharded)
+        by_row = {c.name for c in configs if plan[c.name].sharding_type in _BY_ROW}
+        means = {c.name for c in configs if hasattr(c, "pooling") and c.pooling.name == "MEAN"}
+        if means & by_row and (names := [c.name for c in configs if c.name not in by_row]):
             report.add(
                 "upstream-fault",
                 MODEL,

@@ -17,7 +17,6 @@ from tzopt.tables.table import Kernel, Piece, Table
 
 _REPLICATED = "under DDP each rank would hand its rows to other ids: shard it"
 _ITEMSIZES = {"FP32": 4, "FP16": 2, "BF16": 2}
-_BY_ROW = ("row_wise", "table_row_wise")
 _KNOWN_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
 
 
@@ -36,10 +35,10 @@ class TableFinder:
         if is_sharded_collection(module):
             self._add_sharded(module, path, manager)
         elif is_a(module, "EmbeddingBagCollection", "EmbeddingCollection"):
-            self._add_collection(module, path, ranks, manager)
+            self._add_collection(visit, manager)
         elif _is_plain_table(module):
             name = path.removesuffix(".") or "weight"
-            self._add(_module_table(module, name, f"{path}weight", ranks, None))
+            self._add(_module_table(module, name, f"{path}weight", ranks))
         elif is_a(module, "SplitTableBatchedEmbeddingBagsCodegen"):
             raise config_error(
                 "unsupported",
@@ -54,32 +53,32 @@ class TableFinder:
             names = tuple(visit.path + name for name, _ in module.named_parameters())
             tables = tuple(name.split(".")[-2] for name in names if name.count(".") > 1)
             self.self_updating.append(SelfUpdating(visit.label, names, tables))
-        elif not (isinstance(module, nn.Embedding | nn.EmbeddingBag) and self._is_table(module)):
+        elif not self._is_table(module):
             for name, parameter in visit.parameters():
                 is_new = not any(name in known.parameters for known in self.self_updating)
                 if internals.steps_in_backward(parameter) and is_new:
                     self.self_updating.append(SelfUpdating(f"`{name}`", (name,)))
 
-    def _is_table(self, module: nn.Embedding | nn.EmbeddingBag) -> bool:
-        return module.sparse or module.weight in self.tables
+    def _is_table(self, module: nn.Module) -> bool:
+        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        return is_embedding and bool(module.sparse or module.weight in self.tables)
 
-    def _add_collection(
-        self,
-        collection: nn.Module,
-        path: str,
-        ranks: ProcessGroup | None,
-        manager: nn.Module | None,
-    ) -> None:
-        holder, is_replicated = _holder(collection), ranks is not None and ranks.size() > 1
-        needs_kernel = _REPLICATED if manager is not None and is_replicated else None
+    def _add_collection(self, visit: Visit, manager: nn.Module | None) -> None:
+        collection, path, ranks, _ = visit
+        holder = _holder(collection)
         for config in internals.table_configs(collection):
-            module = collection.get_submodule(holder).get_submodule(config.name)
-            parameter = f"{path}{holder}.{config.name}.weight"
-            table = _module_table(module, config.name, parameter, ranks, needs_kernel)
-            table.collection, table.attachment = collection, internals.attachment_of(config)
-            table.manager, paths = manager, _paths(path, holder, config.name)
-            trainable = table.facts.trainable and _is_trainable(config)
-            table.facts = replace(table.facts, trainable=trainable, paths=paths)
+            module = collection.get_submodule(f"{holder}.{config.name}")
+            table = _module_table(
+                module, config.name, f"{path}{holder}.{config.name}.weight", ranks
+            )
+            table.collection, table.manager = collection, manager
+            table.attachment = internals.attachment_of(config)
+            table.facts = replace(
+                table.facts,
+                trainable=table.facts.trainable and _is_trainable(config),
+                needs_kernel=_REPLICATED if manager is not None and table.world_size > 1 else None,
+                paths=_paths(path, holder, config.name),
+            )
             self._add(table)
 
     def _add_sharded(self, sharded: nn.Module, path: str, manager: nn.Module | None) -> None:
@@ -131,21 +130,11 @@ def _is_plain_table(module: nn.Module) -> bool:
     return is_sparse and isinstance(module.weight, nn.Parameter)
 
 
-def misdivided_tables(sharded: Any) -> list[str]:
-    """Beside a row-wise MEAN table, TorchRec divides these by the bag's length too, in error."""
-    plan, configs = sharded.module_sharding_plan, internals.table_configs(sharded)
-    by_row = {c.name for c in configs if plan[c.name].sharding_type in _BY_ROW}
-    means = {c.name for c in configs if hasattr(c, "pooling") and c.pooling.name == "MEAN"}
-    return [c.name for c in configs if c.name not in by_row] if means & by_row else []
-
-
 def _holder(collection: nn.Module) -> str:
     return "embedding_bags" if hasattr(collection, "embedding_bags") else "embeddings"
 
 
-def _module_table(
-    module: Any, name: str, parameter: str, ranks: ProcessGroup | None, needs_kernel: str | None
-) -> Table:
+def _module_table(module: Any, name: str, parameter: str, ranks: ProcessGroup | None) -> Table:
     weight = module.weight
     if is_dtensor(weight):
         raise config_error(
@@ -153,15 +142,8 @@ def _module_table(
             f"table `{name}` is sharded by FSDP, whose gradients do not name the looked-up rows",
             "put it in `ignored_params`, shard it with TorchRec, or make it `sparse=False`",
         )
-    facts = TableFacts(
-        (name,),
-        parameter,
-        tuple(weight.shape),
-        weight.element_size(),
-        weight.device.type,
-        trainable=weight.requires_grad,
-        needs_kernel=needs_kernel,
-    )
+    form = tuple(weight.shape), weight.element_size(), weight.device.type
+    facts = TableFacts((name,), parameter, *form, trainable=weight.requires_grad)
     return Table(facts, weight, [module], ranks=ranks)
 
 

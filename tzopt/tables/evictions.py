@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,50 +15,44 @@ from tzopt.tables import internals
 from tzopt.tables.table import Kernel, Table
 from tzopt.tables.updater import Updater
 
-Evictions = Mapping[str, Tensor | None]
+_Evictions = Mapping[str, Tensor | None]
 """By the table's name, rows of this rank's shard."""
 
 
 def follow_evictions(updaters: Sequence[Updater], kernels: Sequence[Kernel]) -> None:
-    managed: dict[nn.Module, dict[str, tuple[Table, Updater]]] = {}
+    managed: dict[nn.Module, dict[Table, Updater]] = {}
     for updater in updaters:
         for table in updater.tables:
             if table.manager is not None:
-                managed.setdefault(table.manager, {})[table.name] = table, updater
+                managed.setdefault(table.manager, {})[table] = updater
     for manager, tables in managed.items():
-        evict = partial(_evict, tables)
-        if all(table.is_in_kernel for table, _ in tables.values()):
-            override(manager, internals.SHARDED_EVICT, partial(_after_sharded, evict))
+        if all(table.is_in_kernel for table in tables):
+            override(manager, internals.SHARDED_EVICT, partial(_evict_sharded, tables))
         else:
-            override(internals.collisions_of(manager), "evict", partial(_after_unsharded, evict))
-    for kernel in (kernel for kernel in kernels if kernel.tables[0].manager is not None):
+            override(internals.collisions_of(manager), "evict", partial(_evict_unsharded, tables))
+    for kernel in kernels:
         # It has no CPU version. On a GPU it also sees to a cache, which only IN_BACKWARD has.
-        if not kernel.tables[0].facts.is_off_device:
-            override(kernel.module, "reset_embedding_weight_momentum", _do_nothing)
+        if kernel.tables[0].manager is not None and not kernel.tables[0].facts.is_off_device:
+            override(kernel.module, "reset_embedding_weight_momentum", lambda *_, **__: None)
 
 
-def _after_sharded(
-    evict: Callable[[Evictions], None], original: Callable[..., None], evictions: Evictions
-) -> None:
+def _evict_sharded(tables: Mapping[Table, Updater], original: Any, evictions: _Evictions) -> None:
     original(evictions)  # which draws new weights for the rows
-    evict(evictions)
+    _evict(tables, evictions)
 
 
-def _after_unsharded(evict: Callable[[Evictions], None], original: Callable[[], Any]) -> Any:
-    evict(evictions := original())
+def _evict_unsharded(tables: Mapping[Table, Updater], original: Any) -> _Evictions:
+    evictions: _Evictions = original()
+    _evict(tables, evictions)
     return evictions
 
 
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
-    pass
-
-
 @torch.no_grad()
-def _evict(tables: Mapping[str, tuple[Table, Updater]], evictions: Evictions) -> None:
-    for name, (table, updater) in tables.items():
-        if (rows := evictions.get(name)) is None:
+def _evict(tables: Mapping[Table, Updater], evictions: _Evictions) -> None:
+    for table, updater in tables.items():
+        if (rows := evictions.get(table.name)) is None:
             continue
         if not table.is_in_kernel and table.world_size > 1:
-            message = f"under DDP, each rank would evict other rows of table `{name}`"
+            message = f"under DDP, each rank would evict other rows of table `{table.name}`"
             raise config_error("unsupported", message, "shard it with TorchRec")
         updater.evict(table, rows.long())

@@ -13,14 +13,15 @@ from tzopt.catalog.choices import UpdateMode
 from tzopt.catalog.optimizer import Settings
 from tzopt.catalog.sparse import SPARSE, is_row_state
 from tzopt.diagnostics import config_error, listing
-from tzopt.model.hooks import Hook
 from tzopt.plan.assignment import Assignment
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Rule
 from tzopt.tables import internals
 from tzopt.tables.classes import import_torchrec, sparse_class_and_kwargs
+from tzopt.tables.detach import RETIRE
+from tzopt.tables.kernel_rows import Lookup, learns_weights
 from tzopt.tables.table import Kernel, Shard, Table
-from tzopt.tables.updater import Updater, refuse_merged_lookups
+from tzopt.tables.updater import Updater
 
 
 def tag_for_sharding(table: Table, assignment: Assignment, recipe: Recipe) -> None:
@@ -97,34 +98,28 @@ class CheckedKernel(Updater):
 
     def __init__(self, rule: Rule, kernel: Kernel) -> None:
         super().__init__(rule, kernel.tables)
-        module, before = kernel.module, Hook(self._before_lookup)
-        self.has_stale_state = self._take_over(module)
-        self._keep_hook(module, module.register_forward_pre_hook(before, with_kwargs=True))
-        if kernel.tables[0].facts.device == "cpu":  # where FBGEMM has only an assertion for them
-            self._keep_hook(module, refuse_merged_lookups(module))
+        self._is_on_cpu = kernel.tables[0].facts.device == "cpu"
+        self._hook_lookups(kernel.module)
 
-    def _before_lookup(self, module: Any, _: Any, lookup: dict[str, Any]) -> None:
+    def _before_lookup(self, module: Any, args: Any, lookup: Lookup) -> None:
         if lookup.get("batch_size_per_feature_per_rank") and not self.spec.fuses_variable_batches:
-            raise config_error(
-                "unsupported",
-                f"{listing(table.name for table in self.tables)} get a batch size for each "
-                f"feature, which FBGEMM's {self.rule.optimizer} kernel cannot take",
-                self._remedy,
-                self.rule.written.optimizer.span,
+            raise self._error(
+                f"{self.label} get a batch size for each feature, which FBGEMM's "
+                f"{self.rule.optimizer} kernel cannot take"
             )
-        if torch.is_grad_enabled():
-            self._check_per_sample_weights(module, lookup.get("per_sample_weights"))
+        if not self._is_on_cpu:
+            return
+        is_learning = torch.is_grad_enabled() and learns_weights(lookup)
+        if is_learning and module.pooling_mode.name == "MEAN" and self.rule.update is None:
+            raise self._error(
+                "under MEAN pooling, FBGEMM's CPU kernel would give the per-sample weights of "
+                f"{self.label} too large a gradient"
+            )
+        super()._before_lookup(module, args, lookup)  # a CPU kernel cannot take merged lookups
 
-    def _check_per_sample_weights(self, module: Any, weights: Tensor | None) -> None:
-        is_learnt = weights is not None and weights.requires_grad and weights.is_cpu
-        if is_learnt and module.pooling_mode.name == "MEAN" and self.rule.update is None:
-            raise config_error(
-                "unsupported",
-                f"under MEAN pooling, FBGEMM's CPU kernel would give the per-sample weights of "
-                f"{listing(table.name for table in self.tables)} too large a gradient",
-                self._remedy,
-                self.rule.written.optimizer.span,
-            )
+    def _error(self, message: str, remedy: str | None = None) -> Exception:
+        span = self.rule.written.optimizer.span
+        return config_error("unsupported", message, remedy or self._remedy, span)
 
 
 class FusedKernel(CheckedKernel):
@@ -135,41 +130,38 @@ class FusedKernel(CheckedKernel):
     def __init__(
         self, rule: Rule, kernel: Kernel, rate: Callable[[], float], checks_gradients: bool
     ) -> None:
+        was_built_for = RETIRE in vars(kernel.module)
         super().__init__(rule, kernel)
         self._kernel, self._rate, self._checks_gradients = kernel, rate, checks_gradients
-        self._step, self._backward_passes = 0, 0
+        self._backward_passes = 0
         self._mark: Tensor | None = None
         """NaN if a gradient was kept from the kernel since the last update, and else 0."""
-        self._keep_hook(
-            kernel.module, kernel.module.register_forward_hook(Hook(self._after_lookup))
-        )
-        if not self.has_stale_state:
-            self.reset(kernel.tables)
+        self.has_stale_state = was_built_for
+        if not was_built_for:
+            self.reset(self.tables)
 
-    def _before_lookup(self, module: Any, _: Any, lookup: dict[str, Any]) -> None:
+    def _before_lookup(self, module: Any, args: Any, lookup: Lookup) -> None:
         """The kernel takes its rate at the lookup, so that is the one moment that is never late."""
-        super()._before_lookup(module, _, lookup)
+        super()._before_lookup(module, args, lookup)
         if torch.is_grad_enabled():
             self.settle()
         module.set_learning_rate(self._rate())
         if self.spec.counts_steps:  # by itself it would count every lookup, in evaluation too
-            internals.set_kernel_step(module, self._step)
+            internals.set_kernel_step(module, self.steps[self.tables[0]])
 
     @torch.compiler.disable
-    def _after_lookup(self, module: Any, _: Any, output: Tensor) -> None:
+    def _after_lookup(self, module: Any, _: Any, lookup: Lookup, output: Tensor) -> None:
         if output.requires_grad:
             output.register_hook(self._before_backward)
 
     def _before_backward(self, gradient: Tensor) -> Tensor:
         self._backward_passes += 1
         if self._backward_passes > 1 and self.spec.state and self.rule.update is None:
-            raise config_error(
-                "unsupported",
-                f"{listing(table.name for table in self.tables)} get a second gradient before "
-                f"`step()`, and the fused kernel would make two {self.rule.optimizer} updates",
-                "add `update: AT_STEP` to `sparse_optimizer` for one update from their sum, or "
-                "`update: IN_BACKWARD` if you mean two",
-                self.rule.written.optimizer.span,
+            raise self._error(
+                f"{self.label} get a second gradient before `step()`, and the fused kernel would "
+                f"make two {self.rule.optimizer} updates",
+                f"{self._remedy} for one update from their sum, or `update: IN_BACKWARD` if you "
+                "mean two",
             )
         if not self._checks_gradients:
             return gradient
@@ -181,9 +173,6 @@ class FusedKernel(CheckedKernel):
 
     def witnesses(self) -> list[Tensor]:
         return [] if self._mark is None else [self._mark]
-
-    def update(self, options: Settings, seed: int | None) -> None:
-        self._step += 1
 
     def discard(self) -> None:
         self._mark, self._backward_passes = None, 0
@@ -200,9 +189,6 @@ class FusedKernel(CheckedKernel):
             columns = (tensor if tensor.dim() == 2 else tensor[:, None] for tensor in tensors)
             yield Shard(table, offset, dict(zip(self.spec.state, columns, strict=False)))
 
-    def steps(self) -> dict[Table, int]:
-        return dict.fromkeys(self.tables, self._step)
-
     def set_steps(self, steps: dict[Table, int]) -> None:
         """A kernel has one count, so its tables all go on from the highest."""
-        self._step = max((self.steps() | steps).values())
+        self.steps = dict.fromkeys(self.tables, max((self.steps | steps).values()))

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from tzopt.model.param_groups import ParamGroup
 from tzopt.model.wrappers import Visit, is_a, walk
 from tzopt.tables import internals
 from tzopt.tables.discover import TableFinder, is_in_key_value_store, is_sharded_collection
@@ -30,23 +29,19 @@ def kernel_optimizers(optimizer: Any) -> list[Any]:
     return [inner for inner in nested(optimizer) if is_a(inner, "FusedOptimizer")]
 
 
-def groups_of(table: Table) -> Iterator[ParamGroup]:
-    """Those of the kernels that have its shards on this rank."""
-    assert table.collection is not None
-    for kernel in kernel_optimizers(table.collection.fused_optimizer):
-        if any(key.split(".")[-2] == table.name for key in kernel.params):
-            yield from kernel.param_groups
-
-
 def owners_of(optimizer: Any) -> list[nn.Module]:
-    """The modules that its parts came from. Whole models are first, as they know tables' paths."""
+    """The modules that its parts came from. Whole models are first, as they know tables' paths.
+
+    A fused optimizer leads only to this rank's fused kernels: it has no trace of a data-parallel
+    table, and no reference to its module. So only the garbage collector can find that.
+    """
     combined = [inner for inner in nested(optimizer) if is_a(inner, "CombinedOptimizer")]
     if not combined:
         return []
-    owners = _owners(combined)
+    owners = _modules_that_hold(combined)
     if not owners and gc.get_freeze_count():  # it does not search frozen objects
         gc.unfreeze()
-        owners = _owners(combined)
+        owners = _modules_that_hold(combined)
         gc.freeze()
     return sorted(owners, key=is_sharded_collection)
 
@@ -61,12 +56,7 @@ def tables_in(owners: list[nn.Module]) -> tuple[list[Table], list[Kernel]]:
     return list(finder.tables.values()), finder.kernels
 
 
-def _owners(optimizers: list[Any]) -> list[nn.Module]:
-    """The sharded models and collections that hold these.
-
-    A fused optimizer has no trace of a data-parallel table, and no reference to its module, so
-    only the garbage collector leads back to that.
-    """
+def _modules_that_hold(optimizers: list[Any]) -> list[nn.Module]:
     holders = gc.get_referrers(*optimizers)
     holders += gc.get_referrers(*(held for held in holders if type(held) is dict))  # a `__dict__`
     return [held for held in holders if is_a(held, "FusedOptimizerModule")]

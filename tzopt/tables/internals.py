@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed import ProcessGroup
 
 from tzopt.model.wrappers import is_a
@@ -141,24 +141,14 @@ def kernels_of(sharded: Any, tables: Mapping[str, Table]) -> Iterator[Kernel]:
                 [tables[shard.name] for shard in shards],
                 [(row, column) for row, column in offsets],
                 [shard.num_features() for shard in shards],
+                shards[0].fused_params or {},
+                getattr(wrapper, "fused_optimizer", None),
             )
-
-
-def kernel_arguments_of(sharded: Any) -> dict[str, Mapping[str, Any]]:
-    """What sharding was told for each table that has a shard on this rank."""
-    lookups = (getattr(lookup, "module", lookup) for lookup in sharded._lookups)
-    configs = (wrapper.config for lookup in lookups for wrapper in lookup._emb_modules)
-    return {s.name: s.fused_params or {} for config in configs for s in config.embedding_tables}
 
 
 def wrapped_optimizer(optimizer: Any) -> Any:
     """What a `KeyedOptimizerWrapper` or an `OptimizerWrapper` is around, or None."""
     return getattr(optimizer, "_optimizer", None)
-
-
-def mark_gradient(shard: nn.Parameter, mark: Tensor) -> None:
-    """A fused shard's parameter keeps any `.grad` that it is given, whatever the shape."""
-    shard.grad = mark
 
 
 def set_kernel_step(kernel: Any, step: int) -> None:

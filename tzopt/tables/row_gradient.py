@@ -21,7 +21,7 @@ class RowGradient(NamedTuple):
     values: Tensor
 
     @property
-    def ingredients(self) -> list[Tensor]:
+    def witnesses(self) -> list[Tensor]:
         return [self.values]
 
     def summed(self) -> RowGradient:
@@ -43,7 +43,7 @@ class RowTerms(NamedTuple):
     weights: Tensor | None
 
     @property
-    def ingredients(self) -> list[Tensor]:
+    def witnesses(self) -> list[Tensor]:
         return [self.source] if self.weights is None else [self.source, self.weights]
 
     def summed(self) -> RowGradient:

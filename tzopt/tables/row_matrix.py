@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -32,25 +31,42 @@ WaitingRows = tuple[Tensor, int, Tensor]
 
 
 class Member(NamedTuple):
+    """A shard, whose rows in the matrix are those from `start` to `stop`."""
+
     table: Table
     offset: Offset
-    weight: Tensor
+    start: int
+    stop: int
+
+    @property
+    def shift(self) -> int:
+        """A row's number in the matrix, less that in the whole table."""
+        return self.start - self.offset[0]
+
+    def holds(self, ids: Tensor) -> Tensor:
+        return (ids >= self.start) & (ids < self.stop)
 
 
 class RowMatrix:
     """One or more shards of equal width, seen as one matrix."""
 
-    def __init__(self, rule: Rule, members: list[Member]) -> None:
-        self.members, self._rule = members, rule
-        self.storage = storage = RowStorage([member.weight for member in members])
+    def __init__(self, rule: Rule, shards: list[tuple[Table, Offset, Tensor]]) -> None:
+        tables, offsets, weights = zip(*shards, strict=True)
+        self.storage = storage = RowStorage(weights)
+        self.members = list(map(Member, tables, offsets, storage.bounds, storage.bounds[1:]))
         self.pending: list[AnyRowGradient] = []
-        self._dtype = wide_dtype(storage.cells)
-        self._state = {
-            key: storage.cells.new_empty(
-                storage.rows, 1 if is_row_state(key) else storage.width, dtype=self._dtype
-            )
-            for key in rule.sparse_spec.state
-        }
+        self._rule, self._dtype = rule, wide_dtype(storage.cells)
+        self._state = {}
+        for key in rule.sparse_spec.state:
+            shape = storage.rows, 1 if is_row_state(key) else storage.width
+            start = rule.sparse_spec.start_of(key, rule.settings)
+            self._state[key] = storage.cells.new_full(shape, start, dtype=self._dtype)
+        # Random draws go by a value's place in its whole table, so that no sharding changes them.
+        self._table_widths = [table.facts.shape[1] for table in tables]
+        self._first_counters = [
+            first_counter(member.table.facts.parameter) - member.shift * width + member.offset[1]
+            for member, width in zip(self.members, self._table_widths, strict=True)
+        ]
 
     @property
     def state(self) -> dict[str, Tensor]:
@@ -62,9 +78,8 @@ class RowMatrix:
 
     def shards(self) -> Iterator[Shard]:
         state = self.state
-        for member, first in zip(self.members, self.storage.first_rows, strict=True):
-            own = {name: t.narrow(0, first, len(member.weight)) for name, t in state.items()}
-            yield Shard(member.table, member.offset, own)
+        for table, offset, start, stop in self.members:
+            yield Shard(table, offset, {name: t[start:stop] for name, t in state.items()})
 
     def add(self, gradient: AnyRowGradient, unscale: float) -> None:
         """Make it part of the next update."""
@@ -89,43 +104,35 @@ class RowMatrix:
         """What is pending for each member."""
         if (gradient := self.gradient()) is None:
             return
-        for member, first in zip(self.members, self.storage.first_rows, strict=True):
-            inside = (gradient.ids >= first) & (gradient.ids < first + len(member.weight))
-            row, column = member.offset
-            ids, values = gradient.ids[inside] - first + row, gradient.values[inside]
-            yield member, (ids.cpu(), column, values.cpu())
+        for member in self.members:
+            inside = member.holds(gradient.ids)
+            rows, values = gradient.ids[inside] - member.shift, gradient.values[inside]
+            yield member, (rows.cpu(), member.offset[1], values.cpu())
 
     def add_waiting(self, table: Table, saved: WaitingRows, factor: float) -> None:
         """The part of it that falls into our members, however the table was sharded then."""
-        (ids, start, values), device = saved, self.storage.cells.device
-        for member, first in zip(self.members, self.storage.first_rows, strict=True):
-            (row, column), (rows, width) = member.offset, member.weight.shape
-            inside = (ids >= row) & (ids < row + rows)
-            if (
-                member.table is table
-                and start < column + width
-                and column < start + values.shape[1]
-            ):
+        rows, first_column, values = saved
+        width, device = self.storage.width, self.storage.cells.device
+        for member in self.members:
+            column = first_column - member.offset[1]
+            if member.table is table and -values.shape[1] < column < width:
+                ids = rows + member.shift
+                inside = member.holds(ids)
                 part = values.new_zeros(int(inside.sum()), width, dtype=self._dtype)
-                copy_piece(values[inside], (0, start - column), part)
-                self.add(
-                    RowGradient((ids[inside] - row + first).to(device), part.to(device)), factor
-                )
+                copy_piece(values[inside], (0, column), part)
+                self.add(RowGradient(ids[inside].to(device), part.to(device)), factor)
 
-    def without(self, tables: Collection[Table], gradient: AnyRowGradient) -> RowGradient:
+    def without(
+        self, gradient: AnyRowGradient, tables: Collection[Table], rows: Tensor | None = None
+    ) -> RowGradient:
+        """Without these tables, or only without these rows of their shards."""
         ids, values = gradient.summed()
-        stays = self.storage.by_row([m.table not in tables for m in self.members], ids, torch.bool)
-        kept = (torch.ones_like(ids[:, None], dtype=torch.bool) & stays).flatten()
+        kept = torch.ones_like(ids, dtype=torch.bool)
+        for member in self.members:
+            if member.table in tables:
+                gone = member.holds(ids) if rows is None else torch.isin(ids - member.start, rows)
+                kept &= ~gone
         return RowGradient(ids[kept], values[kept])
-
-    def without_rows(self, table: Table, rows: Tensor, gradient: AnyRowGradient) -> RowGradient:
-        """`rows` are numbered within the table's shard."""
-        ids, values = gradient.summed()
-        for member, first in zip(self.members, self.storage.first_rows, strict=True):
-            if member.table is table:
-                kept = ~torch.isin(ids, rows + first)
-                ids, values = ids[kept], values[kept]
-        return RowGradient(ids, values)
 
     def average_over(self, ranks: dist.ProcessGroup) -> None:
         nothing = self.storage.cells.new_empty(0, self.storage.width, dtype=self._dtype)
@@ -156,21 +163,10 @@ class RowMatrix:
                 scatter(moment, ids, changed)
 
     def _counters(self, ids: Tensor, seed: int) -> Tensor:
-        """They go by a value's place in its whole table, so no sharding changes the draws."""
-        start, width = (self.storage.by_row(values, ids) for values in self._places)
+        start = self.storage.by_row(self._first_counters, ids)
+        width = self.storage.by_row(self._table_widths, ids)
         rows: Tensor = (start + ids[:, None] * width + first_counter(seed)).int()
         return rows + torch.arange(self.storage.width, dtype=rows.dtype, device=ids.device)
-
-    @cached_property
-    def _places(self) -> tuple[list[int], list[int]]:
-        """For each member, the counter that row 0 would start at, and the step to the next."""
-        starts, widths = [], []
-        for (table, (row, column), _), first in zip(
-            self.members, self.storage.first_rows, strict=True
-        ):
-            widths.append(width := table.facts.shape[1])
-            starts.append(first_counter(table.facts.parameter) + (row - first) * width + column)
-        return starts, widths
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -23,7 +23,8 @@ class RowStorage:
     def __init__(self, shards: Sequence[Tensor]) -> None:
         first, last = shards[0], shards[-1]
         self.width = first.shape[1]
-        *self.first_rows, self.rows = accumulate(map(len, shards), initial=0)
+        self.bounds = [*accumulate(map(len, shards), initial=0)]
+        self.rows = self.bounds[-1]
         self.cells, self._shifts = first, None
         """A lone table is itself, and so follows a move of the model."""
         if len(shards) == 1:
@@ -31,8 +32,8 @@ class RowStorage:
         starts = [shard.storage_offset() - first.storage_offset() for shard in shards]
         cell = math.gcd(self.width, *starts)
         self.cells = first.as_strided(((starts[-1] + last.numel()) // cell, cell), (cell, 1))
-        self._bounds = upload(self.first_rows[1:], first.device)
-        firsts = zip(starts, self.first_rows, strict=True)
+        self._inner_bounds = upload(self.bounds[1:-1], first.device)
+        firsts = zip(starts, self.bounds, strict=False)
         if any(shifts := [(start - row * self.width) // cell for start, row in firsts]):
             self._shifts = upload(shifts, first.device)
 
@@ -60,7 +61,7 @@ class RowStorage:
         return cells.index_select(0, self.cells_of(ids)).view(-1, self.width)
 
     def _shard_of(self, ids: Tensor) -> Tensor:
-        return torch.bucketize(ids, self._bounds, right=True)
+        return torch.bucketize(ids, self._inner_bounds, right=True)
 
 
 def with_width(rows: Tensor, width: int) -> Tensor:

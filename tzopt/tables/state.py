@@ -12,8 +12,7 @@ from tzopt.catalog.sparse import is_row_state
 from tzopt.diagnostics import listing
 from tzopt.model.copying import Copy, fill, fits, pieces_of
 from tzopt.snapshot import WINDOW_KEY, Entry, Snapshot, is_reserved
-from tzopt.tables.at_step import AtStep
-from tzopt.tables.table import Offset, Piece, Shard, Table
+from tzopt.tables.table import Piece, Shard, Table
 from tzopt.tables.updater import Updater
 from tzopt.torch_internals import sharded_tensor
 
@@ -26,7 +25,7 @@ def entries_of(updaters: Sequence[Updater]) -> dict[Table, Entry]:
     }
     for updater in updaters:
         if updater.spec.counts_steps:
-            for table, step in updater.steps().items():
+            for table, step in updater.steps.items():
                 entries[table]["step"] = step
     return entries
 
@@ -38,12 +37,10 @@ def find_missing(updaters: Sequence[Updater], snapshot: Snapshot) -> list[str]:
             continue
         saved = snapshot.entries.get(name, {})
         for key, live in entry.items():
-            is_torchrecs = key in saved and key != "step" and len(saved[key].shape) == 1
-            if key == "step" or is_torchrecs:  # an import has checked those
-                is_there = key in saved
-            else:
-                is_there = fits(saved.get(key), live, name in snapshot.grown)
-            missing += [] if is_there else [f"{name}.{key}"]
+            # An import has checked row statistics that are in TorchRec's form, one vector.
+            is_checked = key in saved and (key == "step" or len(saved[key].shape) == 1)
+            if not (is_checked or fits(saved.get(key), live, name in snapshot.grown)):
+                missing.append(f"{name}.{key}")
     return missing
 
 
@@ -52,15 +49,13 @@ def load(updaters: Sequence[Updater], tables: Sequence[Table], snapshot: Snapsho
     entries = {table: snapshot.entries.get(table.facts.parameter, {}) for table in tables}
     saved = {t: {k: v for k, v in entries[t].items() if not is_reserved(k)} for t in tables}
     for updater in updaters:
-        updater.has_stale_state = False
         taken = [table for table in updater.tables if saved.get(table)]
         whole = [table for table in taken if table.facts.parameter not in snapshot.grown]
-        if afresh := [table for table in updater.tables if table not in whole]:
-            updater.reset(afresh)
+        updater.reset([table for table in updater.tables if table not in whole])
         if taken and updater.spec.counts_steps:
             steps = {table: int(saved[table]["step"]) for table in taken}
             updater.set_steps(steps)
-            if len(set(steps.values())) > len(set(updater.steps().values())):
+            if len(set(steps.values())) > len(set(updater.steps.values())):
                 names = listing(table.name for table in taken)
                 snapshot.notes.append(f"with one step count for {names}, which share a kernel")
 
@@ -76,8 +71,8 @@ def load(updaters: Sequence[Updater], tables: Sequence[Table], snapshot: Snapsho
 
 
 def save_window(updaters: Sequence[Updater], snapshot: Snapshot) -> None:
-    matrices = (m for updater in updaters if isinstance(updater, AtStep) for m in updater.matrices)
-    for (table, offset, _), rows in (pair for matrix in matrices for pair in matrix.waiting()):
+    waiting = (pair for u in updaters for matrix in u.matrices for pair in matrix.waiting())
+    for (table, offset, *_), rows in waiting:
         if table.pieces and table.world_size > 1:
             snapshot.entries.setdefault(table.facts.parameter, {})[f"{WINDOW_KEY} {offset}"] = rows
         else:
@@ -86,7 +81,7 @@ def save_window(updaters: Sequence[Updater], snapshot: Snapshot) -> None:
 
 
 def load_window(updaters: Sequence[Updater], snapshot: Snapshot, factor: float) -> None:
-    for updater in (updater for updater in updaters if isinstance(updater, AtStep)):
+    for updater in updaters:
         for table in (t for t in updater.tables if t.facts.parameter not in snapshot.misfits):
             entry = snapshot.entries.get(table.facts.parameter, {})
             saved = [rows for key, rows in entry.items() if key.startswith(WINDOW_KEY)]
@@ -103,21 +98,20 @@ def _shards_by_table(updaters: Sequence[Updater]) -> defaultdict[Table, list[Sha
     return found
 
 
-def _place(table: Table, key: str, offset: Offset) -> Offset:
-    """Where a shard's state lies in the whole. Row statistics have a column for each shard."""
-    if not is_row_state(key) or not table.pieces:
-        return offset
-    return offset[0], sorted({piece.offset[1] for piece in table.pieces}).index(offset[1])
+def _column_shard(table: Table, column: int) -> int:
+    """The number of the column shard that starts at this column."""
+    return sorted({piece.offset[1] for piece in table.pieces}).index(column)
 
 
 def _assemble(table: Table, key: str, shards: list[Shard]) -> Tensor:
+    """One state of the whole table. Row statistics have a column for each column shard."""
     if len(table.pieces) <= 1:
         return shards[0].state[key]
-    pieces = [
-        Piece(_place(table, key, offset), (rows, 1 if is_row_state(key) else dim), rank)
-        for offset, (rows, dim), rank in table.pieces
-    ]
-    local = {_place(table, key, shard.offset): shard.state[key] for shard in shards}
+    pieces, local = table.pieces, {shard.offset: shard.state[key] for shard in shards}
+    if is_row_state(key):
+        place = {at: (at[0], _column_shard(table, at[1])) for at, _, _ in pieces}
+        pieces = [Piece(place[at], (rows, 1), rank) for at, (rows, _), rank in pieces]
+        local = {place[at]: tensor for at, tensor in local.items()}
     return sharded_tensor(local, pieces, table.ranks)
 
 
@@ -125,12 +119,10 @@ def as_one_vector(table: Table, statistics: Tensor) -> Tensor:
     """A view of row statistics in TorchRec's form: those of one column shard after another's."""
     if len(table.pieces) <= 1:
         return statistics[:, 0]
-
-    def start(row: int, column: int) -> tuple[int]:
-        return (column * table.facts.shape[0] + row,)
-
+    rows = table.facts.shape[0]
     pieces = [
-        (start(*_place(table, "row_", at)), size[:1], rank) for at, size, rank in table.pieces
+        ((_column_shard(table, column) * rows + row,), size[:1], rank)
+        for (row, column), size, rank in table.pieces
     ]
-    local = {start(*at): piece[:, 0] for at, piece in pieces_of(statistics).items()}
+    local = {(shard * rows + row,): t[:, 0] for (row, shard), t in pieces_of(statistics).items()}
     return sharded_tensor(local, pieces, table.ranks)

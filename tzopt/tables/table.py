@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -71,6 +72,10 @@ class Kernel:
     tables: list[Table]
     offsets: list[Offset]
     feature_counts: list[int]
+    arguments: Mapping[str, Any]
+    """What sharding was told for its tables."""
+    optimizer: Any
+    """Its part of TorchRec's `fused_optimizer`, unless it is data-parallel."""
 
 
 class Shard(NamedTuple):
