@@ -74,10 +74,10 @@ def test_github_annotations_escape_what_would_end_them(capsys):
     )
 
 
-def test_it_imports_no_torch():
+def test_it_imports_neither_torch_nor_the_planner():
     Path("custom.config").write_text(dense('custom_optimizer { type: "Lion" lr: 1 }'))
     code = "import sys, tzopt.cli; tzopt.cli.main(['check', '.']); "
-    code += "print(sys.modules.keys() & {'torch', 'rich'})"
+    code += "print(sys.modules.keys() & {'torch', 'rich', 'tzopt.plan'})"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.endswith("2 warnings.\nset()\n")
 

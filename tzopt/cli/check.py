@@ -15,7 +15,6 @@ from tzopt.cli.folders import configs_in
 from tzopt.cli.options import add_imports, add_overrides, import_user_module
 from tzopt.diagnostics import Diagnostic, printable, render
 from tzopt.diagnostics.codes import ERRORS, WARNINGS
-from tzopt.plan.check_dispatcher import check_for_dispatcher
 from tzopt.resolve.read import read
 from tzopt.terminal import has_colour
 
@@ -66,7 +65,11 @@ def run(options: argparse.Namespace) -> int:
         files.update(dict.fromkeys(inside))
     for name in options.imports:
         import_user_module(name)
-    extra = [check_for_dispatcher] if options.route == "dispatcher" else []
+    extra = []
+    if options.route == "dispatcher":  # it imports most of the planner, which slows every start
+        from tzopt.plan.check_dispatcher import check_for_dispatcher
+
+        extra.append(check_for_dispatcher)
     if options.deep:
         extra.append(import_user_module("tzopt.plugins.deep_check").check_plugins)
     found = [
