@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import warnings
 from typing import Any
 
@@ -16,8 +17,6 @@ def parse_params(text: str) -> dict[str, Any]:
     >>> parse_params("betas=(0.8, 0.95), eps=1e-6")
     {'betas': (0.8, 0.95), 'eps': 1e-06}
     """
-    import ast  # slow, and needed only for a plugin
-
     if len(text) > _MAX_LENGTH:
         raise ValueError(f"is longer than {_MAX_LENGTH} characters")
     try:
@@ -47,6 +46,4 @@ def write_params(params: dict[str, Any]) -> str:
     >>> write_params({"betas": (0.8, 0.95), "mode": "fast", "limit": float("inf")})
     "betas=(0.8, 0.95), mode='fast', limit=1e309"
     """
-    import ast
-
     return ", ".join(f"{key}={ast.unparse(ast.Constant(value))}" for key, value in params.items())

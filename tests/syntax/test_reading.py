@@ -293,6 +293,8 @@ class TestOverrides:
             ("dense_optimizer.part_optimizers[5].lr=1", "has 1 items"),
             ("num_steps.x=1", "has no fields"),
             ("num_steps[0]=1", "not a list"),
+            ("num_steps=[]", "takes one value"),
+            ("dense_optimizer={ a=1 * * * * }", "plain colon"),
             ("num_steps=", "not an override"),
             ("dense_optimizer.lr=0.1", "belongs inside `adam_optimizer`"),
             ("mixed_precision=BF16", "has no field"),

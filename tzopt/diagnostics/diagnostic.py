@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tzopt.diagnostics.fix import Fix
+from tzopt.diagnostics.places import Fix
 from tzopt.diagnostics.wording import printable
 
 _MAX_ALIKE = 3

@@ -1,8 +1,8 @@
-"""The text of a config, places in it, and the settings that were written at those places."""
+"""The text of a config, places in it, and the edits and settings that belong to those places."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -55,6 +55,24 @@ class Span(NamedTuple):
 
 MODEL = Source("<model>").span()
 """The place of a mistake that is in the model or the order of calls, and in no line of a config."""
+
+
+class Fix(NamedTuple):
+    """`text` takes the place of the characters from `start` to `end`. A line end counts as one."""
+
+    title: str
+    start: int
+    end: int
+    text: str
+
+    @classmethod
+    def of(cls, span: Span, text: str, title: str | None = None) -> Fix:
+        return cls(title or f"Write `{text}`", span.start, span.end, text)
+
+
+def respell(span: Span, words: Iterable[str]) -> list[Fix]:
+    """A fix for each word that may have been meant. What was in quotes stays in quotes."""
+    return [Fix.of(span, f'"{word}"' if span.is_quoted else word) for word in words]
 
 
 @dataclass(eq=False)

@@ -9,8 +9,7 @@ from typing import NoReturn
 
 from tzopt.diagnostics.codes import LIFTABLE, WARNINGS
 from tzopt.diagnostics.diagnostic import ConfigError, Diagnostic, render, warn
-from tzopt.diagnostics.fix import Fix
-from tzopt.diagnostics.places import MODEL, Span
+from tzopt.diagnostics.places import MODEL, Fix, Span
 from tzopt.diagnostics.wording import printable
 
 _EXCERPT_WIDTH = 100
@@ -51,7 +50,8 @@ class Report:
     def add(
         self, code: str, span: Span, message: str, help: str, fixes: Iterable[Fix] = ()
     ) -> None:
-        if self._is_allowed(code, self._severity or _severity_of(code)):
+        severity = self._severity or _severity_of(code)
+        if self._is_allowed(code, severity):
             return
         if span.source.is_override:
             self._listed_last.add(span.source.path)
@@ -62,7 +62,7 @@ class Report:
             self.abandon("too-many", span, "too many mistakes to go on", "mend those above first")
         # What several rules inherit is checked once for each, but reported once.
         if (key := (span.source.path, span.start, code, message)) not in self._found:
-            self._found[key] = _diagnostic(code, span, message, help, self._severity, fixes)
+            self._found[key] = _diagnostic(code, span, message, help, severity, fixes)
 
     def abandon(
         self, code: str, span: Span, message: str, help: str, fixes: Iterable[Fix] = ()
@@ -102,7 +102,7 @@ class Report:
 
 def config_error(code: str, message: str, help: str, span: Span = MODEL) -> ConfigError:
     """The error to raise where no report is being collected."""
-    return _error([_diagnostic(code, span, message, help)])
+    return _error([_diagnostic(code, span, message, help, _severity_of(code))])
 
 
 @contextmanager
@@ -125,14 +125,8 @@ def _severity_of(code: str) -> str:
 
 
 def _diagnostic(
-    code: str,
-    span: Span,
-    message: str,
-    help: str,
-    severity: str | None = None,
-    fixes: Iterable[Fix] = (),
+    code: str, span: Span, message: str, help: str, severity: str, fixes: Iterable[Fix] = ()
 ) -> Diagnostic:
-    severity = severity or _severity_of(code)
     place, end = (span.source.path, span.line, span.column), span.source.span(span.end)
     wording = printable(message), printable(help), _excerpt(span)
     return Diagnostic(*place, severity, code, *wording, end.line, end.column, tuple(fixes))

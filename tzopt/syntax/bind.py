@@ -16,7 +16,7 @@ def bind(name: str, braces: Braces, message: Message, report: Report) -> Section
     section = Section(name, braces.span, schema.defaults(descriptor))
     first_given: dict[str, TreeEntry] = {}
     for entry in braces.entries:
-        field = schema.field_named(descriptor, entry.name, json=entry.json)
+        field = entry.field_in(descriptor)
         if field is None:
             _report_unknown(section, descriptor, entry, braces, report)
             continue

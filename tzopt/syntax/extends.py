@@ -65,7 +65,7 @@ def _take_link(tree: Braces, report: Report) -> Scalar | None:
     if len(found) > 1:
         report.abandon("duplicate", found[1].span, "`extends` is given twice", _FORM)
     (entry,) = found
-    if entry.listed or not isinstance(link := entry.values[0], Scalar) or link.kind == "broken":
+    if not isinstance(link := entry.single, Scalar) or link.kind == "broken":
         report.abandon("bad-value", entry.span, "`extends` takes one path", _FORM)
     try:
         convert(schema.field_named(schema.ROOT, "extends"), link, report)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Container
@@ -26,12 +25,15 @@ _TRAINER_ARGUMENT = (
 )
 _MAX_ESCAPES = 1_000_000  # the scanners' patterns keep memory for each
 _TOO_LARGE = f"larger than {MAX_BYTES >> 20} MiB", "check that this is a config"
-_BINARY = "this is a binary file", "save it as text: protobuf's text format, or JSON"
 
 
 def decode(data: bytes) -> str:
     """Bytes that are not UTF-8 become surrogates: harmless in a comment, reported in a value."""
-    return data.decode(json.detect_encoding(data), "surrogateescape")
+    if b"\0" not in data:  # so it is neither UTF-16 nor UTF-32
+        return data.decode("utf-8", "surrogateescape")
+    from json import detect_encoding  # slow to import
+
+    return data.decode(detect_encoding(data), "surrogateescape")
 
 
 def open_source(path: str | os.PathLike[str], report: Report) -> Source:
@@ -57,7 +59,11 @@ def open_source(path: str | os.PathLike[str], report: Report) -> Source:
 
 def scan(source: Source, report: Report) -> Braces:
     """The tree of a config in protobuf's format or in JSON."""
-    _refuse_trainer_arguments(source, report)
+    is_ours = any(w in source.text for w in ("_optimizer", "Optimizer", "extends", *PIPELINE_KEYS))
+    if not is_ours and (found := re.search(_TRAINER_ARGUMENT, source.text[:65536], re.MULTILINE)):
+        message = "this looks like a Trainer's arguments, in YAML or JSON"
+        help = "make a config of it with `tzopt convert`"
+        report.abandon("wrong-format", source.span(found.start()), message, help)
     return scan_any(source, report, _WANTED)
 
 
@@ -67,7 +73,8 @@ def scan_any(source: Source, report: Report, wanted: Container[str] | None) -> B
     if len(text) > MAX_BYTES:
         report.abandon("too-large", nowhere, *_TOO_LARGE)
     if "\0" in text:
-        report.abandon("wrong-format", nowhere, *_BINARY)
+        help = "save it as text: protobuf's text format, or JSON"
+        report.abandon("wrong-format", nowhere, "this is a binary file", help)
     if text.count("\\") > _MAX_ESCAPES:
         message = f"more than {_MAX_ESCAPES:,} backslashes"
         report.abandon("too-large", nowhere, message, "check that this is a config")
@@ -86,25 +93,15 @@ def scan_any(source: Source, report: Report, wanted: Container[str] | None) -> B
     return tree
 
 
-def _refuse_trainer_arguments(source: Source, report: Report) -> None:
-    text = source.text
-    if any(word in text for word in ("_optimizer", "Optimizer", "extends", *PIPELINE_KEYS)):
-        return
-    if found := re.search(_TRAINER_ARGUMENT, text[:65536], re.MULTILINE):
-        message = "this looks like a Trainer's arguments, in YAML or JSON"
-        help = "make a config of it with `tzopt convert`"
-        report.abandon("wrong-format", source.span(found.start()), message, help)
-
-
 def train_config(tree: Braces, report: Report) -> Braces:
     """The part that is ours: a pipeline's `train_config`, or else the whole file."""
     found = [entry for entry in tree.entries if entry.name in PIPELINE_KEYS]
     ours = tree
     if found:
-        if found[0].listed or not isinstance(found[0].values[0], Braces):
+        if not isinstance(inside := found[0].single, Braces):
             help = "write `train_config { ... }`"
             report.abandon("bad-value", found[0].span, "`train_config` takes a block", help)
-        ours = found[0].values[0]
+        ours = inside
         for entry in found[1:]:
             help = f"merge it into that on line {found[0].span.line}"
             report.add("duplicate", entry.span, "`train_config` is given twice", help)
@@ -119,21 +116,22 @@ def train_config(tree: Braces, report: Report) -> Braces:
 
 def add_pipeline_defaults(ours: Braces) -> None:
     """Write out what means something else to TorchEasyRec, so that the message keeps it."""
-    _set_default(ours, ("dense_optimizer", "ema", "buffers"), "false")
+    for dense in _blocks(ours, "dense_optimizer"):
+        for ema in _blocks(dense, "ema"):
+            _set_default(ema, "buffers", "false")
     # Without these two, each of its batches is an update.
     if {"gradient_accumulation_steps", "grad_scaler"} & {snake_case(e.name) for e in ours.entries}:
-        _set_default(ours, ("schedule_unit",), "STEPS")
+        _set_default(ours, "schedule_unit", "STEPS")
 
 
-def _set_default(tree: Braces, path: tuple[str, ...], value: str) -> None:
-    """Only where its block is there."""
-    name, *rest = path
-    found = [entry for entry in tree.entries if snake_case(entry.name) == name]
-    if not (found or rest):
+def _set_default(tree: Braces, name: str, value: str) -> None:
+    if not any(snake_case(entry.name) == name for entry in tree.entries):
         tree.entries.append(TreeEntry(name, tree.span, [Scalar("word", value, tree.span)]))
-    for inner in (inner for entry in found for inner in entry.values):
-        if rest and isinstance(inner, Braces):
-            _set_default(inner, tuple(rest), value)
+
+
+def _blocks(tree: Braces, name: str) -> list[Braces]:
+    values = (v for entry in tree.entries if snake_case(entry.name) == name for v in entry.values)
+    return [value for value in values if isinstance(value, Braces)]
 
 
 def _explain_foreign(ours: Braces, report: Report) -> None:

@@ -6,9 +6,6 @@ import re
 
 from tzopt.diagnostics import Fix, Span
 
-_REST_OF_LINE_IS_BLANK = re.compile(r"[ \t]*(\n|\Z)")
-_ROUND_LIST = re.compile(r"\(([^(){}]*)\)")
-
 
 def add_quotes(word: Span) -> list[Fix]:
     escaped = word.text.replace("\\", "\\\\").replace('"', '\\"')
@@ -39,7 +36,7 @@ def use_hash(comment: Span) -> list[Fix]:
     if comment.text.startswith("//"):
         return [Fix.of(comment, "#" + comment.text[2:], title)]
     # `#` would also comment out whatever follows the `*/` on its line.
-    is_last = _REST_OF_LINE_IS_BLANK.match(comment.source.text, comment.end)
+    is_last = re.compile(r"[ \t]*(\n|\Z)").match(comment.source.text, comment.end)
     if not (comment.text.endswith("*/") and is_last):
         return []
     lines = comment.text[2:-2].strip().split("\n")
@@ -57,6 +54,6 @@ def replace_commas(number: Span) -> list[Fix]:
 
 
 def use_square_brackets(opener: Span) -> list[Fix]:
-    if not (items := _ROUND_LIST.match(opener.source.text, opener.start)):
+    if not (items := re.compile(r"\(([^(){}]*)\)").match(opener.source.text, opener.start)):
         return []
     return [Fix.of(opener._replace(end=items.end()), f"[{items[1]}]", "Use square brackets")]

@@ -22,73 +22,55 @@ _EXCLUDES = {
 }
 _EXCLUDES_IF_ON = {"nesterov": ("dampening",), "dampening": ("nesterov",), "relative_step": ("lr",)}
 
-_Entries = dict[str, list[TreeEntry]]
-
 
 def merged(base: Braces, own: Braces, descriptor: schema.Descriptor) -> Braces:
     """Unknown names and duplicates stay in the result, for binding to report."""
     inherited, written = _by_name(base, descriptor), _by_name(own, descriptor)
     for name, entries in written.items():
-        if (field := schema.field_named(descriptor, name)) is None:
-            continue
-        theirs = inherited.pop(name, [])
-        for excluded in _excluded_by(field, entries[0]):
-            if schema.field_named(descriptor, excluded):
-                inherited.pop(excluded, None)
-        if name in _IDENTITIES:
-            written[name] = _merged_items(theirs, entries, field)
-        elif theirs and field.message_type and not schema.is_repeated(field):
-            written[name] = _merged_block(theirs, entries, field)
+        if field := schema.field_named(descriptor, name):
+            written[name] = _merged_field(inherited.pop(name, []), entries, field)
+            for excluded in _excluded_by(field, entries[0]):
+                if schema.field_named(descriptor, excluded):
+                    inherited.pop(excluded, None)
     groups = [*inherited.values(), *written.values()]
     return Braces([entry for entries in groups for entry in entries], own.span)
 
 
-def _by_name(braces: Braces, descriptor: schema.Descriptor) -> _Entries:
-    found: _Entries = defaultdict(list)
+def _by_name(braces: Braces, descriptor: schema.Descriptor) -> dict[str, list[TreeEntry]]:
+    found = defaultdict(list)
     for entry in braces.entries:
-        field = schema.field_named(descriptor, entry.name, json=entry.json)
-        found[field.name if field else entry.name].append(entry)
+        found[(entry.field_in(descriptor) or entry).name].append(entry)
     return found
 
 
 def _excluded_by(field: schema.Field, entry: TreeEntry) -> tuple[str, ...]:
-    if field.containing_oneof:
-        return tuple(rival.name for rival in field.containing_oneof.fields)
     if field.name in _EXCLUDES_IF_ON and any(map(_is_on, entry.values)):
         return _EXCLUDES_IF_ON[field.name]
-    return _EXCLUDES.get(field.name, ())
+    return _EXCLUDES.get(field.name) or tuple(rival.name for rival in schema.rivals(field))
 
 
 def _is_on(value: Scalar | Braces) -> bool:
     return isinstance(value, Scalar) and value.text.lower().strip("0.") not in ("", "f", "false")
 
 
-def _merged_block(
+def _merged_field(
     theirs: list[TreeEntry], ours: list[TreeEntry], field: schema.Field
 ) -> list[TreeEntry]:
-    match theirs[0], ours[0]:
-        case TreeEntry(values=[Braces() as base], listed=False), TreeEntry(
-            values=[Braces() as own]
-        ):
+    if field.name in _IDENTITIES and all(entry.values for entry in ours):  # `[]` drops the base's
+        replaced = {_identity(item, field) for entry in ours for item in entry.values}
+        # Ours come first, since the first rule that matches wins.
+        return ours + [
+            TreeEntry(field.name, entry.span, [item])
+            for entry in theirs
+            for item in entry.values
+            if _identity(item, field) not in replaced
+        ]
+    if theirs and field.message_type and not schema.is_repeated(field):
+        base, own = theirs[0].single, ours[0].single
+        if isinstance(base, Braces) and isinstance(own, Braces):
             both = ours[0]._replace(values=[merged(base, own, field.message_type)])
             return [both, *theirs[1:], *ours[1:]]
     return ours
-
-
-def _merged_items(
-    theirs: list[TreeEntry], ours: list[TreeEntry], field: schema.Field
-) -> list[TreeEntry]:
-    """Ours come first, since the first rule that matches wins. An empty list drops the base's."""
-    if not all(entry.values for entry in ours):
-        return ours
-    replaced = {_identity(item, field) for entry in ours for item in entry.values}
-    kept = [
-        TreeEntry(field.name, entry.span, [item])
-        for entry in theirs
-        for item in entry.values
-        if _identity(item, field) not in replaced
-    ]
-    return ours + kept
 
 
 def _identity(item: Scalar | Braces, field: schema.Field) -> Hashable:

@@ -10,55 +10,46 @@ from tzopt.diagnostics import listing, nearest
 from tzopt.syntax import schema
 
 # In a TorchEasyRec `train_config`, these are the trainer's business.
-_TRAINER_FIELDS = frozenset(
-    {
-        "save_checkpoints_steps",
-        "save_checkpoints_epochs",
-        "keep_checkpoint_max",
-        "fine_tune_checkpoint",
-        "fine_tune_ckpt_param_map",
-        "log_step_count_steps",
-        "is_profiling",
-        "use_tensorboard",
-        "tensorboard_summaries",
-        "cudnn_allow_tf32",
-        "cuda_matmul_allow_tf32",
-        "global_embedding_constraints",
-        "mixed_precision",
-        "delta_embedding_dump_config",
-    }
-)
+_TRAINER_FIELDS = {
+    "save_checkpoints_steps",
+    "save_checkpoints_epochs",
+    "keep_checkpoint_max",
+    "fine_tune_checkpoint",
+    "fine_tune_ckpt_param_map",
+    "log_step_count_steps",
+    "is_profiling",
+    "use_tensorboard",
+    "tensorboard_summaries",
+    "cudnn_allow_tf32",
+    "cuda_matmul_allow_tf32",
+    "global_embedding_constraints",
+    "mixed_precision",
+    "delta_embedding_dump_config",
+}
 
-# What other libraries call our fields, by order of likelihood.
+# What other libraries call each of our fields. Of two that share a synonym, the likelier is first.
 _SYNONYMS = {
-    "learning_rate": ("lr",),
-    "epsilon": ("eps",),
-    "b1": ("beta1",),
-    "b2": ("beta2",),
-    "wd": ("weight_decay",),
-    "gamma": ("decay_factor",),
-    "decay_rate": ("decay_factor",),
-    "decay_steps": ("decay_size", "T_max"),
-    "step_size": ("decay_size",),
-    "transition_steps": ("decay_size",),
-    "warmup_steps": ("warmup_size",),
-    "num_warmup_steps": ("warmup_size",),
-    "eta_min": ("min_learning_rate",),
-    "min_lr": ("min_learning_rate",),
-    "end_value": ("min_learning_rate",),
-    "milestones": ("boundaries", "schedule_sizes"),
-    "max_grad_norm": ("grad_clipping",),
-    "max_steps": ("num_steps",),
-    "grad_accum": ("gradient_accumulation_steps",),
-    "accumulation_steps": ("gradient_accumulation_steps",),
-    "accumulate_grad_batches": ("gradient_accumulation_steps",),
-    "epochs": ("num_epochs",),
-    "regex": ("regex_pattern",),
-    "pattern": ("regex_pattern",),
-    "freeze": ("frozen",),
-    "part_optimizers": ("table_optimizers",),
+    "lr": ("learning_rate",),
+    "eps": ("epsilon",),
+    "beta1": ("b1",),
+    "beta2": ("b2",),
+    "weight_decay": ("wd",),
+    "decay_factor": ("gamma", "decay_rate"),
+    "decay_size": ("decay_steps", "step_size", "transition_steps"),
+    "T_max": ("decay_steps",),
+    "warmup_size": ("warmup_steps", "num_warmup_steps"),
+    "min_learning_rate": ("eta_min", "min_lr", "end_value"),
+    "boundaries": ("milestones",),
+    "schedule_sizes": ("milestones",),
+    "grad_clipping": ("max_grad_norm",),
+    "num_steps": ("max_steps",),
+    "gradient_accumulation_steps": ("grad_accum", "accumulation_steps", "accumulate_grad_batches"),
+    "num_epochs": ("epochs",),
+    "regex_pattern": ("regex", "pattern"),
+    "frozen": ("freeze",),
     "table_optimizers": ("part_optimizers",),
-    "module": ("table",),
+    "part_optimizers": ("table_optimizers",),
+    "table": ("module",),
 }
 _ADVICE = {
     "betas": "write `beta1` and `beta2`, each on its own",
@@ -91,12 +82,6 @@ _CHOICES = {
     "optimizer": ("optimizers", ("optimizer", "optimiser")),
     "learning_rate": ("schedules", ("learning_rate", "_lr", "schedule", "scheduler")),
 }
-_OTHER_SIDE = {
-    "SparseOptimizer": "dense",
-    "TableOptimizer": "dense",
-    "DenseOptimizer": "sparse",
-    "PartOptimizer": "sparse",
-}
 
 
 class Guess(NamedTuple):
@@ -127,11 +112,12 @@ def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Gu
     for known in names:
         if known.lower() == name.lower():
             return Guess(f"letter case matters: write `{known}`", known)
-    stem = name.removesuffix("_learning_rate").removesuffix("_lr")
     is_clipping = "clipping_type" in names and name in ("max_norm", "max_grad_norm")
-    for known in ("max_gradient",) if is_clipping else _SYNONYMS.get(name, ()):
+    synonyms = [known for known, theirs in _SYNONYMS.items() if name in theirs]
+    for known in ["max_gradient"] if is_clipping else synonyms:
         if known in names:
             return Guess(f"here it is called `{known}`", known)
+    stem = name.removesuffix("_learning_rate").removesuffix("_lr")
     if advice := _ADVICE.get(_SAME_ADVICE.get(stem, stem)):
         return Guess(advice)
     if choice := _guess_choice(descriptor, name):
@@ -144,17 +130,17 @@ def guess(descriptor: schema.Descriptor, name: str, beside: Iterable[str]) -> Gu
         return Guess(f"only `{other}` has that: remove it, or check the braces")
     home = _home(schema.ROOT, name)
     is_root = descriptor is schema.ROOT
+    has_optimizer = "optimizer" in descriptor.oneofs_by_name
     slips = [known for known in names if not _means_another(name, known)]
     if home is None and (near := nearest(name, slips, cutoff=0.8 if is_root else 0.7)):
         return Guess(f"did you mean `{near[0]}`?", near[0])
-    if home is not None and (is_root or schema.members(descriptor, "optimizer")):
+    if home is not None and (is_root or has_optimizer):
         inside = _home(descriptor, name) or home
         place = f"inside a block such as `{inside}`" if inside else "beside the optimizer blocks"
         return Guess(f"it belongs {place}", is_misplaced=True)
-    if not is_root and schema.members(descriptor, "optimizer"):
-        for known in _SYNONYMS.get(name, ()):
-            if block := _home(descriptor, known):
-                return Guess(f"here it is called `{known}`, inside a block such as `{block}`")
+    for known in synonyms:
+        if has_optimizer and (block := _home(descriptor, known)):
+            return Guess(f"here it is called `{known}`, inside a block such as `{block}`")
     if is_root:
         near = nearest(name, _TRAINER_FIELDS, cutoff=0.8)
         help = f"did you mean `{near[0]}`?" if near else "remove it, unless your trainer reads it"
@@ -201,12 +187,10 @@ def _guess_choice(descriptor: schema.Descriptor, name: str) -> Guess | None:
         if not members:
             continue
         every = f"the {noun} here are {listing(members, len(members))}"
-        other = _OTHER_SIDE.get(descriptor.name)
-        if other and oneof == "optimizer":
-            other_block = _block(f"{other}_optimizer")
-            if name in schema.members(other_block, oneof):
-                return Guess(f"that is a {other} optimizer; {every}", oneof=oneof)
-        if any(schema.field_named(d, name) for _, d in schema.messages()):
+        for side in ("dense", "sparse"):
+            if oneof == "optimizer" and name in schema.members(_block(f"{side}_optimizer"), oneof):
+                return Guess(f"that is a {side} optimizer; {every}", oneof=oneof)
+        if _home(schema.ROOT, name) is not None:
             continue
         # The shared suffix would make every member look close, so compare what precedes it.
         stem = name.lower().removesuffix(f"_{oneof}").removesuffix("_lr")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from tzopt.diagnostics import Report, Source, Span, quote
 from tzopt.literals import parse_params, write_params
@@ -17,84 +17,72 @@ _STEP = r"(\w+)(?:\[(\d{1,9})\])?"
 _FORM = "write `path.to.field=value`, such as `dense_optimizer.part_optimizers[0].lr=1e-4`"
 
 
-class _FromMapping(NamedTuple):
-    path: str
-    value: Any
-
-
 def apply_overrides(
     root: Braces, overrides: Iterable[str] | Mapping[str, Any], report: Report
 ) -> None:
     if isinstance(overrides, Mapping):
-        for leaf in _leaves(plain(overrides, "", report), ""):
-            text = f"{leaf.path}={'null' if leaf.value is None else repr(leaf.value)}"
-            _apply(root, Source(f"<override {leaf.path}>", text, is_override=True), leaf, report)
-        return
-    for number, text in enumerate([overrides] if isinstance(overrides, str) else overrides, 1):
-        _apply(root, Source(f"<override {number}>", text, is_override=True), None, report)
+        for path, value in _leaves(plain(overrides, report), ""):
+            text = f"{path}={'null' if value is None else repr(value)}"
+            _apply(root, Source(f"<override {path}>", text, is_override=True), value, report)
+    else:
+        for number, text in enumerate([overrides] if isinstance(overrides, str) else overrides, 1):
+            _apply(root, Source(f"<override {number}>", text, is_override=True), None, report)
 
 
-def _leaves(mapping: dict[str, Any], prefix: str) -> Iterator[_FromMapping]:
+def _leaves(mapping: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     """A nested mapping changes only what it names."""
     for key, value in mapping.items():
         if isinstance(value, dict) and value and not prefix.endswith("params."):
             yield from _leaves(value, f"{prefix}{key}.")
         else:
-            yield _FromMapping(prefix + key, value)
+            yield prefix + key, value
 
 
-def _apply(root: Braces, source: Source, leaf: _FromMapping | None, report: Report) -> None:
+def _apply(root: Braces, source: Source, value: Any, report: Report) -> None:
+    """`value` is a mapping's. If it is None, the text after the `=` is read instead."""
     match = re.match(rf"\s*(?:train_config\.)?({_STEP}(?:\.{_STEP})*)\s*=(?=\s*\S)", source.text)
     if not match or match[1].count(".") > MAX_DEPTH:
         span = source.span(0, len(source.text))
         report.add("bad-override", span, f"{quote(source.text)} is not an override", _FORM)
         return
     steps = list(re.compile(_STEP).finditer(source.text, *match.span(1)))
+    text = source.text[match.end() :].strip()
     braces, descriptor = root, schema.ROOT
     for step in steps:
-        name, span = step[1], source.span(*step.span(1))
+        name, span, is_last = step[1], source.span(*step.span(1)), step is steps[-1]
         field = schema.field_named(descriptor, name)
-        if field is None:
-            braces.entries.append(
-                TreeEntry(name, span, [])
-            )  # for binding to report, with its advice
+        if field is None:  # binding reports it, with advice
+            braces.entries.append(TreeEntry(name, span, []))
             return
-        is_last, is_list = step is steps[-1], schema.is_repeated(field)
-        values = _values(braces, descriptor, field)
-        index, text = int(step[2] or 0), source.text[match.end() :].strip()
+        values = [v for e in braces.entries if e.field_in(descriptor) is field for v in e.values]
         if name == "params" and steps[-2:-1] == [step] and not (step[2] or steps[-1][2]):
             whole = source.span(step.start(), len(source.text))
-            params = _with_param(values, steps[-1][1], text, leaf, whole, report)
-            _replace(braces, descriptor, field, TreeEntry(name, span, params))
+            params = _with_param(values, steps[-1][1], text, value, whole, report)
+            _replace(braces, field, TreeEntry(name, span, params))
             return
         if problem := _problem(field, step[2], len(values), is_last):
             report.add("bad-override", source.span(*step.span()), *problem)
             return
-        listed, removes = False, text == "null"
-        if removes and index == len(values):
+        index = int(step[2] or 0)
+        is_new = index == len(values)
+        selected = slice(index, index + 1) if step[2] else slice(None)
+        if text == "null" and is_new:
             return  # it is not there, and the blocks on its way are not to be made
-        if is_last and removes:
-            del values[slice(None) if step[2] is None else index]
-        elif is_last and leaf and leaf.value == {} and index < len(values):
-            return  # an empty mapping asks for the block, and changes nothing in it
-        elif is_last:
-            if leaf:
-                given = entry_of(name, leaf.value, f"override {leaf.path}", is_override=True)
-            else:
-                given = _given(source, match.end(), field, report)
-            if step[2] is None:
-                values, listed = given.values, given.listed
-            else:
-                values[index : index + 1] = given.values
-        elif index == len(values) or not isinstance(values[index], Braces):
-            values[index : index + 1] = [Braces([], span)]
-        elif len(values) > 1 and not is_list:
-            return  # the file gives it twice, which binding reports
-        _replace(braces, descriptor, field, TreeEntry(name, span, values, listed))
         if not is_last:
-            inner = values[index]
-            assert isinstance(inner, Braces)
+            if is_new or not isinstance(inner := values[index], Braces):
+                inner = Braces([], span)
+            elif len(values) > 1 and not schema.is_repeated(field):
+                return  # the file gives it twice, which binding reports
+            values[index : index + 1] = [inner]
+            _replace(braces, field, TreeEntry(name, span, values))
             braces, descriptor = inner, field.message_type
+        elif text == "null":
+            del values[selected]
+            _replace(braces, field, TreeEntry(name, span, values))
+        elif is_new or value != {}:  # an empty mapping asks for a block, and changes nothing in it
+            given = _given(field, source, match.end(), value, report)
+            values[selected] = given.values
+            _replace(braces, field, TreeEntry(name, span, values, given.listed))
 
 
 def _problem(
@@ -112,7 +100,11 @@ def _problem(
     return None
 
 
-def _given(source: Source, start: int, field: schema.Field, report: Report) -> TreeEntry:
+def _given(
+    field: schema.Field, source: Source, start: int, value: Any, report: Report
+) -> TreeEntry:
+    if value is not None:
+        return entry_of(field.name, value, source.path.strip("<>"), is_override=True)
     text = source.text[start:].strip()
     quoted = ('"', "'", "[") if schema.is_repeated(field) else ('"', "'")
     if field.type == field.TYPE_STRING and not text.startswith(quoted):
@@ -123,12 +115,7 @@ def _given(source: Source, start: int, field: schema.Field, report: Report) -> T
 
 
 def _with_param(
-    old: list[Scalar | Braces],
-    key: str,
-    text: str,
-    leaf: _FromMapping | None,
-    span: Span,
-    report: Report,
+    old: list[Scalar | Braces], key: str, text: str, value: Any, span: Span, report: Report
 ) -> list[Scalar | Braces]:
     """A plugin's `params`, with one key set or removed."""
     try:
@@ -143,8 +130,8 @@ def _with_param(
         return old  # a mistake, which the checks report where it is written
     if text == "null":
         params.pop(key, None)
-    elif leaf:
-        params[key] = leaf.value
+    elif value is not None:
+        params[key] = value
     else:
         try:
             params[key] = parse_params(f"value={_as_python(text)}")["value"]
@@ -161,25 +148,8 @@ def _as_python(text: str) -> str:
     return repr(text) if text.isidentifier() and text not in ("inf", "nan") else text
 
 
-def _values(
-    braces: Braces, descriptor: schema.Descriptor, field: schema.Field
-) -> list[Scalar | Braces]:
-    return [
-        value
-        for entry in braces.entries
-        if schema.field_named(descriptor, entry.name, json=entry.json) is field
-        for value in entry.values
-    ]
-
-
-def _replace(
-    braces: Braces, descriptor: schema.Descriptor, field: schema.Field, new: TreeEntry
-) -> None:
-    rivals = list(field.containing_oneof.fields) if field.containing_oneof else [field]
-    braces.entries[:] = [
-        entry
-        for entry in braces.entries
-        if schema.field_named(descriptor, entry.name, json=entry.json) not in rivals
-    ]
-    if new.values:
+def _replace(braces: Braces, field: schema.Field, new: TreeEntry) -> None:
+    rivals, descriptor = schema.rivals(field), field.containing_type
+    braces.entries[:] = [e for e in braces.entries if e.field_in(descriptor) not in rivals]
+    if new.values or new.listed:
         braces.entries.append(new)

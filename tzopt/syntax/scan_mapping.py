@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
+from itertools import count
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,12 +14,36 @@ from tzopt.syntax.tree import MAX_DEPTH, MAX_VALUES, TOO_MANY_VALUES, Braces, Sc
 
 
 def scan_mapping(mapping: Mapping[Any, Any], report: Report) -> Braces:
-    return _braces(plain(mapping, "", report), "", Source("<mapping>").span())
+    return _braces(plain(mapping, report), "", Source("<mapping>").span())
 
 
-def plain(value: Any, path: str, report: Report) -> Any:
+def plain(mapping: Mapping[Any, Any], report: Report) -> dict[str, Any]:
     """A copy made of Python's own containers and numbers, within the limits of a file."""
-    return _Copier(report).copy(value, path, depth=0)
+    counter = count(1)
+
+    def copy(container: Any, key: Any, path: str, depth: int) -> Any:
+        try:
+            value = container[key]
+        except Exception as error:  # OmegaConf's, for `???` or a broken interpolation
+            cause = str(error).partition("\n")[0]
+            report.abandon("bad-value", _place(path, ""), cause, "give it a value")
+        if next(counter) >= MAX_VALUES:
+            report.abandon("too-large", _place(path, ""), *TOO_MANY_VALUES)
+        if depth > MAX_DEPTH:
+            message, help = f"nested more than {MAX_DEPTH} deep", "look for a dict inside itself"
+            report.abandon("too-large", _place(path[:100], ""), message, help)
+        if isinstance(value, Mapping):
+            return {str(name): copy(value, name, f"{path}.{name}", depth + 1) for name in value}
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            items = [copy(value, i, f"{path}[{i}]", depth + 1) for i in range(len(value))]
+            return tuple(items) if isinstance(value, tuple) else items
+        if isinstance(value, Enum):
+            return value.name
+        if isinstance(value, Real) and not isinstance(value, bool):  # numpy's, too
+            return int(value) if isinstance(value, Integral) else float(value)
+        return value
+
+    return {str(name): copy(mapping, name, str(name), depth=1) for name in mapping}
 
 
 def entry_of(name: str, value: Any, path: str, is_override: bool) -> TreeEntry:
@@ -55,42 +80,3 @@ def _value(value: Any, path: str, key: Span) -> Scalar | Braces:
 def _place(path: str, text: str, is_override: bool = False) -> Span:
     source = Source(f"<{path}>", text, is_override=is_override)
     return source.span(0, len(source.text))
-
-
-class _Copier:
-    def __init__(self, report: Report) -> None:
-        self._report, self._values = report, 0
-
-    def copy(self, value: Any, path: str, depth: int) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES:
-            self._report.abandon("too-large", _place(path, ""), *TOO_MANY_VALUES)
-        if depth > MAX_DEPTH:
-            message, help = f"nested more than {MAX_DEPTH} deep", "look for a dict inside itself"
-            self._report.abandon("too-large", _place(path[:100], ""), message, help)
-        if isinstance(value, Mapping):
-            return {
-                str(key): self.copy(item, inner, depth + 1)
-                for key, inner, item in self._items(value, path)
-            }
-        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-            items = [
-                self.copy(item, inner, depth + 1) for _, inner, item in self._items(value, path)
-            ]
-            return tuple(items) if isinstance(value, tuple) else items
-        if isinstance(value, Enum):
-            return value.name
-        if isinstance(value, Real) and not isinstance(value, bool):  # numpy's, too
-            return int(value) if isinstance(value, Integral) else float(value)
-        return value
-
-    def _items(self, container: Any, path: str) -> Iterator[tuple[Any, str, Any]]:
-        is_mapping = isinstance(container, Mapping)
-        for key in container if is_mapping else range(len(container)):
-            inner = f"{path}.{key}".lstrip(".") if is_mapping else f"{path}[{key}]"
-            try:
-                item = container[key]
-            except Exception as error:  # OmegaConf's, for `???` or a broken interpolation
-                cause = str(error).partition("\n")[0]
-                self._report.abandon("bad-value", _place(inner, ""), cause, "give it a value")
-            yield key, inner, item

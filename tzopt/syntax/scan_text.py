@@ -33,14 +33,12 @@ def scan_text(source: Source, report: Report, wanted: Container[str] | None) -> 
     # For a missing `}`, braces alone blame the outermost block, and take the rest of a pipeline for
     # its contents. The indentation knows which block it was, so it is believed if the counts agree.
     scanner = _Scanner(source, wanted, by_indent=True)
-    outcome = scanner.attempt_file()
+    tree = scanner.file()
     if scanner.unclosed and scanner.unclosed != missing_closers(source.text):
         scanner = _Scanner(source, wanted)
-        outcome = scanner.attempt_file()
-    _report(scanner, report)
-    if isinstance(outcome, GiveUp):
-        report.abandon(*outcome.args)
-    return outcome
+        tree = scanner.file()
+    scanner.conclude(report)
+    return tree
 
 
 def scan_value(source: Source, start: int, name: str, report: Report) -> TreeEntry:
@@ -52,24 +50,28 @@ def scan_value(source: Source, start: int, name: str, report: Report) -> TreeEnt
         if scanner.kind != "end":
             scanner.surprise("the end of the value")
     except GiveUp as stop:
-        report.abandon(*stop.args)
-    _report(scanner, report)
+        scanner.stop = stop
+    scanner.conclude(report)
     return entry
 
 
-def _report(scanner: _Scanner, report: Report) -> None:
-    for mistake in scanner.mistakes:
-        report.add("syntax", *mistake)
-
-
 class _Scanner(Tokens):
+    """It holds its mistakes back until `conclude`, since the text may be scanned again."""
+
     def __init__(
         self, source: Source, wanted: Container[str] | None, start: int = 0, by_indent: bool = False
     ) -> None:
         super().__init__(source, start)
         self.wanted, self.by_indent = wanted, by_indent
         self.mistakes: list[tuple[Span, str, str, Sequence[Fix]]] = []
+        self.stop: GiveUp | None = None
         self.unclosed = self.surprises = self.values = 0
+
+    def conclude(self, report: Report) -> None:
+        for mistake in self.mistakes:
+            report.add("syntax", *mistake)
+        if self.stop:
+            report.abandon(*self.stop.args)
 
     @property
     def spaces_before(self) -> Span:
@@ -78,7 +80,7 @@ class _Scanner(Tokens):
 
     def on_foreign_comment(self) -> None:
         message = f"{quote(self.token[:2])} does not start a comment"
-        self.config_error(self.span, message, "comments start with `#`", fixes.use_hash(self.span))
+        self.mistake(self.span, message, "comments start with `#`", fixes.use_hash(self.span))
 
     def take(self, *marks: str) -> bool:
         if self.token in marks:
@@ -86,20 +88,15 @@ class _Scanner(Tokens):
             return True
         return False
 
-    def config_error(self, span: Span, message: str, help: str, edits: Sequence[Fix] = ()) -> None:
+    def mistake(self, span: Span, message: str, help: str, edits: Sequence[Fix] = ()) -> None:
         self.mistakes.append((span, message, help, edits))
         if len(self.mistakes) > _MAX_MISTAKES:
             raise GiveUp("too-many", span, "too many mistakes to go on", "mend those above first")
 
-    def surprise(
-        self,
-        expected: str,
-        help: str = _FORM,
-        edits: Sequence[Fix] = (),
-    ) -> None:
+    def surprise(self, expected: str, help: str = _FORM, edits: Sequence[Fix] = ()) -> None:
         """A mistake that says little about what was meant. A few of them end the reading."""
         found = "the end of the text" if self.kind == "end" else quote(self.token, 30)
-        self.config_error(self.span, f"expected {expected}, found {found}", help, edits)
+        self.mistake(self.span, f"expected {expected}, found {found}", help, edits)
         self.surprises += 1
         if self.surprises == _MAX_SURPRISES:
             help = "mend those above first, and check that this is a text-format config"
@@ -113,14 +110,14 @@ class _Scanner(Tokens):
             self.count_value()
             self.advance()
 
-    def attempt_file(self) -> Braces | GiveUp:
+    def file(self) -> Braces:
         entries: list[TreeEntry] = []
         try:
             self.advance()
             while self.kind != "end":
                 self.entry(entries, depth=0)
         except GiveUp as stop:
-            return stop
+            self.stop = stop
         return Braces(entries, self.source.span())
 
     def entry(self, entries: list[TreeEntry], depth: int) -> None:
@@ -140,7 +137,7 @@ class _Scanner(Tokens):
         if self.token in ("=", "\uff1a"):
             help = f"write {quote(name + ': ...')}, with a plain colon"
             colon = Fix.of(self.spaces_before._replace(end=self.end), ":")
-            self.config_error(self.span, f"{quote(self.token)} after {quote(name)}", help, [colon])
+            self.mistake(self.span, f"{quote(self.token)} after {quote(name)}", help, [colon])
         if not self.take(":", "=", "\uff1a") and self.token not in ("{", "<", "["):
             gap = self.spaces_before
             colons = [Fix.of(gap, ": ", "Add `:`")] if gap.text and gap.start == span.end else []
@@ -154,7 +151,7 @@ class _Scanner(Tokens):
         if self.token == "(":
             message = f"the list for {quote(name)} is in round brackets"
             help = "use square ones: `[1, 2]`"
-            self.config_error(self.span, message, help, fixes.use_square_brackets(self.span))
+            self.mistake(self.span, message, help, fixes.use_square_brackets(self.span))
         self.advance()
         values: list[Scalar | Braces] = []
         while self.token not in ("]", ")"):
@@ -164,7 +161,7 @@ class _Scanner(Tokens):
             if self.token == "]":
                 message = f"a comma ends the list for {quote(name)}"
                 removal = Fix.of(self.source.span(self.previous_end - 1), "", "Remove the comma")
-                self.config_error(self.span, message, "remove it", [removal])
+                self.mistake(self.span, message, "remove it", [removal])
         if not self.take("]", ")"):
             self.surprise(f"`,` or `]` in the list for {quote(name)}", "write `[1, 2]`")
             values.append(Scalar("broken", "", self.span))
@@ -185,15 +182,15 @@ class _Scanner(Tokens):
         broken = Scalar("broken", "", self.span)
         if self.kind == "curly":
             message, help = f"curly quotes in {quote(name)}", 'use straight ones: "..."'
-            self.config_error(self.span, message, help, fixes.straighten_quotes(self.span))
+            self.mistake(self.span, message, help, fixes.straighten_quotes(self.span))
             self.advance()
         elif self.kind == "unclosed":
             message = f"the string for {quote(name)} is not closed"
             help = f"end it with {self.token[0]} on the same line"
-            self.config_error(self.span, message, help, fixes.close_string(self.span))
+            self.mistake(self.span, message, help, fixes.close_string(self.span))
             self.advance()
         elif self.kind in ("word", "end") or self.token in ("}", ">"):
-            self.config_error(span, f"{quote(name)} has no value", "give it one, or remove it")
+            self.mistake(span, f"{quote(name)} has no value", "give it one, or remove it")
         else:
             self.surprise(f"a value for {quote(name)}")
             self.skip_line()
@@ -221,7 +218,7 @@ class _Scanner(Tokens):
                 number = self.span
                 scalar = Scalar("broken", "", number)
                 message = f"the number {quote(number.text)} for {quote(name)} has a comma in it"
-                self.config_error(number, message, NO_COMMAS, fixes.replace_commas(number))
+                self.mistake(number, message, NO_COMMAS, fixes.replace_commas(number))
         self.advance()
         return scalar
 
@@ -262,7 +259,7 @@ class _Scanner(Tokens):
 
     def never_closed(self, name: str, span: Span, closer: str) -> None:
         self.unclosed += 1
-        self.config_error(span, f"{quote(name)} is never closed", f"add `{closer}` where it ends")
+        self.mistake(span, f"{quote(name)} is never closed", f"add `{closer}` where it ends")
 
     def indent(self, position: int) -> int:
         line = self.source.text[max(0, position - 200) : position].rpartition("\n")[2].expandtabs()

@@ -45,6 +45,11 @@ def _fields_in_json(descriptor: Descriptor) -> dict[str, Field]:
     return {name: field for field in descriptor.fields for name in (field.name, field.json_name)}
 
 
+def rivals(field: Field) -> list[Field]:
+    """The fields of which a message may have only one, `field` among them."""
+    return list(field.containing_oneof.fields) if field.containing_oneof else [field]
+
+
 def members(descriptor: Descriptor, oneof: str) -> list[str]:
     """The names of a oneof's fields; none where the message has no such oneof."""
     found = descriptor.oneofs_by_name.get(oneof)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from tzopt.diagnostics import Span
+from tzopt.syntax import schema
 
 MAX_DEPTH = 100
 MAX_VALUES = 200_000
@@ -40,3 +41,11 @@ class TreeEntry(NamedTuple):
     values: list[Scalar | Braces]
     listed: bool = False
     json: bool = False
+
+    @property
+    def single(self) -> Scalar | Braces | None:
+        """Its value, unless it has a list."""
+        return None if self.listed else self.values[0]
+
+    def field_in(self, descriptor: schema.Descriptor) -> schema.Field | None:
+        return schema.field_named(descriptor, self.name, json=self.json)

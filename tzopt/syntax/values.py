@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from operator import ge, gt, le, lt
 from typing import Any
@@ -27,14 +26,14 @@ _BOUNDS = {
 }
 
 
-@dataclass
 class BadValue(Exception):
-    code: str
-    message: str
-    help: str
-    fixes: Sequence[Fix] = ()
-    meant_field: str | None = None
-    """The field that such a value belongs in."""
+    """`meant` is the field that such a value belongs in, if it is another."""
+
+    def __init__(
+        self, code: str, message: str, help: str, fixes: Sequence[Fix] = (), meant: str = ""
+    ) -> None:
+        self.code, self.message, self.help = code, message, help
+        self.fixes, self.meant_field = fixes, meant
 
 
 def convert(field: Field, scalar: Scalar, report: Report) -> Any:
@@ -135,7 +134,7 @@ def _wrong_kind(field: Field, scalar: Scalar) -> BadValue:
         return bad(f"write `{number}`", respell(span, [str(number)]))
     if field.name == "warmup_size" and 0 < number < 1:
         help = f"for a share of the run, write `warmup_ratio: {number}`"
-        return bad(help, meant_field="warmup_ratio")
+        return bad(help, meant="warmup_ratio")
     if number.is_integer() and 0 <= number <= _LARGEST_COUNTS[field.type]:
         digits = str(int(number))
         return bad(f"a count is written in plain digits: `{digits}`", respell(span, [digits]))
