@@ -6,7 +6,6 @@ The editor starts this command, and speaks the Language Server Protocol to it.
 from __future__ import annotations
 
 import argparse
-import importlib
 import sys
 
 EXAMPLE = "tzopt lsp"
@@ -20,18 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     try:
-        # Before version 2, pygls has no such module.
-        importlib.import_module("pygls.lsp.server")
-    except ImportError:
+        from tzopt.lsp.server import server
+    except ImportError:  # also under pygls 1, whose modules have other names
         print("error: `tzopt lsp` needs pygls: run `pip install 'pygls>=2'`", file=sys.stderr)
         return 1
-    from tzopt.lsp.server import make_server
-
     if sys.stdin.isatty():
-        print(
-            "Waiting for an editor, which should start this itself. Ctrl-D ends it.",
-            file=sys.stderr,
-        )
-    server = make_server()
+        note = "Waiting for an editor, which should start this itself. Ctrl-D ends it."
+        print(note, file=sys.stderr)
     server.start_io()
     return server.protocol.exit_status

@@ -49,9 +49,6 @@ class Checked:
     def own(self) -> list[Diagnostic]:
         return [found for found in self.found if found.path == self.document.source.path]
 
-    def depends_on(self, path: str) -> bool:
-        return identity(path) in map(identity, self.bases)
-
     def for_editor(self, found: Diagnostic) -> types.Diagnostic:
         """A mistake in a base is shown on `extends`, and links to its own place."""
         message, related = f"{found.message}\nhelp: {found.help}", None

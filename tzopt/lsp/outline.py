@@ -24,9 +24,18 @@ class Block:
     is_json: bool
     names: list[Span] = field(default_factory=list)
     """Those that a colon or a brace follows."""
+    # How far its latest entry has got.
+    latest: str = ""
+    after_colon: bool = False
+    in_list: bool = False
 
     def field_named(self, name: str) -> schema.Field | None:
         return schema.field_named(self.message, name, json=self.is_json)
+
+    def place(self, span: Span, is_value: bool) -> Place:
+        if is_value:
+            return Place("value", span, self, self.field_named(self.latest))
+        return Place("name", span, self, self.field_named(span.unquoted))
 
 
 class Place(NamedTuple):
@@ -37,21 +46,6 @@ class Place(NamedTuple):
     block: Block
     field: schema.Field | None
     """The one that is named, or that takes the value."""
-
-
-@dataclass
-class _OpenBlock:
-    """A block, and how far its latest entry has got."""
-
-    block: Block
-    name: str = ""
-    after_colon: bool = False
-    in_list: bool = False
-
-    def place(self, span: Span, is_value: bool) -> Place:
-        if is_value:
-            return Place("value", span, self.block, self.block.field_named(self.name))
-        return Place("name", span, self.block, self.block.field_named(span.unquoted))
 
 
 class Outline:
@@ -65,7 +59,7 @@ class Outline:
         """The base's path, with its quotes."""
         self.at_cursor: Place | None = None
         self._cursor = source.span(cursor, cursor)
-        self._open = [_OpenBlock(self.top)]
+        self._open = [self.top]
         self._tokens = Tokens(source, source.text.index("{") + 1 if self.is_json else 0)
         with suppress(GiveUp):
             self._walk()
@@ -87,7 +81,7 @@ class Outline:
             if tokens.token in CLOSERS:
                 inner.after_colon = False
                 if block := self._block_in(inner):
-                    self._open.append(_OpenBlock(block))
+                    self._open.append(block)
                 elif not tokens.skip_block():
                     return
             elif tokens.token in CLOSERS.values() and len(self._open) > 1:
@@ -105,12 +99,12 @@ class Outline:
             return False
         return not tokens.source.text[tokens.previous_end : cursor].rpartition("\n")[2].strip()
 
-    def _take_word(self, inner: _OpenBlock) -> None:
+    def _take_word(self, inner: Block) -> None:
         tokens, word = self._tokens, self._tokens.span
         tokens.advance()
         # What follows decides first, so that a missing value or `]` spoils only its own entry.
         if tokens.token in CLOSERS or (tokens.token == ":" and not tokens.starts_line):
-            inner.block.names.append(word)
+            inner.names.append(word)
             is_value = False
         else:
             continues_string = word.text[0] in "\"'" and not self.is_json
@@ -123,12 +117,12 @@ class Outline:
             self.extends = self.extends or word
         inner.after_colon = False
         if not is_value:
-            inner.name, inner.in_list = word.unquoted, False
+            inner.latest, inner.in_list = word.unquoted, False
 
-    def _block_in(self, outer: _OpenBlock) -> Block | None:
+    def _block_in(self, outer: Block) -> Block | None:
         """The block that the latest name opens, if it is one of ours."""
-        if outer.block is self.top and outer.name in PIPELINE_KEYS:
+        if outer is self.top and outer.latest in PIPELINE_KEYS:
             self.config = Block(schema.ROOT, self.is_json)
             return self.config
-        named = outer.block.field_named(outer.name)
+        named = outer.field_named(outer.latest)
         return Block(named.message_type, self.is_json) if named and named.message_type else None

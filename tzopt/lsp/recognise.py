@@ -6,13 +6,14 @@ import re
 
 from tzopt.diagnostics import Source, nearest
 from tzopt.lsp.outline import Outline
+from tzopt.protos.optimizer_pb2 import DenseOptimizer
 from tzopt.syntax import schema
 from tzopt.syntax.names import belongs_to_trainer, snake_case
 
 _BLOCK = re.compile(r"""(?:dense|sparse)(?:_o|O)ptimizer"?\s*(?::\s*)?\{""")
 _COMMENT = re.compile(r"#[^\n]*")
 _FIRST_WORD = re.compile(r"""(?:\{\s*)?"?[a-z_]*"?\s*\}?""")
-_DENSE = schema.ROOT.fields_by_name["dense_optimizer"].message_type
+_OPTIMIZERS = schema.members(DenseOptimizer.DESCRIPTOR, "optimizer")
 
 
 def is_ours(source: Source) -> bool:
@@ -20,7 +21,8 @@ def is_ours(source: Source) -> bool:
         return True
     outline = Outline(source)
     names = [snake_case(name.unquoted) for name in outline.config.names[:200]]
-    if any(_is_meant_as_block(name) for name in names):
+    # A misspelt block, or an optimizer that lacks the block around it.
+    if any(name in _OPTIMIZERS or nearest(name, schema.BLOCKS, cutoff=0.85) for name in names):
         return True
     known = [name for name in names if name in schema.ROOT.fields_by_name]
     if outline.extends:
@@ -43,9 +45,3 @@ def _has_optimizer_block(text: str) -> bool:
         if "#" not in text[line_start : match.start()]:
             return True
     return False
-
-
-def _is_meant_as_block(name: str) -> bool:
-    """A misspelt block, or an optimizer that lacks the block around it."""
-    is_optimizer = name in schema.members(_DENSE, "optimizer")
-    return is_optimizer or bool(nearest(name, schema.BLOCKS, cutoff=0.85))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Sequence
 
 from lsprotocol import types
 from pygls.capabilities import get_capability
@@ -13,9 +12,9 @@ from pygls.uris import to_fs_path
 
 import tzopt
 from tzopt.lsp.checking import Checked, OpenFiles, check, identity, uri_of
-from tzopt.lsp.completion import Style, complete
+from tzopt.lsp.completion import complete
 from tzopt.lsp.document import Document
-from tzopt.lsp.fields import hover_text
+from tzopt.lsp.fields import about_field, about_value, marked_up
 from tzopt.lsp.fixes import quick_fixes
 from tzopt.lsp.lifecycle import Lifecycle
 from tzopt.lsp.outline import Outline, Place
@@ -23,7 +22,8 @@ from tzopt.lsp.recognise import is_just_begun, is_ours
 
 # Edits that came in during one check are all read before the next.
 _PAUSE_SECONDS = 0.005
-_WATCHED = "**/*.{config,txtpb,textproto,json}"
+_WATCHED = types.FileSystemWatcher("**/*.{config,txtpb,textproto,json}")
+_QUICK_FIX = types.CodeActionKind.QuickFix
 
 
 class Server(LanguageServer):
@@ -35,7 +35,7 @@ class Server(LanguageServer):
         whole_texts = types.TextDocumentSyncKind.Full
         super().__init__("tzopt", tzopt.__version__, whole_texts, protocol_cls=Lifecycle)
         self.documents: dict[str, Document] = {}
-        self._checked: dict[str, Checked] = {}
+        self.checked: dict[str, Checked] = {}
         self._due: dict[str, asyncio.TimerHandle] = {}
 
     @property
@@ -48,18 +48,10 @@ class Server(LanguageServer):
         self._check_soon(uri)
         self.check_dependants(uri)
 
-    def forget(self, uri: str) -> None:
-        self.documents.pop(uri, None)
-        self._checked.pop(uri, None)
-        if due := self._due.pop(uri, None):
-            due.cancel()
-        self.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, []))
-        self.check_dependants(uri)  # they now read what is on the disk
-
     def check_dependants(self, uri: str) -> None:
         if path := to_fs_path(uri):
-            for dependant, checked in self._checked.items():
-                if checked.depends_on(path):
+            for dependant, checked in self.checked.items():
+                if identity(path) in map(identity, checked.bases):
                     self._check_soon(dependant)
 
     def place_at(self, uri: str, position: types.Position) -> Place | None:
@@ -73,8 +65,11 @@ class Server(LanguageServer):
 
     def markup(self, capability: str) -> types.MarkupKind:
         """The client lists the kinds that it can show, its favourite first."""
-        kinds: Sequence[str] = get_capability(self.client_capabilities, capability) or ["plaintext"]
+        kinds = get_capability(self.client_capabilities, capability) or ["plaintext"]
         return types.MarkupKind(kinds[0])
+
+    def publish(self, uri: str, found: list[types.Diagnostic], version: int | None = None) -> None:
+        self.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, found, version))
 
     def _check_soon(self, uri: str) -> None:
         if due := self._due.get(uri):
@@ -83,73 +78,85 @@ class Server(LanguageServer):
 
     def _check(self, uri: str) -> None:
         del self._due[uri]
-        if self.protocol.is_shut_down:
-            return
-        document = self.documents[uri]
-        checked = self._checked[uri] = check(document, self.open_files)
-        diagnostics = [checked.for_editor(found) for found in checked.found]
-        self.text_document_publish_diagnostics(
-            types.PublishDiagnosticsParams(uri, diagnostics, document.version)
-        )
+        if (document := self.documents.get(uri)) and not self.protocol.is_shut_down:
+            checked = self.checked[uri] = check(document, self.open_files)
+            self.publish(uri, [checked.for_editor(d) for d in checked.found], document.version)
 
 
-def _watch_files(server: Server, _: types.InitializedParams) -> None:
+server = Server()
+
+
+@server.feature(types.INITIALIZED)
+def _watch_files(_: types.InitializedParams) -> None:
     """A base may change outside the editor, as in a checkout."""
     if server.supports("workspace.did_change_watched_files.dynamic_registration"):
-        options = types.DidChangeWatchedFilesRegistrationOptions(
-            [types.FileSystemWatcher(_WATCHED)]
-        )
+        options = types.DidChangeWatchedFilesRegistrationOptions([_WATCHED])
         watch = types.Registration("bases", types.WORKSPACE_DID_CHANGE_WATCHED_FILES, options)
         server.client_register_capability(types.RegistrationParams([watch]))
 
 
-def _files_changed(server: Server, params: types.DidChangeWatchedFilesParams) -> None:
+@server.feature(types.WORKSPACE_DID_CHANGE_WATCHED_FILES)
+def _files_changed(params: types.DidChangeWatchedFilesParams) -> None:
     for change in params.changes:
         server.check_dependants(change.uri)
 
 
-def _opened(server: Server, params: types.DidOpenTextDocumentParams) -> None:
+@server.feature(types.TEXT_DOCUMENT_DID_OPEN)
+def _opened(params: types.DidOpenTextDocumentParams) -> None:
     item = params.text_document
     server.update(item.uri, item.text, item.version)
 
 
-def _changed(server: Server, params: types.DidChangeTextDocumentParams) -> None:
+@server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
+def _changed(params: types.DidChangeTextDocumentParams) -> None:
     if params.content_changes:
         item = params.text_document
         server.update(item.uri, params.content_changes[-1].text, item.version)
 
 
-def _closed(server: Server, params: types.DidCloseTextDocumentParams) -> None:
-    server.forget(params.text_document.uri)
+@server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
+def _closed(params: types.DidCloseTextDocumentParams) -> None:
+    uri = params.text_document.uri
+    server.documents.pop(uri, None)
+    server.checked.pop(uri, None)
+    server.publish(uri, [])
+    server.check_dependants(uri)  # they now read what is on the disk
 
 
-def _code_actions(server: Server, params: types.CodeActionParams) -> list[types.CodeAction]:
+@server.feature(types.TEXT_DOCUMENT_CODE_ACTION, types.CodeActionOptions([_QUICK_FIX]))
+def _code_actions(params: types.CodeActionParams) -> list[types.CodeAction]:
     document, kinds = server.documents.get(params.text_document.uri), params.context.only
-    if not document or (kinds and types.CodeActionKind.QuickFix not in kinds):
+    if not document or (kinds and _QUICK_FIX not in kinds):
         return []
     return list(quick_fixes(document, params.range, server.open_files))
 
 
-def _completion(server: Server, params: types.CompletionParams) -> list[types.CompletionItem]:
+@server.feature(types.TEXT_DOCUMENT_COMPLETION, types.CompletionOptions(['"']))
+def _completion(params: types.CompletionParams) -> list[types.CompletionItem]:
     uri, item = params.text_document.uri, "text_document.completion.completion_item"
     if not (place := server.place_at(uri, params.position)):
         return []
     if params.context and params.context.trigger_character and not place.span.text:
         return []  # that quote closed a string
     markup = server.markup(f"{item}.documentation_format")
-    style = Style(markup, snippets=server.supports(f"{item}.snippet_support"))
-    return complete(server.documents[uri], place, style)
+    snippets = server.supports(f"{item}.snippet_support")
+    return list(complete(server.documents[uri], place, markup, snippets))
 
 
-def _hover(server: Server, params: types.HoverParams) -> types.Hover | None:
+@server.feature(types.TEXT_DOCUMENT_HOVER)
+def _hover(params: types.HoverParams) -> types.Hover | None:
     uri, markup = params.text_document.uri, server.markup("text_document.hover.content_format")
     place = server.place_at(uri, params.position)
-    if place and (text := hover_text(place, markup)):
-        return types.Hover(text, server.documents[uri].range(place.span))
-    return None
+    if not (place and place.field and place.span.text):
+        return None
+    text, value = about_field(place.field), place.span.text.strip('"')
+    if place.role == "value" and (meaning := about_value(place.field, value)):
+        text = f"`{value}`: {meaning}\n\n{text}"
+    return types.Hover(marked_up(text, markup), server.documents[uri].range(place.span))
 
 
-def _definition(server: Server, params: types.DefinitionParams) -> types.Location | None:
+@server.feature(types.TEXT_DOCUMENT_DEFINITION)
+def _definition(params: types.DefinitionParams) -> types.Location | None:
     """From `extends` or its path, to the base."""
     uri, open_files = params.text_document.uri, server.open_files
     place = server.place_at(uri, params.position)
@@ -161,17 +168,3 @@ def _definition(server: Server, params: types.DefinitionParams) -> types.Locatio
         return None
     start = types.Position(0, 0)
     return types.Location(uri_of(path, open_files), types.Range(start, start))
-
-
-def make_server() -> Server:
-    server, quick_fix = Server(), types.CodeActionOptions([types.CodeActionKind.QuickFix])
-    server.feature(types.INITIALIZED)(_watch_files)
-    server.feature(types.WORKSPACE_DID_CHANGE_WATCHED_FILES)(_files_changed)
-    server.feature(types.TEXT_DOCUMENT_DID_OPEN)(_opened)
-    server.feature(types.TEXT_DOCUMENT_DID_CHANGE)(_changed)
-    server.feature(types.TEXT_DOCUMENT_DID_CLOSE)(_closed)
-    server.feature(types.TEXT_DOCUMENT_CODE_ACTION, quick_fix)(_code_actions)
-    server.feature(types.TEXT_DOCUMENT_COMPLETION, types.CompletionOptions(['"']))(_completion)
-    server.feature(types.TEXT_DOCUMENT_HOVER)(_hover)
-    server.feature(types.TEXT_DOCUMENT_DEFINITION)(_definition)
-    return server
