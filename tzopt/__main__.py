@@ -3,11 +3,11 @@
 import gc
 import sys
 
-from tzopt.cli import main
-
 
 def run_and_exit() -> None:
     gc.set_threshold(50_000)  # what a command imports and reads is kept, so searches find little
+    from tzopt.cli import main
+
     status = main()
     gc.freeze()  # a last search for cycles would take a seventh of the time of a `check`
     sys.exit(status)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from itertools import zip_longest
@@ -26,9 +25,11 @@ class Screen(NamedTuple):
 
     @classmethod
     def of_stdout(cls) -> Screen:
-        return (
-            cls(shutil.get_terminal_size().columns, has_colour()) if sys.stdout.isatty() else PIPE
-        )
+        if not sys.stdout.isatty():
+            return PIPE
+        import shutil  # slow, and `check` has no use for it
+
+        return cls(shutil.get_terminal_size().columns, has_colour())
 
     def heading(self, text: str) -> str:
         return f"\x1b[1;36m{printable(text)}\x1b[0m" if self.colour else printable(text)

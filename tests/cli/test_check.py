@@ -47,6 +47,12 @@ def test_wrong_use(arguments):
         main(["check", *arguments])
 
 
+def test_an_error_that_allow_lifts_is_still_called_an_error(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "--ignore", "changes-result", "."])
+    assert "is an error" in capsys.readouterr().err
+
+
 def test_text(capsys):
     main(["check", "a,b: 5%.config"])
     assert capsys.readouterr().out == (
@@ -74,7 +80,7 @@ def test_github_annotations_escape_what_would_end_them(capsys):
     )
 
 
-def test_it_imports_neither_torch_nor_the_planner():
+def test_it_imports_nothing_slow():
     Path("custom.config").write_text(dense('custom_optimizer { type: "Lion" lr: 1 }'))
     code = "import sys, tzopt.cli; tzopt.cli.main(['check', '.']); "
     code += "print(sys.modules.keys() & {'torch', 'rich', 'tzopt.plan'})"

@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import tzopt
@@ -25,6 +26,8 @@ _COMMANDS = {
     "doctor": "check that torch, TorchRec and FBGEMM fit together",
     "lsp": "serve an editor with diagnostics, quick fixes and completion",
 }
+# With no width, argparse would import `shutil` to ask for one, even when it prints no help.
+_FORMATTER = partial(argparse.RawDescriptionHelpFormatter, width=78)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,16 +41,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         if getattr(sys, stream) is None:  # closed, as by `>&-`; the exit status still counts
             setattr(sys, stream, io.StringIO())
     arguments = sys.argv[1:] if argv is None else [*argv]  # here, `list` may be the subcommand
-    parser = _Parser(
-        prog="tzopt", description="A config compiler for PyTorch and TorchRec optimizers."
-    )
+    description = "A config compiler for PyTorch and TorchRec optimizers."
+    parser = _Parser(prog="tzopt", description=description, formatter_class=_FORMATTER)
     parser.add_argument("--version", action="version", version=f"tzopt {tzopt.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in _COMMANDS.items():
-        command = commands.add_parser(
-            name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter
-        )
-        if arguments[:1] == [name]:  # the others' imports would only slow this one down
+    # Setting up the other commands would only slow the chosen one down.
+    chosen = _COMMANDS.keys() & arguments[:1]
+    for name in chosen or _COMMANDS:
+        command = commands.add_parser(name, help=_COMMANDS[name], formatter_class=_FORMATTER)
+        if chosen:
             module = importlib.import_module(f"tzopt.cli.{name}")
             command.description, command.epilog = module.__doc__, f"example:\n  {module.EXAMPLE}"
             command.set_defaults(run=module.run, parser=command)

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 import os
 
 from tzopt.cli.folders import configs_in
 from tzopt.cli.options import add_imports, add_overrides, import_user_module
 from tzopt.diagnostics import Diagnostic, printable, render
-from tzopt.diagnostics.codes import ERRORS, WARNINGS
+from tzopt.diagnostics.codes import ERRORS, LIFTABLE, WARNINGS
 from tzopt.resolve.read import read
 from tzopt.terminal import has_colour
 
@@ -51,17 +50,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     ignored = {code for codes in options.ignore for code in codes.split(",")}
     for code in ignored - set(WARNINGS):
-        problem = "is an error, which cannot be ignored" if code in ERRORS else "is not a code"
+        is_error = code in ERRORS + LIFTABLE
+        problem = "is an error, which cannot be ignored" if is_error else "is not a code"
         options.parser.error(f"{code!r} {problem}; the warnings are {', '.join(WARNINGS)}")
     if options.imports and not options.deep:
         options.parser.error("--import needs --deep")
     files: dict[str, None] = {}
     for path in options.paths:
         if not os.path.exists(path):
-            options.parser.error(f"no such file or folder: {printable(path)}")
+            options.parser.error(f"no such file or folder: {path}")
         inside = list(configs_in(path)) if os.path.isdir(path) else [path]
         if not inside:
-            options.parser.error(f"no *.config file in {printable(path)}")
+            options.parser.error(f"no *.config file in {path}")
         files.update(dict.fromkeys(inside))
     for name in options.imports:
         import_user_module(name)
@@ -104,6 +104,8 @@ def _count(number: int, noun: str) -> str:
 
 
 def _print_json(found: list[Diagnostic]) -> None:
+    import json  # only here, for a quick start
+
     fields = [f.name for f in dataclasses.fields(Diagnostic) if f.name not in ("excerpt", "fixes")]
     print(json.dumps([{field: getattr(d, field) for field in fields} for d in found], indent=2))
 

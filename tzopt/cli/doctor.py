@@ -12,7 +12,6 @@ import signal
 import subprocess
 import sys
 from importlib import metadata
-from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -35,11 +34,8 @@ _PROBES = {
 }
 
 Versions = dict[str, str]
-
-
-class Problem(NamedTuple):
-    what: str
-    remedy: str
+Problems = dict[str, str]
+"""What is broken, and its remedy."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,11 +49,11 @@ def run(options: argparse.Namespace) -> int:
     for name, version in rows.items():
         print(f"{name:16}{printable(version)}")
     print(flush=True)  # the probes take seconds
-    problems = _too_old(versions) + _misfits(versions) + _load_failure(versions)
-    for remedy in dict.fromkeys(problem.remedy for problem in problems):
+    problems = _too_old(versions) | _misfits(versions) | _load_failure(versions)
+    for remedy in dict.fromkeys(problems.values()):
         for problem in problems:
-            if problem.remedy == remedy:
-                print(f"broken: {printable(problem.what)}")
+            if problems[problem] == remedy:
+                print(f"broken: {printable(problem)}")
         print(remedy, end="\n\n")
     if problems:
         return 1
@@ -74,10 +70,10 @@ def _installed() -> Versions:
     return {name: package.version for name, package in found.items() if package}
 
 
-def _too_old(versions: Versions) -> list[Problem]:
+def _too_old(versions: Versions) -> Problems:
     """Held against tzopt's own requirements, less those of its extras."""
     ours = next(iter(metadata.distributions(name="tzopt")), None)
-    problems = []
+    problems = {}
     for requirement in map(Requirement, (ours and ours.requires) or ()):
         name, wanted = requirement.name, requirement.specifier
         if requirement.marker or name not in _PACKAGES:
@@ -85,13 +81,13 @@ def _too_old(versions: Versions) -> list[Problem]:
         # A build from source, such as 2.7.0a0, counts as its release.
         if name not in versions or Version(versions[name]).base_version not in wanted:
             what = f"{name} is {versions.get(name, 'absent')}, and tzopt needs {wanted}"
-            problems.append(Problem(what, f"Run `pip install --upgrade '{requirement}'`"))
+            problems[what] = f"Run `pip install --upgrade '{requirement}'`"
     return problems
 
 
-def _misfits(versions: Versions) -> list[Problem]:
+def _misfits(versions: Versions) -> Problems:
     if "torch" not in versions:
-        return []
+        return {}
     fbgemms = [name for name in _FBGEMMS if name in versions]
     found = []
     if len(fbgemms) > 1:
@@ -103,10 +99,10 @@ def _misfits(versions: Versions) -> list[Problem]:
         if release and release[0] < 2000 and release != Version(series).release:
             torch = f"torch {versions['torch']}"
             found.append(f"{name} {versions[name]} does not go with {torch}, which needs {series}")
-    return [Problem(what, install_advice()) for what in found]
+    return {what: install_advice() for what in found}
 
 
-def _load_failure(versions: Versions) -> list[Problem]:
+def _load_failure(versions: Versions) -> Problems:
     """Import in another process, since a library that does not fit may kill the one it is in."""
     names = ["protobuf", "torch"]
     if "torchrec" in versions:
@@ -125,12 +121,12 @@ def _load_failure(versions: Versions) -> list[Problem]:
         output, cause = late.stdout or b"", f"it hangs for over {_PATIENCE} seconds"
     failed = next((name for name in names if f"<{name} loads>".encode() not in output), None)
     if failed is None:
-        return []
+        return {}
+    what = f"{failed} does not load: {cause}"
     if failed in ("FBGEMM", "TorchRec") and "torch" in versions:
-        return [Problem(f"{failed} does not load: {cause}", install_advice())]
+        return {what: install_advice()}
     package = f"{failed}=={versions[failed].partition('+')[0]}" if failed in versions else failed
-    remedy = f"Run `pip install --force-reinstall {package}`"
-    return [Problem(f"{failed} does not load: {cause}", remedy)]
+    return {what: f"Run `pip install --force-reinstall {package}`"}
 
 
 def _cause(probe: subprocess.CompletedProcess[bytes]) -> str:

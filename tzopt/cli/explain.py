@@ -11,15 +11,8 @@ import json
 import math
 from typing import TYPE_CHECKING, Any
 
-from tzopt.cli.options import (
-    add_imports,
-    add_overrides,
-    add_run_length,
-    load_recipe,
-    sample,
-    users_code,
-)
-from tzopt.diagnostics import ConfigError, Diagnostic, quote
+from tzopt.cli.options import add_recipe_options, load_recipe, sample, users_code
+from tzopt.diagnostics import ConfigError, quote
 from tzopt.plan.assignment import Assignment
 from tzopt.plan.plan import Plan
 from tzopt.plan.planner import plan_without_model
@@ -52,9 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device", choices=("cpu", "cuda"), default="cpu", help="where it will train (cpu)"
     )
     parser.add_argument("--format", choices=("text", "json"), default="text", help="how to print")
-    add_run_length(parser)
-    add_imports(parser)
-    add_overrides(parser)
+    add_recipe_options(parser)
 
 
 def _factory(text: str) -> str:
@@ -97,16 +88,13 @@ def _plan(recipe: Recipe, model: nn.Module | None, device: str) -> Plan:
         with users_code("cannot plan for this model"):
             return preview(recipe, model, device)
     except ConfigError as error:
-        if device == "cpu" and any(_refuses_in_backward(d, recipe) for d in error.diagnostics):
+        asked = (rule.written.update for rule in recipe.rules if rule.update == "IN_BACKWARD")
+        places = {(span.source.path, span.line, span.column) for span in asked}
+        refused = {(d.path, d.line, d.column) for d in error.diagnostics if d.code == "unsupported"}
+        if device == "cpu" and places & refused:
             message = f"{error}. If it trains on a GPU, pass `--device cuda`"
             raise ConfigError(message, error.diagnostics) from error
         raise
-
-
-def _refuses_in_backward(found: Diagnostic, recipe: Recipe) -> bool:
-    asked = (rule.written.update for rule in recipe.rules if rule.update == "IN_BACKWARD")
-    places = [(span.source.path, span.line, span.column) for span in asked]
-    return found.code == "unsupported" and (found.path, found.line, found.column) in places
 
 
 def _why(name: str, model: nn.Module, plan: Plan) -> list[Summary]:

@@ -38,23 +38,14 @@ def run(options: argparse.Namespace) -> int:
 def _print_all() -> None:
     screen = Screen.of_stdout()
     for heading, group in reference.choices().items():
+        rows = [(choice.name, reference.comment(choice.field.full_name)) for choice in group]
         print(screen.heading(heading))
-        print(
-            screen.table(
-                (choice.name, reference.comment(choice.field.full_name)) for choice in group
-            )
-        )
-        print()
-    plugins = reference.plugins()
+        print(screen.table(rows), end="\n\n")
+    kinds = {kind: list[str]() for kind in ("torch.optim", "plugin optimizers", "plugin schedules")}
+    for plugin in reference.plugins():
+        kinds["torch.optim" if _is_torchs(plugin) else f"plugin {plugin.kind}s"].append(plugin.name)
     print(screen.heading("Types for custom_optimizer and custom_learning_rate"))
-    rows = {
-        "torch.optim": [p.name for p in plugins if _is_torchs(p)],
-        "plugin optimizers": [
-            p.name for p in plugins if p.kind == "optimizer" and not _is_torchs(p)
-        ],
-        "plugin schedules": [p.name for p in plugins if p.kind == "schedule"],
-    }
-    print(screen.table((origin, ", ".join(names) or "none") for origin, names in rows.items()))
+    print(screen.table((origin, ", ".join(names) or "none") for origin, names in kinds.items()))
     print("\n`tzopt list NAME` gives the fields of one, and a config to paste.")
 
 

@@ -21,6 +21,11 @@ if TYPE_CHECKING:
     from tzopt.plan.trace import RateTrace
 
 _MOST_CURVES, _MOST_TURNS = 2_500, 50_000
+_LENGTHS = {
+    "steps": "the run's calls to step()",
+    "epochs": "the run's epochs",
+    "tokens": "the run's tokens, under `schedule_unit: TOKENS`",
+}
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -45,19 +50,14 @@ def add_imports(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_run_length(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--steps", type=count, metavar="N", help="the run's calls to step(); replaces `num_steps`"
-    )
-    parser.add_argument(
-        "--epochs", type=count, metavar="N", help="the run's epochs; replaces `num_epochs`"
-    )
-    parser.add_argument(
-        "--tokens",
-        type=partial(count, bits=64),
-        metavar="N",
-        help="the run's tokens, under `schedule_unit: TOKENS`; replaces `num_tokens`",
-    )
+def add_recipe_options(parser: argparse.ArgumentParser) -> None:
+    """Those that `load_recipe` reads."""
+    for unit, meaning in _LENGTHS.items():
+        length = partial(count, bits=64 if unit == "tokens" else 32)
+        help = f"{meaning}; replaces `num_{unit}`"
+        parser.add_argument(f"--{unit}", type=length, metavar="N", help=help)
+    add_imports(parser)
+    add_overrides(parser)
 
 
 def count(text: str, bits: int = 32) -> int:
@@ -77,14 +77,8 @@ def load_recipe(path: str, options: argparse.Namespace) -> Recipe:
 
     for name in options.imports:
         import_user_module(name)
-    lengths = {
-        "num_steps": options.steps,
-        "num_epochs": options.epochs,
-        "num_tokens": options.tokens,
-    }
-    _, recipe, report = read(
-        path, [*options.overrides, *(f"{k}={n}" for k, n in lengths.items() if n)]
-    )
+    lengths = [f"num_{unit}={n}" for unit in _LENGTHS if (n := getattr(options, unit))]
+    _, recipe, report = read(path, options.overrides + lengths)
     report.conclude()
     _check_size(recipe)
     try:

@@ -12,7 +12,7 @@ import os
 from dataclasses import replace
 
 from tzopt.cli.chart import Line, check_fits, lay_out, shortened
-from tzopt.cli.options import add_imports, add_overrides, add_run_length, load_recipe, sample
+from tzopt.cli.options import add_recipe_options, load_recipe, sample
 from tzopt.diagnostics import ConfigError, printable, quote, warn
 from tzopt.plan.notes import PLATEAU_NOTE
 from tzopt.plan.timeline import Unit
@@ -31,9 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=_output, metavar="OUT", help="write a .png, .svg or .csv file"
     )
-    add_run_length(parser)
-    add_imports(parser)
-    add_overrides(parser)
+    add_recipe_options(parser)
 
 
 def _output(path: str) -> str:
@@ -45,7 +43,8 @@ def _output(path: str) -> str:
 def run(options: argparse.Namespace) -> int:
     paths = list(dict.fromkeys(options.paths))
     traces = _fill_lengths([(path, c) for path in paths for c in _traces(path, options)])
-    if not (options.output or "").lower().endswith(".csv"):
+    is_csv = (options.output or "").lower().endswith(".csv")
+    if not is_csv:
         check_fits(len(traces))
     for _, trace in traces:
         sample(trace)
@@ -59,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
         print_chart(lay_out(lines))
         return 0
     try:
-        if options.output.lower().endswith(".csv"):
+        if is_csv:
             _write_csv(options.output, traces)
         else:
             _write_image(options.output, lines)
