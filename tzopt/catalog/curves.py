@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
 import math
-import pkgutil
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -268,6 +268,17 @@ class PiecewiseConstant(ScheduleSpec, kind="piecewise_constant"):
                 yield _never_passed("boundaries", boundary, index)
 
 
+class Plateau(ScheduleSpec, kind="plateau"):
+    example = "factor: 0.5 patience: 3"
+    follows_reports = True
+
+    def rate(
+        self, t: float, lr: float, factor: float, min_learning_rate: float, cuts: int = 0, **_: Any
+    ) -> float:
+        """`plateau.Progress` counts the `cuts`, by the other fields."""
+        return max(lr * factor**cuts, min_learning_rate)
+
+
 class Joined(ScheduleSpec, kind="joined"):
     """It has no formula of its own: a `Schedule` with phases follows theirs."""
 
@@ -281,9 +292,8 @@ class Plugin(ScheduleSpec, kind="custom"):
     example = ""
 
     def curve(self, lr: float, by_epoch: bool, fields: Mapping[str, Any]) -> Curve:
-        curve: Curve = pkgutil.resolve_name("tzopt.plugins.schedules:PluginCurve")(
-            fields["type"], fields.get("params", ""), lr, by_epoch
-        )
+        plugins = importlib.import_module("tzopt.plugins.schedules")  # which needs torch
+        curve: Curve = plugins.PluginCurve(fields["type"], fields.get("params", ""), lr, by_epoch)
         return curve
 
     def check(self, written: Section, report: Report) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tzopt.catalog import registry
@@ -16,6 +15,8 @@ from tzopt.catalog.schedule import Schedule
 from tzopt.diagnostics import Report, Section
 from tzopt.literals import parse_params
 
+Formula = Literal["elementwise", "whole tensors"]
+
 HALVES = ("torch.bfloat16", "torch.float16")
 MUON_EXTRAS = (
     *("row_blocks", "full_precision", "equalize_rows", "polar_express", "renormalize"),
@@ -24,19 +25,18 @@ MUON_EXTRAS = (
 """The settings that torch's Muon lacks."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class DenseSpec(OptimizerSpec):
     moments: tuple[str, ...] = ()
     """Its state, each of the weight's shape."""
-    optional_moments: Mapping[str, str] = field(default_factory=dict)
+    optional_moments: Mapping[str, str] = {}
     """More of them, each with the setting that turns it on."""
-    step_bytes: int = 4
-    state_is_fp32: bool = False
-    """Whether half-precision weights get fp32 state."""
-    fuses_dtensors: bool = False
-    takes_only_matrices: bool = False
-    takes_complex: bool = True
-    formula: Literal["elementwise", "whole tensors"] | None = None
+    state_settings: tuple[str, ...] = ()
+    """Other settings that change what state it keeps."""
+    step_bytes = 4
+    fuses_dtensors = False
+    takes_only_matrices = False
+    takes_complex = True
+    formula: Formula | None = None
     """What its update looks at, if that is one of ours, which `compile` applies to."""
 
     def for_values(self, values: Sequence[tuple[str, Any]]) -> DenseSpec:
@@ -44,7 +44,7 @@ class DenseSpec(OptimizerSpec):
         return self
 
     def keeps_state_for(self, setting: str) -> bool:
-        return setting in self.optional_moments.values()
+        return setting in (*self.state_settings, *self.optional_moments.values())
 
     def options(self, settings: Settings) -> dict[str, Any]:
         options = dict(settings)
@@ -73,7 +73,8 @@ class DenseSpec(OptimizerSpec):
         return sorted(self.state(settings, shape))
 
     def state_dtype(self, weights: str, half_precision: HalfPrecision) -> str:
-        is_widened = half_precision is HalfPrecision.MASTER_WEIGHTS or self.state_is_fp32
+        """Our own formulas keep fp32 state for half-precision weights."""
+        is_widened = half_precision is HalfPrecision.MASTER_WEIGHTS or bool(self.formula)
         if half_precision is HalfPrecision.STOCHASTIC and weights == "torch.float16":
             is_widened = True  # squared gradients are out of its range
         return "torch.float32" if is_widened and weights in HALVES else weights
@@ -90,13 +91,24 @@ class DenseSpec(OptimizerSpec):
         return True
 
 
+class _Ours(DenseSpec):
+    """One of `tzopt.algorithms`."""
+
+    formula: Formula = "elementwise"
+    step_bytes = 8
+
+    def __init__(self, path: str, *moments: str, **traits: Any) -> None:
+        super().__init__(f"tzopt.algorithms.{path}", moments=moments, **traits)
+
+
 class _SGD(DenseSpec):
+    optional_moments: Mapping[str, str] = {"momentum_buffer": "momentum"}
+    state_settings = ("dampening",)
+    step_bytes = 0
+
     def starts_lazily(self, settings: Settings) -> bool:
         # A dampened momentum does not start from zeros, and a scheduler may turn a momentum on.
         return bool(settings["dampening"] or not settings["momentum"])
-
-    def keeps_state_for(self, setting: str) -> bool:
-        return setting in ("momentum", "dampening")
 
     def may_fuse(self, settings: Settings) -> bool:
         # The kernel wants a momentum for every parameter or for none, which a lazy start breaks.
@@ -119,20 +131,10 @@ class _SGD(DenseSpec):
             report.add("conflict", written.at("dampening"), message, "keep one")
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Adam(DenseSpec):
-    tensorflows: DenseSpec | None = None
-
-    def for_values(self, values: Sequence[tuple[str, Any]]) -> DenseSpec:
-        return (
-            self.tensorflows if self.tensorflows and ("eps_style", "TENSORFLOW") in values else self
-        )
-
-    def settings(self, written: Section) -> dict[str, Any]:
-        settings = super().settings(written)
-        if settings["eps_style"] == "TORCH":
-            del settings["eps_style"]
-        return settings
+    moments = ("exp_avg", "exp_avg_sq")
+    optional_moments: Mapping[str, str] = {"max_exp_avg_sq": "amsgrad"}
+    extras = ("eps_style",)
 
     def options(self, settings: Settings) -> dict[str, Any]:
         left_out = ("eps_style", "fused") if "eps_style" in settings else ()
@@ -144,14 +146,17 @@ class _Adam(DenseSpec):
             report.add("conflict", written.at("fused"), message, "remove `fused`")
 
 
-class _RMSprop(DenseSpec):
-    def settings(self, written: Section) -> dict[str, Any]:
-        """Without the two that TorchEasyRec lacks, where they are off."""
-        off = [name for name in self.optional_moments.values() if not written[name]]
-        return {name: v for name, v in super().settings(written).items() if name not in off}
+class _TorchAdam(_Adam):
+    def __init__(self, name: str, **traits: Any) -> None:
+        super().__init__(f"torch.optim.{name}", fused_on=ANYWHERE, fuses_dtensors=True, **traits)
+        path = f"tzopt.algorithms.tensorflow_adam.TensorFlow{name}"
+        self._tensorflows = _Adam(path, formula="elementwise", step_bytes=8, **traits)
+
+    def for_values(self, values: Sequence[tuple[str, Any]]) -> DenseSpec:
+        return self._tensorflows if ("eps_style", "TENSORFLOW") in values else self
 
 
-class _LARS(DenseSpec):
+class _LARS(_Ours):
     def check(self, written: Section, report: Report) -> None:
         is_plain = written.is_off("weight_decay") and written.is_off("always_adapt")
         if is_plain and written.lacks("weight_decay") and written["eta"] != written.defaults["eta"]:
@@ -159,14 +164,13 @@ class _LARS(DenseSpec):
             report.add("no-effect", written.at("eta"), message, "add that, or `always_adapt: true`")
 
 
-class _Muon(DenseSpec):
-    def settings(self, written: Section) -> dict[str, Any]:
-        """Without the extras that are off, so that plain Muon is shown and saved as torch's."""
-        off = [name for name in MUON_EXTRAS if not written[name]]
-        return {name: v for name, v in super().settings(written).items() if name not in off}
-
-    def keeps_state_for(self, setting: str) -> bool:
-        return setting == "neuron_beta2"
+class _Muon(_Ours):
+    formula = "whole tensors"
+    extras = MUON_EXTRAS
+    state_settings = ("neuron_beta2",)
+    decouples_decay = True
+    takes_only_matrices = True
+    takes_complex = False
 
     def state(self, settings: Settings, shape: Shape) -> dict[str, Shape]:
         state = super().state(settings, shape)
@@ -180,10 +184,8 @@ class _Muon(DenseSpec):
 
     def check(self, written: Section, report: Report) -> None:
         if written.has("row_blocks") and len(written["row_blocks"]) == 1:
-            message, help = (
-                "one block is the whole matrix",
-                "give each block's share, as `[2, 1, 1]`",
-            )
+            message = "one block is the whole matrix"
+            help = "give each block's share, as `[2, 1, 1]`"
             report.add("no-effect", written.at("row_blocks"), message, help)
         if written["polar_express"] and written["ns_steps"] > 5:
             message = "`polar_express` has coefficients for only 5 iterations"
@@ -205,9 +207,12 @@ class RelativeStep(ScheduleSpec, kind="relative_step"):
         return ()
 
 
-class _Adafactor(DenseSpec):
-    def keeps_state_for(self, setting: str) -> bool:
-        return setting == "beta1"
+class _Adafactor(_Ours):
+    formula = "whole tensors"
+    switches: Mapping[str, str] = {"eps2": "scale_parameter"}
+    state_settings = ("beta1",)
+    decouples_decay = True
+    takes_complex = False
 
     def own_schedule(self, settings: Settings) -> Schedule | None:
         if not settings["relative_step"]:
@@ -274,66 +279,24 @@ class _Plugin(DenseSpec):
             report.add("no-effect", schedule.written.span, message, "remove the schedule")
 
 
-def _ours(cls: type[DenseSpec], path: str, *moments: str, **more: Any) -> DenseSpec:
-    """One of `tzopt.algorithms`."""
-    path = f"tzopt.algorithms.{path}"
-    more.setdefault("formula", "elementwise")
-    return cls(class_path=path, moments=moments, step_bytes=8, state_is_fp32=True, **more)
-
-
-def _adam(name: str, decouples_decay: bool = False) -> DenseSpec:
-    moments = ("exp_avg", "exp_avg_sq")
-    shared: dict[str, Any] = {"optional_moments": {"max_exp_avg_sq": "amsgrad"}}
-    shared["decouples_decay"] = decouples_decay
-    return _Adam(
-        class_path=f"torch.optim.{name}",
-        moments=moments,
-        fused_on=ANYWHERE,
-        fuses_dtensors=True,
-        tensorflows=_ours(_Adam, f"tensorflow_adam.TensorFlow{name}", *moments, **shared),
-        **shared,
-    )
-
-
 DENSE = {
-    "sgd": _SGD(
-        class_path="torch.optim.SGD",
-        optional_moments={"momentum_buffer": "momentum"},
-        step_bytes=0,
-        fused_on=ANYWHERE,
-    ),
-    "adagrad": DenseSpec(class_path="torch.optim.Adagrad", moments=("sum",), fused_on=ANYWHERE),
-    "adam": _adam("Adam"),
-    "adamw": _adam("AdamW", decouples_decay=True),
-    "adadelta": DenseSpec(class_path="torch.optim.Adadelta", moments=("square_avg", "acc_delta")),
-    "rmsprop": _RMSprop(
-        class_path="torch.optim.RMSprop",
+    "sgd": _SGD("torch.optim.SGD", fused_on=ANYWHERE),
+    "adagrad": DenseSpec("torch.optim.Adagrad", moments=("sum",), fused_on=ANYWHERE),
+    "adam": _TorchAdam("Adam"),
+    "adamw": _TorchAdam("AdamW", decouples_decay=True),
+    "adadelta": DenseSpec("torch.optim.Adadelta", moments=("square_avg", "acc_delta")),
+    "rmsprop": DenseSpec(
+        "torch.optim.RMSprop",
         moments=("square_avg",),
         optional_moments={"momentum_buffer": "momentum", "grad_avg": "centered"},
+        extras=("momentum", "centered"),
     ),
-    "adabelief": _ours(
-        DenseSpec, "adabelief.AdaBelief", "exp_avg", "exp_avg_var", decouples_decay=True
-    ),
-    "adafactor": _ours(
-        _Adafactor,
-        "adafactor.Adafactor",
-        switches={"eps2": "scale_parameter"},
-        takes_complex=False,
-        formula="whole tensors",
-        decouples_decay=True,
-    ),
-    "muon": _ours(
-        _Muon,
-        "muon.Muon",
-        "momentum_buffer",
-        decouples_decay=True,
-        takes_only_matrices=True,
-        takes_complex=False,
-        formula="whole tensors",
-    ),
-    "lion": _ours(DenseSpec, "lion.Lion", "exp_avg", decouples_decay=True),
-    "lamb": _ours(DenseSpec, "layerwise.LAMB", "exp_avg", "exp_avg_sq", formula="whole tensors"),
-    "lars": _ours(_LARS, "layerwise.LARS", "velocity", formula="whole tensors"),
-    "ftrl": _ours(DenseSpec, "ftrl.FTRL", "sum", "linear"),
-    "custom": _Plugin(class_path=None, is_plugin=True),
+    "adabelief": _Ours("adabelief.AdaBelief", "exp_avg", "exp_avg_var", decouples_decay=True),
+    "adafactor": _Adafactor("adafactor.Adafactor"),
+    "muon": _Muon("muon.Muon", "momentum_buffer"),
+    "lion": _Ours("lion.Lion", "exp_avg", decouples_decay=True),
+    "lamb": _Ours("layerwise.LAMB", "exp_avg", "exp_avg_sq", formula="whole tensors"),
+    "lars": _LARS("layerwise.LARS", "velocity", formula="whole tensors"),
+    "ftrl": _Ours("ftrl.FTRL", "sum", "linear"),
+    "custom": _Plugin(None, is_plugin=True),
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from tzopt.catalog.schedule import Schedule
@@ -16,21 +15,31 @@ Settings = Mapping[str, Any]
 ANYWHERE = ("cpu", "cuda")
 
 
-@dataclass(frozen=True, kw_only=True)
 class OptimizerSpec:
-    """All that is particular to one optimizer. One with quirks overrides methods."""
+    """All that is particular to one optimizer. One with quirks is a subclass.
 
-    class_path: str | None
+    Specs are not dataclasses, since each of those adds a millisecond to the start of `tzopt check`.
+    """
+
     fused_on: tuple[str, ...] = ()
     """The devices that have a fused kernel for it."""
-    switches: Mapping[str, str] = field(default_factory=dict)
+    switches: Mapping[str, str] = {}
     """Settings that do nothing while another is off, and so must not be written then."""
-    is_plugin: bool = False
-    decouples_decay: bool = False
+    extras: tuple[str, ...] = ()
+    """Settings that torch's class or TorchEasyRec lacks. They are left out while they are off."""
+    is_plugin = False
+    decouples_decay = False
     """Whether an update shrinks each weight by `lr * weight_decay`, whatever the gradient."""
 
+    def __init__(self, class_path: str | None, **traits: Any) -> None:
+        """`traits` replace the attributes of the class."""
+        assert all(hasattr(self, name) for name in traits), traits
+        self.class_path = class_path
+        vars(self).update(traits)
+
     def settings(self, written: Section) -> dict[str, Any]:
-        return {name: value for name, value in written.settings().items() if name != "lr"}
+        off = [n for n in self.extras if not written[n] or written[n] == written.defaults[n]]
+        return {name: v for name, v in written.settings().items() if name not in ("lr", *off)}
 
     def options(self, settings: Settings) -> dict[str, Any]:
         """The same, as its parameter groups hold them."""

@@ -1,28 +1,10 @@
-"""A rate that is cut whenever a reported metric has stopped getting better."""
+"""When a plateau cuts the rate: once a reported metric has stopped getting better."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-
-from tzopt.catalog.curves import ScheduleSpec
-
-
-class Plateau(ScheduleSpec, kind="plateau"):
-    example = "factor: 0.5 patience: 3"
-    follows_reports = True
-
-    def rate(
-        self,
-        t: float,
-        lr: float,
-        factor: float,
-        min_learning_rate: float,
-        cuts: int = 0,
-        **when_to_cut: Any,
-    ) -> float:
-        return max(lr * factor**cuts, min_learning_rate)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from tzopt.catalog import plateau, segments  # noqa: F401 - they register their specs
+from tzopt.catalog import segments  # noqa: F401 - it registers its spec
 from tzopt.catalog.choices import ScheduleUnit
 from tzopt.catalog.curves import OPEN, SCHEDULES, Curve, ScheduleSpec, line, spell_open
 from tzopt.diagnostics import Section

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from tzopt.catalog.optimizer import ANYWHERE, OptimizerSpec, Settings, Shape
@@ -18,20 +17,19 @@ def is_row_state(name: str) -> bool:
     return name.startswith("row_")
 
 
-@dataclass(frozen=True, kw_only=True)
 class SparseSpec(OptimizerSpec):
     """Its update is the function of its name in `algorithms.rows`."""
 
-    state: tuple[str, ...] = ()
-    """In FBGEMM's order."""
-    fused_on: tuple[str, ...] = ("cuda",)
-    switches: Mapping[str, str] = field(
-        default_factory=lambda: {"max_gradient": "gradient_clipping"}
-    )
-    counts_steps: bool = False
-    has_trust_ratio: bool = False
-    fuses_variable_batches: bool = False
+    switches: Mapping[str, str] = {"max_gradient": "gradient_clipping"}
+    counts_steps = False
+    has_trust_ratio = False
+    fuses_variable_batches = False
     """Whether its kernel takes a batch size for each feature."""
+
+    def __init__(self, class_path: str | None, *state: str, **traits: Any) -> None:
+        super().__init__(class_path, **traits)
+        self.state = state
+        """In FBGEMM's order."""
 
     @property
     def is_row_wise(self) -> bool:
@@ -73,52 +71,45 @@ class _RowWiseAdagrad(SparseSpec):
             report.add("no-effect", written.at("weight_decay"), message, help)
 
 
-class _LikeAdam(SparseSpec):
+class _Adam(SparseSpec):
+    fused_on = ("cuda",)
+    counts_steps = True
+    decouples_decay = True
+
+
+class _LAMB(SparseSpec):
+    fused_on = ("cuda",)
+    counts_steps = True
+    has_trust_ratio = True
+
     def check(self, written: Section, report: Report) -> None:
         super().check(written, report)
-        cancels = self.has_trust_ratio and _BY_ROW in self.state and written.is_off("weight_decay")
+        cancels = _BY_ROW in self.state and written.is_off("weight_decay")
         for name in ("beta2", "eps"):
             if cancels and written[name] != written.defaults[name]:
                 message = f"without `weight_decay`, each row's trust ratio cancels `{name}`"
                 report.add("no-effect", written.at(name), message, "remove it")
 
 
-def _like_adam(name: str, second_moment: str, has_trust_ratio: bool = False) -> SparseSpec:
-    return _LikeAdam(
-        class_path=f"{_TORCHREC}.{name}",
-        state=("exp_avg", second_moment),
-        counts_steps=True,
-        has_trust_ratio=has_trust_ratio,
-        decouples_decay=not has_trust_ratio,
-        fuses_variable_batches=not has_trust_ratio and not is_row_state(second_moment),
-    )
-
-
 _TORCHREC = "torchrec.optim.optimizers"
 _BY_ROW = "row_exp_avg_sq_by_column_shard"
 
 SPARSE = {
-    "sgd": SparseSpec(
-        class_path=f"{_TORCHREC}.SGD", fused_on=ANYWHERE, fuses_variable_batches=True
-    ),
-    "adagrad": SparseSpec(class_path=f"{_TORCHREC}.Adagrad", state=("sum",), fused_on=ANYWHERE),
+    "sgd": SparseSpec(f"{_TORCHREC}.SGD", fused_on=ANYWHERE, fuses_variable_batches=True),
+    "adagrad": SparseSpec(f"{_TORCHREC}.Adagrad", "sum", fused_on=ANYWHERE),
     "rowwise_adagrad": _RowWiseAdagrad(
-        class_path="torchrec.optim.rowwise_adagrad.RowWiseAdagrad",
-        state=("row_sum_by_column_shard",),
+        "torchrec.optim.rowwise_adagrad.RowWiseAdagrad",
+        "row_sum_by_column_shard",
         fused_on=ANYWHERE,
         fuses_variable_batches=True,
     ),
-    "adam": _like_adam("Adam", "exp_avg_sq"),
-    "partial_rowwise_adam": _like_adam("PartialRowWiseAdam", _BY_ROW),
-    "lamb": _like_adam("LAMB", "exp_avg_sq", has_trust_ratio=True),
-    "partial_rowwise_lamb": _like_adam("PartialRowWiseLAMB", _BY_ROW, has_trust_ratio=True),
-    "lars_sgd": SparseSpec(
-        class_path=f"{_TORCHREC}.LarsSGD",
-        state=("momentum_buffer",),
-        fused_on=(),  # FBGEMM has a kernel, but TorchRec fails on its state while sharding
-        has_trust_ratio=True,
-    ),
-    "adadelta": SparseSpec(class_path=None, state=("square_avg", "acc_delta"), fused_on=()),
-    "rmsprop": SparseSpec(class_path=None, state=("square_avg",), fused_on=()),
-    "ftrl": SparseSpec(class_path=None, state=("sum", "linear"), fused_on=()),
+    "adam": _Adam(f"{_TORCHREC}.Adam", "exp_avg", "exp_avg_sq", fuses_variable_batches=True),
+    "partial_rowwise_adam": _Adam(f"{_TORCHREC}.PartialRowWiseAdam", "exp_avg", _BY_ROW),
+    "lamb": _LAMB(f"{_TORCHREC}.LAMB", "exp_avg", "exp_avg_sq"),
+    "partial_rowwise_lamb": _LAMB(f"{_TORCHREC}.PartialRowWiseLAMB", "exp_avg", _BY_ROW),
+    # FBGEMM has a kernel for it, but TorchRec fails on its state while sharding.
+    "lars_sgd": SparseSpec(f"{_TORCHREC}.LarsSGD", "momentum_buffer", has_trust_ratio=True),
+    "adadelta": SparseSpec(None, "square_avg", "acc_delta"),
+    "rmsprop": SparseSpec(None, "square_avg"),
+    "ftrl": SparseSpec(None, "sum", "linear"),
 }
