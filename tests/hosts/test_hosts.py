@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -285,6 +286,19 @@ def test_trainers_own_scheduler_is_refused_unless_it_was_asked_for(tmp_path):
     asked = {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 5}
     actual = under_trainer(tmp_path, config(ADAM), BATCHES, passive=False, **asked)
     assert_same(actual, by_hand(adam, BATCHES, WARMUP_RATES))
+
+
+def refuses_sharded_state():
+    model = nn.parallel.DistributedDataParallel(make_model())
+    optimizer = tzopt.build(config(ADAM + "enable_state_sharding: true"), model)
+    args = SimpleNamespace(gradient_accumulation_steps=1, max_grad_norm=0)
+    with pytest.raises(tzopt.ConfigError, match="saves only rank 0's share"):
+        state = transformers.TrainerState()
+        tzopt.TrainerCallback().on_train_begin(args, state, None, optimizer=optimizer)
+
+
+def test_a_plain_trainer_is_refused_sharded_state(two_ranks):
+    two_ranks(refuses_sharded_state)
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -1,11 +1,11 @@
-"""Holding a host's own settings against the config's, before training starts."""
+"""What the hosts share: finding our optimizers, and holding the host against the config."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from tzopt.checkpoint.format import share_of
 from tzopt.diagnostics import Report, config_error, listing
 from tzopt.diagnostics.places import MODEL
 from tzopt.optimizer import Optimizer
@@ -27,24 +27,29 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def ours_among(optimizers: Iterable[object]) -> list[Optimizer]:
-    found = [
-        optimizer for optimizer in map(unwrapped, optimizers) if isinstance(optimizer, Optimizer)
-    ]
-    if not found:
+    return [found for found in map(unwrapped, optimizers) if isinstance(found, Optimizer)]
+
+
+def require_ours(optimizers: Iterable[object]) -> list[Optimizer]:
+    if not (found := ours_among(optimizers)):
         message = "this callback needs an optimizer from `tzopt.build`, and there is none"
-        raise config_error(
-            "missing", message, "give the host that optimizer, or remove the callback"
-        )
+        help = "give the host that optimizer, or remove the callback"
+        raise config_error("missing", message, help)
     return found
 
 
-def feed_plateaus(optimizer: Optimizer, metrics: Mapping[str, Any], *usual_names: str) -> None:
-    """`usual_names` are the host's spellings of the metric, with `{}` for the config's name."""
+def weights_for_use(optimizer: Optimizer) -> AbstractContextManager[None]:
+    """A context in which the model has the weights to evaluate or export."""
+    optimizer.eval()
+    return optimizer.averaged_weights() if optimizer.plan.recipe.averaging else nullcontext()
+
+
+def feed_plateaus(optimizer: Optimizer, metrics: Mapping[str, Any], prefix: str) -> None:
+    """The host may have put `prefix`, such as `eval_`, before the name of the config's metric."""
     recipe = optimizer.plan.recipe
     if not recipe.plateaus:
         return
-    names = [usual.format(recipe.metric or "loss") for usual in usual_names]
-    names = [recipe.metric, *names] if recipe.metric else names
+    names = [recipe.metric, prefix + recipe.metric] if recipe.metric else [f"{prefix}loss"]
     if found := [name for name in names if name in metrics]:
         optimizer.report(metrics[found[0]])
     else:
@@ -59,9 +64,7 @@ def refuse_scaling(recipe: Recipe, report: Report) -> None:
         report.add("conflict", recipe.at("grad_scaler"), message, help)
 
 
-def check_host(
-    run: Run, accumulation: Setting, clipping: Setting, steps: float | None, saves_shares: bool
-) -> None:
+def check_host(run: Run, accumulation: Setting, clipping: Setting, steps: float | None) -> None:
     """Refuse what would be done twice, and warn of a run that the schedules were not fitted to."""
     recipe, report = run.recipe, run.recipe.new_report()
     refuse_scaling(recipe, report)
@@ -80,15 +83,7 @@ def check_host(
             how = "each micro-batch on its own"
         help = f"set `{clipping.name}=0`, and use the config's `grad_clipping`"
         report.add("changes-result", MODEL, f"the host clips {how}", help)
-    if recipe.shards_state and share_of(run) and not saves_shares:
-        report.add(
-            "changes-result",
-            recipe.at("dense_optimizer", "enable_state_sharding"),
-            "the host saves only rank 0's share of the sharded state, from which nothing resumes",
-            "use `tzopt.Trainer` or `tzopt.save_checkpoint`, or remove `enable_state_sharding`",
-        )
-    is_fitted = any(s.length_field == "num_steps" and s.fitted_part() for s in recipe.schedules)
-    if is_fitted and steps and steps != recipe.steps:
+    if steps and steps != recipe.steps and recipe.is_fitted_to_steps:
         message = (
             f"the schedules are fitted to `num_steps` {recipe.steps}, but the host takes {steps}"
         )

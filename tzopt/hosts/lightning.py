@@ -16,14 +16,21 @@ from tzopt.checkpoint.format import is_ours, with_every_share
 from tzopt.diagnostics import config_error
 from tzopt.host_versions import refuse_old_host
 from tzopt.hosts import lightning_resume
-from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, ours_among, unwrapped
+from tzopt.hosts.agreement import (
+    Setting,
+    check_host,
+    feed_plateaus,
+    ours_among,
+    require_ours,
+    unwrapped,
+    weights_for_use,
+)
 from tzopt.model.hooks import override
 from tzopt.model.twins import tie_twins
 from tzopt.optimizer import Optimizer
 from tzopt.step.average import Average
 from tzopt.step.dense_update import DenseUpdate
 from tzopt.step.loss_weight import LossWeight
-from tzopt.step.run import Run
 from tzopt.step.schedules import Schedules
 
 if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
@@ -62,52 +69,37 @@ class LightningCallback(Callback):
         """A tuner's trial runs have a list of callbacks of their own."""
         if trainer is module.trainer and self not in trainer.callbacks:
             if lightning_resume.callbacks_of_kind(trainer, "_LRCallback"):
-                for optimizer in _ours(trainer):
+                for optimizer in ours_among(trainer.optimizers):
                     schedules = Schedules.of(runner_of(optimizer).run)
                     self._sweeping.enter_context(schedules.yielding_rates())
             trainer.callbacks.append(self)
         original()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        growing = lightning_resume.callbacks_of_kind(trainer, "GradientAccumulationScheduler")
-        sizes = [size for callback in growing for size in callback.scheduling.values()]
-        size = max([trainer.accumulate_grad_batches, *sizes])
-        accumulation = Setting("accumulate_grad_batches", size)
-        clipping = Setting("gradient_clip_val", trainer.gradient_clip_val)
-        steps = trainer.estimated_stepping_batches
-        is_known = math.isfinite(steps) and steps > 0 and module.automatic_optimization
         self._import_plain_state(trainer)
         override(module, "on_save_checkpoint", partial(self._on_any_save, trainer, module))
         self._has_loaded_to_evaluate = False
-        for runner in map(runner_of, ours_among(trainer.optimizers)):
-            run = runner.run
-            check_host(run, accumulation, clipping, steps if is_known else None, saves_shares=True)
-            if (
-                clipping.value
-                and trainer.gradient_clip_algorithm == "value"
-                and len(run.names) > len(run.dense)
-            ):
-                help = "use the config's `grad_clipping`, with `include_tables` if you like"
-                raise config_error("unsupported", "Lightning cannot clip a table's values", help)
+        _check_arguments(trainer, module)
         saved, self._for_resume = self._for_resume, {}
         if lightning_resume.skips_past_batch(trainer):
             if saved.get("is_validation_due"):
                 lightning_resume.validate(trainer)
             elif "epoch_metrics" in saved:
-                _report(trainer, saved["epoch_metrics"], "train_{}")
+                _report(trainer, saved["epoch_metrics"], "train_")
         self.on_train_epoch_start(trainer, module)
         if "finetuning" in saved:
             lightning_resume.restore_finetuning(trainer, module, saved["finetuning"])
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._is_at_batch_end = False
-        for optimizer in _ours(trainer):
+        for optimizer in ours_among(trainer.optimizers):
             optimizer.train()
 
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
         """Lightning divides by its window's size, and `scale` by the weights. Once is enough."""
         size = trainer.accumulate_grad_batches
-        if size > 1 and any(runner_of(o).run.stage(LossWeight) for o in _ours(trainer)):
+        runs = (runner_of(optimizer).run for optimizer in ours_among(trainer.optimizers))
+        if size > 1 and any(run.stage(LossWeight) for run in runs):
             if trainer.gradient_clip_val:
                 message = (
                     "Lightning would clip the gradients before `scale`'s `weight` divides them"
@@ -118,7 +110,7 @@ class LightningCallback(Callback):
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._is_at_batch_end = True
-        for optimizer in _ours(trainer):
+        for optimizer in ours_among(trainer.optimizers):
             if trainer.is_last_batch:  # not at the epoch's end, which comes after its validation
                 runner_of(optimizer).flush_epoch()
         step = trainer.global_step  # which stays the same while Lightning accumulates
@@ -128,14 +120,14 @@ class LightningCallback(Callback):
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         # By the host's count, since a checkpoint may be from just before its epoch ended.
-        for optimizer in _ours(trainer):
+        for optimizer in ours_among(trainer.optimizers):
             runner_of(optimizer).reach_epoch(trainer.current_epoch)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._sweeping.close()
         if trainer.max_steps < 0:  # else the last epoch may have been cut short
             self.on_train_epoch_start(trainer, module)
-        for optimizer in _ours(trainer):
+        for optimizer in ours_among(trainer.optimizers):
             optimizer.eval()
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
@@ -143,20 +135,18 @@ class LightningCallback(Callback):
         if self._has_loaded_to_evaluate:  # the optimizers are not of these weights
             return
         with torch.inference_mode(False):
-            for optimizer in _ours(trainer):
-                optimizer.eval()
-                if optimizer.plan.recipe.averaging:
-                    self._evaluating.enter_context(optimizer.averaged_weights())
+            for optimizer in ours_among(trainer.optimizers):
+                self._evaluating.enter_context(weights_for_use(optimizer))
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         self.on_test_end()
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            _report(trainer, trainer.callback_metrics, "val_{}")
+            _report(trainer, trainer.callback_metrics, "val_")
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._is_at_batch_end = False
         if not trainer.enable_validation:
-            _report(trainer, trainer.callback_metrics, "train_{}")
+            _report(trainer, trainer.callback_metrics, "train_")
 
     def on_test_end(self, *_: Any) -> None:
         with torch.inference_mode(False):
@@ -183,9 +173,10 @@ class LightningCallback(Callback):
             if not isinstance(optimizer, Optimizer):
                 continue
             run, states = runner_of(optimizer).run, checkpoint.get("optimizer_states")
-            if _has_modes(run) and not self._has_loaded_to_evaluate:
+            if not self._has_loaded_to_evaluate:
                 optimizer.eval()  # the checkpoint has the live weights, but copies of the groups
-            if states and (_has_modes(run) or run.clock.micro_batches):
+            dense = run.stage(DenseUpdate)
+            if states and (run.clock.micro_batches or (dense and dense.with_mode("eval"))):
                 runner_of(optimizer).share_window()
                 states[index] = optimizer.state_dict()
             if states and run.recipe.shards_state:
@@ -201,7 +192,8 @@ class LightningCallback(Callback):
         found: dict[str, Any] = {}
         if lightning_resume.callbacks_of_kind(trainer, "BaseFinetuning"):
             found["finetuning"] = lightning_resume.finetuning_state(module)
-        if self._is_at_batch_end and any(o.plan.recipe.plateaus for o in _ours(trainer)):
+        optimizers = ours_among(trainer.optimizers)
+        if self._is_at_batch_end and any(o.plan.recipe.plateaus for o in optimizers):
             if trainer.enable_validation:
                 found["is_validation_due"] = lightning_resume.is_validation_due(trainer)
             elif trainer.is_last_batch:
@@ -231,7 +223,7 @@ class LightningCallback(Callback):
                 optimizer.load_state_dict(state)
 
     def _log(self, trainer: Any) -> None:
-        for index, optimizer in enumerate(optimizers := _ours(trainer)):
+        for index, optimizer in enumerate(optimizers := ours_among(trainer.optimizers)):
             prefix = f"optimizer{index}/" if len(optimizers) > 1 else ""
             metrics = {prefix + name: value for name, value in optimizer.metrics().items()}
             trainer.callback_metrics.update({n: torch.tensor(v) for n, v in metrics.items()})
@@ -239,19 +231,26 @@ class LightningCallback(Callback):
                 logger.log_metrics(metrics, step=max(trainer.global_step - 1, 0))
 
 
-def _report(trainer: Any, metrics: Mapping[str, Any], usual_name: str) -> None:
-    for optimizer in _ours(trainer):
-        feed_plateaus(optimizer, metrics, usual_name)
+def _check_arguments(trainer: Any, module: Any) -> None:
+    growing = lightning_resume.callbacks_of_kind(trainer, "GradientAccumulationScheduler")
+    sizes = [size for callback in growing for size in callback.scheduling.values()]
+    size = max([trainer.accumulate_grad_batches, *sizes])
+    accumulation = Setting("accumulate_grad_batches", size)
+    clipping = Setting("gradient_clip_val", trainer.gradient_clip_val)
+    clips_values = clipping.value and trainer.gradient_clip_algorithm == "value"
+    steps = trainer.estimated_stepping_batches
+    is_known = 0 < steps < math.inf and module.automatic_optimization
+    for optimizer in require_ours(trainer.optimizers):
+        run = runner_of(optimizer).run
+        check_host(run, accumulation, clipping, steps if is_known else None)
+        if clips_values and len(run.names) > len(run.dense):
+            help = "use the config's `grad_clipping`, with `include_tables` if you like"
+            raise config_error("unsupported", "Lightning cannot clip a table's values", help)
 
 
-def _has_modes(run: Run) -> bool:
-    dense = run.stage(DenseUpdate)
-    return bool(dense and dense.with_mode("eval"))
-
-
-def _ours(trainer: Any) -> list[Optimizer]:
-    """There are none if it only evaluates."""
-    return [found for found in map(unwrapped, trainer.optimizers) if isinstance(found, Optimizer)]
+def _report(trainer: Any, metrics: Mapping[str, Any], prefix: str) -> None:
+    for optimizer in ours_among(trainer.optimizers):
+        feed_plateaus(optimizer, metrics, prefix)
 
 
 def _with_pruning_applied(state: Mapping[str, Any]) -> dict[str, Any]:

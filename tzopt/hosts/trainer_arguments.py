@@ -22,7 +22,7 @@ _FOR_ITS_OPTIMIZER = {
     "optim_args": "",
     "optim_target_modules": "",
 }
-FOR_ITS_SCHEDULER = {
+_FOR_ITS_SCHEDULER = {
     "lr_scheduler_type": "schedule",
     "lr_scheduler_kwargs": "",
     "warmup_steps": "warmup_size",
@@ -38,17 +38,31 @@ _THEIR_SCHEDULES = {
 
 def take_over_arguments(args: Any, recipe: Recipe) -> None:
     """Hand Trainer the config's accumulation, and warn of what the config overrules."""
-    overruled = unused_arguments(args, recipe.rules, has_our_schedule=True)
-    if _decides_accumulation(recipe):
-        if args.gradient_accumulation_steps != recipe.accumulation_steps:
-            _refuse_if_derived_from(args, recipe)
-        if args.gradient_accumulation_steps not in (1, recipe.accumulation_steps):
+    overruled = _overruled(args, recipe)
+    if _has_other_accumulation(args, recipe):
+        _refuse_if_derived_from_accumulation(args, recipe)
+        if args.gradient_accumulation_steps != 1:
             overruled.append("gradient_accumulation_steps")
         args.gradient_accumulation_steps = recipe.accumulation_steps
-    warn_of_unused(overruled + _overruled_clipping(args, recipe), recipe)
+    warn_of_unused(overruled, recipe)
 
 
-def _refuse_if_derived_from(args: Any, recipe: Recipe) -> None:
+def check_later_changes(args: Any, first: Any, recipe: Recipe) -> None:
+    """A hyperparameter search, or a script, may set arguments after the Trainer is made."""
+    if _has_other_accumulation(args, recipe):
+        size = recipe.accumulation_steps
+        message = f"Trainer's `gradient_accumulation_steps` is no longer the config's {size}"
+        raise config_error("conflict", message, "set it in one place")
+    names = [n for n in _overruled(args, recipe) if getattr(args, n) != getattr(first, n)]
+    warn_of_unused(names, recipe)
+
+
+def _has_other_accumulation(args: Any, recipe: Recipe) -> bool:
+    is_set = recipe.accumulates or recipe.written.values.get("gradient_accumulation_steps") == 1
+    return is_set and args.gradient_accumulation_steps != recipe.accumulation_steps
+
+
+def _refuse_if_derived_from_accumulation(args: Any, recipe: Recipe) -> None:
     """Such as GRPO's generation batch. We cannot work it out again: the user may have set it."""
     name, kinds = "gradient_accumulation_steps", type(args).__mro__
     for kind in kinds[: kinds.index(transformers.TrainingArguments)]:
@@ -59,37 +73,21 @@ def _refuse_if_derived_from(args: Any, recipe: Recipe) -> None:
             raise config_error("conflict", message, help, recipe.at(name))
 
 
-def check_later_changes(args: Any, first: Any, recipe: Recipe) -> None:
-    """A hyperparameter search, or a script, may set arguments after the Trainer is made."""
-    if (
-        _decides_accumulation(recipe)
-        and args.gradient_accumulation_steps != recipe.accumulation_steps
-    ):
-        size = recipe.accumulation_steps
-        message = f"Trainer's `gradient_accumulation_steps` is no longer the config's {size}"
-        raise config_error("conflict", message, "set it in one place")
-    unused = unused_arguments(args, recipe.rules, has_our_schedule=True)
-    unused += _overruled_clipping(args, recipe)
-    warn_of_unused([name for name in unused if getattr(args, name) != getattr(first, name)], recipe)
-
-
-def _overruled_clipping(args: Any, recipe: Recipe) -> list[str]:
+def _overruled(args: Any, recipe: Recipe) -> list[str]:
+    names = unused_arguments(args, recipe.rules, has_our_schedule=True)
     agreeing = (0, recipe.clipping.max_gradient) if recipe.clipping else (0,)
-    is_overruled = recipe.written.has("grad_clipping") and args.max_grad_norm not in agreeing
-    return changed(args, ["max_grad_norm"]) if is_overruled else []
-
-
-def _decides_accumulation(recipe: Recipe) -> bool:
-    return recipe.accumulates or recipe.written.values.get("gradient_accumulation_steps") == 1
+    if recipe.written.has("grad_clipping") and args.max_grad_norm not in agreeing:
+        names += _changed(args, ["max_grad_norm"])
+    return names
 
 
 def unused_arguments(args: Any, rules: Iterable[Rule], has_our_schedule: bool) -> list[str]:
     # A script may well pass its arguments on, as overrides of the config.
     configured = [_in_their_terms(rule) for rule in rules if not rule.frozen]
-    unread = _FOR_ITS_OPTIMIZER | (FOR_ITS_SCHEDULER if has_our_schedule else {})
+    unread = _FOR_ITS_OPTIMIZER | (_FOR_ITS_SCHEDULER if has_our_schedule else {})
     return [
         name
-        for name in changed(args, unread)
+        for name in _changed(args, unread)
         if not any(getattr(args, name) in settings.get(unread[name], ()) for settings in configured)
     ]
 
@@ -100,15 +98,15 @@ def warn_of_unused(names: list[str], recipe: Recipe) -> None:
         recipe.warn("no-effect", message, "set that in the config")
 
 
-def changed(args: Any, names: Iterable[str]) -> list[str]:
+def has_default_schedule(args: Any) -> bool:
+    return not _changed(args, _FOR_ITS_SCHEDULER)
+
+
+def _changed(args: Any, names: Iterable[str]) -> list[str]:
     """By the defaults of their own class, which for TRL's are others."""
     fields = args.__dataclass_fields__
-    defaults = {n: fields[n].default for n in names if n in fields}
-    return [
-        name
-        for name, default in defaults.items()
-        if getattr(args, name) != default and getattr(args, name) not in (None, {})
-    ]
+    known = (name for name in names if name in fields)
+    return [name for name in known if getattr(args, name) not in (fields[name].default, None, {})]
 
 
 def _in_their_terms(rule: Rule) -> dict[str, tuple[Any, ...]]:

@@ -8,16 +8,13 @@ from typing import Any
 import transformers
 
 from tzopt.checkpoint.base import runner_of
+from tzopt.checkpoint.format import share_of
 from tzopt.diagnostics import listing
 from tzopt.host_versions import refuse_old_accelerate, refuse_old_host
-from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, ours_among
-from tzopt.hosts.trainer_arguments import (
-    FOR_ITS_SCHEDULER,
-    changed,
-    unused_arguments,
-    warn_of_unused,
-)
+from tzopt.hosts.agreement import Setting, check_host, feed_plateaus, require_ours
+from tzopt.hosts.trainer_arguments import has_default_schedule, unused_arguments, warn_of_unused
 from tzopt.hosts.trainer_state import load_progress
+from tzopt.optimizer import Optimizer
 from tzopt.step.passive_scheduler import PassiveScheduler
 
 
@@ -31,27 +28,23 @@ class EpochCallback(transformers.TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if self._is_training:
-            (ours,) = ours_among([parts["optimizer"]])
-            feed_plateaus(ours, parts["metrics"], "eval_{}")
+            feed_plateaus(_ours(parts), parts["metrics"], "eval_")
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # By the host's count, since a checkpoint may be from just before its epoch ended.
-        (ours,) = ours_among([parts["optimizer"]])
-        runner_of(ours).reach_epoch(int(state.epoch or 0))
+        runner_of(_ours(parts)).reach_epoch(int(state.epoch or 0))
         self._has_trained_in_epoch = False
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if not self._has_trained_in_epoch:  # a resume has skipped all of it
-            return
-        # Over a data set of unknown length, the host's count is still a fraction here.
-        (ours,) = ours_among([parts["optimizer"]])
-        round_to = math.floor if control.should_training_stop else math.ceil
-        runner_of(ours).flush_epoch()
-        runner_of(ours).reach_epoch(round_to(state.epoch or 0))
+        if self._has_trained_in_epoch:  # else a resume has skipped all of it
+            # Over a data set of unknown length, the host's count is still a fraction here.
+            round_to = math.floor if control.should_training_stop else math.ceil
+            runner = runner_of(_ours(parts))
+            runner.flush_epoch()
+            runner.reach_epoch(round_to(state.epoch or 0))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        (ours,) = ours_among([parts["optimizer"]])
-        ours.eval()
+        _ours(parts).eval()
         self._is_training = False
 
 
@@ -64,26 +57,33 @@ class TrainerCallback(EpochCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         refuse_old_host(type(args))
         refuse_old_accelerate()
-        (ours,) = ours_among([parts["optimizer"]])
+        ours = _ours(parts)
+        run, rules, recipe = runner_of(ours).run, ours.plan.rules, ours.plan.recipe
         accumulation = Setting("gradient_accumulation_steps", args.gradient_accumulation_steps)
-        clipping = Setting("max_grad_norm", args.max_grad_norm)
-        check_host(runner_of(ours).run, accumulation, clipping, state.max_steps, saves_shares=False)
-        if state.global_step and not runner_of(ours).run.clock.steps:
+        check_host(run, accumulation, Setting("max_grad_norm", args.max_grad_norm), state.max_steps)
+        if recipe.shards_state and share_of(run):
+            recipe.warn(
+                "changes-result",
+                "Trainer saves only rank 0's share of the state, from which nothing resumes",
+                "use `tzopt.Trainer` or `tzopt.save_checkpoint`, or remove `enable_state_sharding`",
+                recipe.at("dense_optimizer", "enable_state_sharding"),
+            )
+        if state.global_step and not run.clock.steps:
             load_progress(ours, None, state.global_step)
 
         scheduler = parts["lr_scheduler"]
         scheduler = getattr(scheduler, "scheduler", scheduler)  # out of accelerate's wrapper
-        rules = ours.plan.rules
-        warn_of_unused(
-            unused_arguments(args, rules, isinstance(scheduler, PassiveScheduler)), ours.plan.recipe
-        )
+        is_passive = isinstance(scheduler, PassiveScheduler)
+        warn_of_unused(unused_arguments(args, rules, has_our_schedule=is_passive), recipe)
         constant = [rule.name for rule in rules if not (rule.frozen or rule.schedule)]
-        if constant and _is_linear_decay(scheduler) and not changed(args, FOR_ITS_SCHEDULER):
-            ours.plan.recipe.warn(
-                "changes-result",
-                f"Trainer's default scheduler decays the rate of {listing(constant)} to 0",
-                "pass `optimizers=(optimizer, optimizer.scheduler)`, and schedule in the config",
-            )
+        if constant and _is_linear_decay(scheduler) and has_default_schedule(args):
+            message = f"Trainer's default scheduler decays the rate of {listing(constant)} to 0"
+            help = "pass `optimizers=(optimizer, optimizer.scheduler)`, and schedule in the config"
+            recipe.warn("changes-result", message, help)
+
+
+def _ours(parts: dict[str, Any]) -> Optimizer:
+    return require_ours([parts["optimizer"]])[0]
 
 
 def _is_linear_decay(scheduler: Any) -> bool:

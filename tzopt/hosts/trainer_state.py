@@ -13,7 +13,7 @@ from torch import nn
 from tzopt.checkpoint.api import import_checkpoint, load_checkpoint, save_checkpoint
 from tzopt.checkpoint.base import runner_of
 from tzopt.checkpoint.format import NESTED, is_ours, share_of
-from tzopt.hosts.plain_trainer import as_plain, plain_groups
+from tzopt.model.param_groups import options_of
 from tzopt.optimizer import Optimizer
 from tzopt.snapshot import SavedGroup, Snapshot
 from tzopt.step.count_tokens import CountTokens
@@ -24,6 +24,13 @@ from tzopt.step.stage import Stage
 
 _SHARDED = "tzopt_optimizer"
 _PROGRESS = "tzopt_progress.json"
+_ADAMS_STATE = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+# Of all in a checkpoint, a plain Adam's errors quote only a `step` that is no number. It is bytes,
+# since torch's copy of the state garbles a `str`.
+_NO_WAY_BACK = (
+    b"tzopt wrote this optimizer state, and a plain Trainer cannot use it. Resume with "
+    b"tzopt.Trainer, or delete optimizer.pt to go on with a fresh optimizer and schedule"
+)
 
 
 def save(trainer: Any, optimizer: Optimizer, folder: str) -> None:
@@ -40,7 +47,7 @@ def save(trainer: Any, optimizer: Optimizer, folder: str) -> None:
         save_checkpoint(Path(folder, _SHARDED), nn.Module(), optimizer)
     if trainer.args.should_save:
         ours = None if is_sharded else optimizer.state_dict()
-        plain, scheduler = as_plain(trainer, run, ours)
+        plain, scheduler = _as_plain(trainer, run, ours)
         torch.save(plain | ({NESTED: ours} if ours else {}), Path(folder, "optimizer.pt"))
         torch.save(scheduler, Path(folder, "scheduler.pt"))
 
@@ -92,7 +99,7 @@ def load(trainer: Any, optimizer: Optimizer, checkpoint: str) -> bool:
     elif is_ours(state := torch.load(files[0], map_location="cpu", weights_only=True)):
         optimizer.load_state_dict(state)
     else:
-        names = [*chain(*plain_groups(trainer))] if len(state["param_groups"]) > 1 else None
+        names = [*chain(*_plain_groups(trainer))] if len(state["param_groups"]) > 1 else None
         optimizer.import_state(state, _updates(folder), names)
     return True
 
@@ -101,3 +108,44 @@ def _updates(folder: Path) -> int | None:
     """Its scheduler's count, which like ours leaves out the steps that overflowed."""
     file = folder / "scheduler.pt"
     return torch.load(file, weights_only=True).get("last_epoch") if file.exists() else None
+
+
+def _plain_groups(trainer: Any) -> list[list[str]]:
+    """Trainer's optimizer has the parameters that decay, and then the others."""
+    decaying = set(trainer.get_decay_parameter_names(trainer.model))
+    names = [name for name, weight in trainer.model.named_parameters() if weight.requires_grad]
+    return [[n for n in names if n in decaying], [n for n in names if n not in decaying]]
+
+
+def _as_plain(
+    trainer: Any, run: Run, state: dict[str, Any] | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state dicts of a plain Trainer's optimizer and scheduler, so that a run can go back.
+
+    They share the tensors of our `state`, which is None if it is sharded.
+    """
+    names, weights = _plain_groups(trainer), dict(trainer.model.named_parameters())
+    order = [weights[name] for group in names for name in group]
+    places = iter(range(len(order)))
+    groups = [{"params": [next(places) for _ in group]} for group in names]
+    adamws = {
+        parameter: options_of(group.options)
+        | {"initial_lr": rule.lr * rule.lr_scale * group.planned.lr_factor}
+        for group in run.groups
+        if (rule := group.planned.rule).optimizer_class == "torch.optim.AdamW"
+        for parameter in group.parameters
+    }
+    # An empty group needs options too.
+    options = [[adamws.get(order[place]) for place in g["params"] or [0]] for g in groups]
+    if not state or any(o is None or o != same[0] for same in options for o in same):
+        return {"state": {0: {"step": _NO_WAY_BACK}}, "param_groups": groups}, {}
+    entries = (state["state"].get(run.names[parameter], {}) for parameter in order)
+    optimizer: dict[str, Any] = {
+        "state": {
+            place: {key: entry[key] for key in _ADAMS_STATE if key in entry}
+            for place, entry in enumerate(entries)
+        },
+        "param_groups": [g | (same[0] or {}) for g, same in zip(groups, options, strict=True)],
+    }
+    rates = [group["initial_lr"] for group in optimizer["param_groups"]]
+    return optimizer, {"last_epoch": run.clock.updates, "base_lrs": rates, "lr_lambdas": []}
