@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 from tzopt.convert.easyrec_schedules import schedule_of
 from tzopt.convert.keys import Fields, Given, Keys
 from tzopt.convert.left_out import report_left_out
 
 _MULTIPLIER = "embedding_learning_rate_multiplier"
-
-
-class _Side(NamedTuple):
-    """One optimizer, as it is to serve the tables or the dense weights."""
-
-    name: str
-    keys: Keys
-    is_sparse: bool
-    lr: float
-    is_constant: bool
+_ADAMS = ("adam_optimizer", "lazy_adam_optimizer", "adam_async_optimizer")
+_ADAMWS = ("adamw_optimizer", "adam_asyncw_optimizer")
+_MOMENTUMS = ("momentum_optimizer", "momentumw_optimizer")
+_OPTIMIZERS = (
+    *_ADAMS,
+    *_ADAMWS,
+    *_MOMENTUMS,
+    "adagrad_optimizer",
+    "ftrl_optimizer",
+    "rms_prop_optimizer",
+)
 
 
 def convert(pipeline: Keys, steps: int | None) -> Fields:
@@ -63,7 +61,22 @@ def _block(config: Keys, is_sparse: bool) -> Fields:
     name = config.one_of(_OPTIMIZERS, "optimizer")
     keys = config.block(name)
     lr, schedule = schedule_of(keys.block("learning_rate"))
-    ours, fields = _OPTIMIZERS[name](_Side(name, keys, is_sparse, lr.value, not schedule))
+    if name in _ADAMS:
+        ours, fields = "adam", _adam(name, keys, is_sparse)
+    elif name in _ADAMWS:
+        ours, fields = "adam" if is_sparse else "adamw", _adam(name, keys, is_sparse)
+        fields["weight_decay"] = _decoupled_decay(keys, lr.value, is_scheduled=bool(schedule))
+    elif name in _MOMENTUMS:
+        ours, fields = "sgd", _momentum(name, keys, is_sparse)
+    elif name == "adagrad_optimizer":
+        ours, fields = "adagrad", keys.fields(initial_accumulator_value=0.1) | {"eps": 0}
+    elif name == "ftrl_optimizer":
+        ours, fields = "ftrl", _ftrl(keys)
+    else:
+        message = (
+            "TensorFlow's RMSProp starts its mean square at 1 and has `epsilon` under the root"
+        )
+        keys.refuse("", message, "write `rmsprop_optimizer` yourself, and tune it again")
     keys.refuse_unread()
     if is_sparse and config.number(_MULTIPLIER, 1.0).value != 1:
         _multiply_gradients(config, ours, fields)
@@ -92,80 +105,45 @@ def _averages(config: Keys) -> Fields:
     return {"ema": {"decay": decay, "buffers": False, "start": "INITIAL_WEIGHTS"}}
 
 
-def _adam(side: _Side) -> tuple[str, Fields]:
-    keys = side.keys
-    fields: Fields = {"beta1": keys.number("beta1", 0.9), "beta2": keys.number("beta2", 0.999)}
-    fields["eps"] = Given(1e-8, keys.span)
-    if not side.is_sparse:
-        return "adam", fields | {"eps_style": "TENSORFLOW"}
+def _adam(name: str, keys: Keys, is_sparse: bool) -> Fields:
+    fields = keys.fields(beta1=0.9, beta2=0.999) | {"eps": Given(1e-8, keys.span)}
+    if not is_sparse:
+        return fields | {"eps_style": "TENSORFLOW"}
     message = "a table's `eps` is added after the bias correction, and TensorFlow's before"
-    if side.name in ("adam_optimizer", "adamw_optimizer"):
+    if name in ("adam_optimizer", "adamw_optimizer"):
         message = (
             "TensorFlow's Adam moves every row of a table at each step, and ours only the rows of "
             f"the batch; also, {message}"
         )
     keys.warn("", message, "expect rare rows to train a little differently")
-    return "adam", fields
+    return fields
 
 
-def _adamw(side: _Side) -> tuple[str, Fields]:
-    _, fields = _adam(side)
-    decay, span = side.keys.number("weight_decay", 1e-6)
-    # TensorFlow takes `weight_decay * w` off at each step, whatever the rate.
-    if decay and side.lr <= 1e-30:
-        side.keys.refuse("weight_decay", "nothing decays at a rate of 0", "remove it")
-    if decay and not side.is_constant:
+def _decoupled_decay(keys: Keys, lr: float, is_scheduled: bool) -> Given:
+    """TensorFlow takes `weight_decay * w` off at each step, whatever the rate."""
+    decay, span = keys.number("weight_decay", 1e-6)
+    if decay and lr <= 1e-30:
+        keys.refuse("weight_decay", "nothing decays at a rate of 0", "remove it")
+    if decay and is_scheduled:
         message = "TensorFlow's weight decay stays the same, and ours follows the rate's schedule"
-        side.keys.warn("weight_decay", message, "they agree at the full rate; `vary` can offset it")
-    fields["weight_decay"] = Given(decay and decay / side.lr, span)
-    return "adam" if side.is_sparse else "adamw", fields
+        keys.warn("weight_decay", message, "they agree at the full rate; `vary` can offset it")
+    return Given(decay and decay / lr, span)
 
 
-def _momentum(side: _Side) -> tuple[str, Fields]:
-    keys = side.keys
+def _momentum(name: str, keys: Keys, is_sparse: bool) -> Fields:
     momentum = keys.number("momentum_optimizer_value", 0.9)
-    if side.name == "momentumw_optimizer" and keys.number("weight_decay", 1e-6).value:
+    if name == "momentumw_optimizer" and keys.number("weight_decay", 1e-6).value:
         message = "this weight decay passes by the momentum, and that of `sgd_optimizer` does not"
         keys.refuse("weight_decay", message, "set `weight_decay: 0`, and add ours to the result")
-    if side.is_sparse and momentum.value:
+    if is_sparse and momentum.value:
         help = "put an `optimizer_config` for the tables before this one, such as Adagrad"
         keys.refuse("momentum_optimizer_value", "tables have no SGD with momentum", help)
-    return "sgd", {} if side.is_sparse else {"momentum": momentum}
+    return {} if is_sparse else {"momentum": momentum}
 
 
-def _adagrad(side: _Side) -> tuple[str, Fields]:
-    start = side.keys.number("initial_accumulator_value", 0.1)
-    return "adagrad", {"initial_accumulator_value": start, "eps": 0}
-
-
-def _ftrl(side: _Side) -> tuple[str, Fields]:
-    keys = side.keys
+def _ftrl(keys: Keys) -> Fields:
     if keys.number("l2_shrinkage_reg", 0.0).value:
-        help = "remove it, and add that penalty to the loss"
-        keys.refuse("l2_shrinkage_reg", "`l2_shrinkage_reg` has no equal in a config", help)
+        keys.refuse_key("l2_shrinkage_reg", "remove it, and add that penalty to the loss")
     l2, span = keys.number("l2_reg", 0.0)
-    return "ftrl", {
-        "learning_rate_power": keys.number("learning_rate_power", -0.5),
-        "initial_accumulator_value": keys.number("initial_accumulator_value", 0.1),
-        "l1_reg": keys.number("l1_reg", 0.0),
-        "l2_reg": Given(2 * l2, span),  # TensorFlow doubles it in the update
-    }
-
-
-def _rms_prop(side: _Side) -> tuple[str, Fields]:
-    message = "TensorFlow's RMSProp starts its mean square at 1 and has `epsilon` under the root"
-    side.keys.refuse("", message, "write `rmsprop_optimizer` yourself, and tune it again")
-
-
-_OPTIMIZERS: dict[str, Callable[[_Side], tuple[str, Fields]]] = {
-    "adam_optimizer": _adam,
-    "lazy_adam_optimizer": _adam,
-    "adam_async_optimizer": _adam,
-    "adamw_optimizer": _adamw,
-    "adam_asyncw_optimizer": _adamw,
-    "momentum_optimizer": _momentum,
-    "momentumw_optimizer": _momentum,
-    "adagrad_optimizer": _adagrad,
-    "ftrl_optimizer": _ftrl,
-    "rms_prop_optimizer": _rms_prop,
-}
+    fields = keys.fields(learning_rate_power=-0.5, initial_accumulator_value=0.1, l1_reg=0.0)
+    return fields | {"l2_reg": Given(2 * l2, span)}  # TensorFlow doubles it in the update

@@ -24,12 +24,8 @@ def _constant(keys: Keys) -> _Schedule:
 
 
 def _exponential(keys: Keys) -> _Schedule:
-    fields = {
-        "decay_size": keys.count("decay_steps", 4_000_000),
-        "decay_factor": keys.number("decay_factor", 0.95),
-        "staircase": keys.flag("staircase", True),
-        "min_learning_rate": keys.number("min_learning_rate", 0.0),
-    }
+    fields: Fields = {"decay_size": keys.count("decay_steps", 4_000_000)}
+    fields |= keys.fields(decay_factor=0.95, staircase=True, min_learning_rate=0.0)
     start, steps = keys.number("burnin_learning_rate", 0.0), keys.count("burnin_steps", 0)
     if steps.value and start.value:
         fields |= {"warmup_learning_rate": start, "warmup_size": steps}
@@ -64,13 +60,11 @@ def _cosine(keys: Keys) -> _Schedule:
     if not hold.value:
         rise = {"warmup_learning_rate": start, "warmup_size": warmup} if warmup.value else {}
         return lr, {"cosine_annealing_learning_rate": rise | {"T_max": decay}}
-    fields: Fields = {"segments": [{"size": hold}, {"to": 0, "size": decay, "shape": "COSINE"}]}
-    if warmup.value:
-        fields = {
-            "start": start,
-            "segments": [{"to_factor": 1, "size": warmup}, *fields["segments"]],
-        }
-    return lr, {"segmented_learning_rate": fields}
+    segments: list[Fields] = [{"size": hold}, {"to": 0, "size": decay, "shape": "COSINE"}]
+    if not warmup.value:
+        return lr, {"segmented_learning_rate": {"segments": segments}}
+    segments.insert(0, {"to_factor": 1, "size": warmup})
+    return lr, {"segmented_learning_rate": {"start": start, "segments": segments}}
 
 
 def _polynomial(keys: Keys) -> _Schedule:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from typing import NamedTuple
 
 from tzopt.convert import easyrec, trainer
 from tzopt.convert.keys import MAX_VALUES, TOO_MANY_VALUES, Fields, Keys, as_tree
@@ -30,14 +29,11 @@ _TEXT_FORMAT = re.compile(
 )
 
 
-class Converted(NamedTuple):
-    text: str
-    tool: str
-    """Whose file it was taken for, in words."""
+def convert(source: Source, tool: str | None, steps: int | None, report: Report) -> tuple[str, str]:
+    """The config's text, and whose file it was taken for: without a `tool`, the keys tell.
 
-
-def convert(source: Source, tool: str | None, steps: int | None, report: Report) -> Converted:
-    """`steps` counts updates, as the tools do. Without a `tool`, the keys tell which."""
+    `steps` counts updates, as the tools do.
+    """
     keys = Keys(_scan(source, tool, report), report)
     report.raise_errors()
     if "dense_optimizer" in keys or "sparse_optimizer" in keys:
@@ -47,11 +43,10 @@ def convert(source: Source, tool: str | None, steps: int | None, report: Report)
     tree, config = as_tree(fields, source.span()), TrainConfig()
     check_recipe(resolve(bind("train_config", tree, config, report), False), report)
     report.raise_errors()
-    comments = [
-        f"Converted from {printable(os.path.basename(source.path))}, read as a file for {title}."
-    ]
+    name = printable(os.path.basename(source.path))
+    comments = [f"Converted from {name}, read as a file for {title}."]
     comments += [f"Line {d.line}: {d.message}." for d in report.diagnostics if d.code == "inexact"]
-    return Converted("".join(f"# {comment}\n" for comment in comments) + to_text(config), title)
+    return "".join(f"# {comment}\n" for comment in comments) + to_text(config), title
 
 
 def _fields(keys: Keys, name: str | None, steps: int | None) -> tuple[str, Fields]:

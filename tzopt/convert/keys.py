@@ -86,18 +86,24 @@ class Keys:
     def text(self, name: str, default: str | None = None) -> Given:
         return self._scalar(name, default, "a name", str)
 
-    def choice(self, name: str, default: str, ours: dict[str, Any]) -> Given:
-        """What `ours` has for the value."""
-        given = self.text(name, default)
-        if given.value not in ours:
-            message = f"`{name}` {quote(given.value)} has no equal in a config"
-            self.refuse(name, message, f"those that convert are {listing(ours, len(ours))}")
-        return given._replace(value=ours[given.value])
+    def fields(self, **defaults: float | bool) -> Fields:
+        """Numbers and flags that have the same names in a config."""
+        return {
+            name: self.flag(name, value) if isinstance(value, bool) else self.number(name, value)
+            for name, value in defaults.items()
+        }
+
+    def choice(self, name: str, default: str, known: Collection[str]) -> Given:
+        """If `known` is a dict, this gives what it has for the value."""
+        value, span = self.text(name, default)
+        if value not in known:
+            message = f"`{name}` {quote(value)} has no equal in a config"
+            self.refuse(name, message, f"those that convert are {listing(known, len(known))}")
+        return Given(known[value] if isinstance(known, dict) else value, span)
 
     def block(self, name: str) -> Keys:
         """An empty one, where it is left out."""
-        value = self._last(name) or Braces([], self.span)
-        return self._as_block(name, value)
+        return self._as_block(name, self._last(name) or Braces([], self.span))
 
     def mapping(self, name: str) -> Keys:
         """A block, or one that is written as a JSON text."""
@@ -139,10 +145,12 @@ class Keys:
         """Without this key, the result would be another recipe."""
         self.report.abandon("unsupported", self.at(name), message, help)
 
+    def refuse_key(self, name: str, help: str) -> NoReturn:
+        self.refuse(name, f"{quote(name)} has no equal in a config", help)
+
     def refuse_unread(self) -> None:
         for name in self.unread():
-            help = "remove it, and add what it does to the result"
-            self.refuse(name, f"{quote(name)} has no equal in a config", help)
+            self.refuse_key(name, "remove it, and add what it does to the result")
 
     def warn(self, name: str, message: str, help: str, code: str = "inexact") -> None:
         self._read.add(name)  # so that it is reported once

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tzopt.convert.keys import Fields, Given, Keys
 from tzopt.convert.left_out import find_rate, report_left_out
 from tzopt.convert.trainer_optimizers import optimizer_of
-from tzopt.convert.trainer_schedules import Run, schedule_of
+from tzopt.convert.trainer_schedules import Training, schedule_of
 from tzopt.convert.trainer_tools import AXOLOTL, FACTORY_V1, SWIFT, Tool
 from tzopt.diagnostics import nearest, quote
 
@@ -50,7 +50,7 @@ def convert(args: Keys, steps: int | None, tool: Tool) -> Fields:
     args.defaults = tool.defaults
     for name, help in _OTHER_RECIPES.items():
         if args.is_on(name):
-            args.refuse(name, f"`{name}` has no equal in a config", help)
+            args.refuse_key(name, help)
     max_steps = max(args.count("max_steps", -1).value, 0)
     steps = steps or max_steps or None
     config = _factory_v1(args) if tool is FACTORY_V1 else _trainer(args, steps, tool)
@@ -87,8 +87,8 @@ def _trainer(args: Keys, steps: int | None, tool: Tool) -> Fields:
     # axolotl leaves LoRA+'s groups to peft, and does not tell it the decay.
     decays = not (has_lora_plus and tool is AXOLOTL)
     decay = args.number("weight_decay", 0.0) if decays else Given(0.0, args.span)
-    block = optimizer_of(args, "optimizer" if tool is AXOLOTL else "optim", lr, decay)
-    block |= schedule_of(Run(args, lr.value, steps, tool))
+    block = optimizer_of(args, tool.key("optim"), lr, decay)
+    block |= schedule_of(Training(args, lr.value, steps, tool))
     if args.is_on("pure_bf16"):  # LLaMA-Factory's, which otherwise trains in fp32
         block["half_precision"] = Given("NATIVE", args.at("pure_bf16"))
     if not has_lora_plus:
@@ -102,10 +102,8 @@ def _trainer(args: Keys, steps: int | None, tool: Tool) -> Fields:
 
 
 def _lora_plus_rules(args: Keys, lr: float, tool: Tool) -> list[Fields]:
-    ratio, (rate, span) = (
-        args.number("loraplus_lr_ratio"),
-        args.number("loraplus_lr_embedding", 1e-6),
-    )
+    ratio = args.number("loraplus_lr_ratio")
+    rate, span = args.number("loraplus_lr_embedding", 1e-6)
     embeddings = ".*lora_embedding_[AB].*" if tool is AXOLOTL else ".*lora_embedding_B.*"
     return [
         {"regex_pattern": embeddings, "lr_scale": Given(rate / lr if lr else 1.0, span)},
@@ -142,7 +140,7 @@ def _run(args: Keys, steps: int | None, tool: Tool, has_max_steps: bool) -> Fiel
         run |= {"gradient_accumulation_steps": window, "partial_window": "FLUSH"}
     if steps:
         run["num_steps"] = Given(steps * max(window.value, 1), args.at("max_steps"))
-    epochs = args.number("num_epochs" if tool is AXOLOTL else "num_train_epochs", 0.0)
+    epochs = args.number(tool.key("num_train_epochs"), 0.0)
     is_whole = epochs.value >= 1 and epochs.value.is_integer() and not (steps or 0) % epochs.value
     if is_whole and not has_max_steps:  # which would overrule them
         run["num_epochs"] = epochs

@@ -10,30 +10,23 @@ from tzopt.convert.keys import Fields, Given, Keys
 from tzopt.convert.trainer_tools import AXOLOTL, FACTORY, Tool
 
 
-class Run(NamedTuple):
+class Training(NamedTuple):
     args: Keys
     lr: float
     steps: int | None
     """In updates."""
     tool: Tool
 
-    @property
-    def is_axolotl(self) -> bool:
-        return self.tool is AXOLOTL
-
-    @property
-    def key(self) -> str:
-        return "lr_scheduler" if self.is_axolotl else "lr_scheduler_type"
-
     def known_steps(self) -> int:
         if self.steps is None:
             message = "this schedule cannot be written without the length of the run"
-            self.args.refuse(self.key, message, "pass `--steps N`, the number of updates")
+            help = "pass `--steps N`, the number of updates"
+            self.args.refuse(self.tool.key("lr_scheduler_type"), message, help)
         return self.steps
 
 
-def schedule_of(run: Run) -> Fields:
-    chosen = run.args.choice(run.key, "cosine" if run.is_axolotl else "linear", _SCHEDULES)
+def schedule_of(run: Training) -> Fields:
+    chosen = run.args.choice(run.tool.key("lr_scheduler_type"), "linear", _SCHEDULES)
     if chosen.value is None:  # Trainer's `constant` reads neither a warmup nor any arguments
         return {}
     kwargs = run.args.mapping("lr_scheduler_kwargs")
@@ -42,13 +35,13 @@ def schedule_of(run: Run) -> Fields:
     return {name: Given(value, chosen.span) for name, value in fields.items()}
 
 
-def _warmup(run: Run) -> Fields:
+def _warmup(run: Training) -> Fields:
     """`warmup_size`; or `warmup_ratio`, while the length is not known; or neither."""
-    args = run.args
-    has_steps = "warmup_steps" in args if run.is_axolotl else args.is_on("warmup_steps")
+    args, is_axolotl = run.args, run.tool is AXOLOTL
+    has_steps = "warmup_steps" in args if is_axolotl else args.is_on("warmup_steps")
     key = "warmup_steps" if has_steps else "warmup_ratio"
-    length, span = args.number(key, 0.03 if run.is_axolotl else 0.0)
-    rounds_down = run.is_axolotl and not has_steps
+    length, span = args.number(key, 0.0)
+    rounds_down = is_axolotl and not has_steps
     if length == 0:
         return {}
     if has_steps and length >= 1:
@@ -66,10 +59,10 @@ def _warmup(run: Run) -> Fields:
         size = int(length * run.steps) if key in args else min(int(length * run.steps), 100)
     else:
         return {"warmup_size": Given(math.ceil(length * run.steps), span)}
-    return {"warmup_size": Given(2 if run.is_axolotl and size == 1 else size, span)} if size else {}
+    return {"warmup_size": Given(2 if is_axolotl and size == 1 else size, span)} if size else {}
 
 
-def _warmup_size(run: Run) -> int:
+def _warmup_size(run: Training) -> int:
     if "warmup_ratio" in (warmup := _warmup(run)):
         run.known_steps()
     size: int = warmup["warmup_size"].value if "warmup_size" in warmup else 0
@@ -82,24 +75,24 @@ def _half_a_cycle(kwargs: Keys) -> None:
         kwargs.refuse("num_cycles", "only half a cosine converts, `num_cycles: 0.5`", help)
 
 
-def _constant_with_warmup(run: Run, kwargs: Keys) -> Fields:
+def _constant_with_warmup(run: Training, kwargs: Keys) -> Fields:
     return {"constant_learning_rate": _warmup(run)}
 
 
-def _linear(run: Run, kwargs: Keys) -> Fields:
+def _linear(run: Training, kwargs: Keys) -> Fields:
     return {"linear_decay_learning_rate": _warmup(run)}
 
 
-def _polynomial(run: Run, kwargs: Keys) -> Fields:
+def _polynomial(run: Training, kwargs: Keys) -> Fields:
     end, power = kwargs.number("lr_end", 1e-7), kwargs.number("power", 1.0)
     fields = {"min_learning_rate": end, "power": power}
     return {"polynomial_decay_learning_rate": _warmup(run) | fields}
 
 
-def _cosine(run: Run, kwargs: Keys) -> Fields:
+def _cosine(run: Training, kwargs: Keys) -> Fields:
     _half_a_cycle(kwargs)
     args, fields = run.args, _warmup(run)
-    if run.is_axolotl and args.is_on("cosine_min_lr_ratio"):
+    if run.tool is AXOLOTL and args.is_on("cosine_min_lr_ratio"):
         ratio = args.number("cosine_min_lr_ratio")
         fields["min_learning_rate"] = Given(run.lr * ratio.value, ratio.span)
         if args.is_on("cosine_constant_lr_ratio"):
@@ -108,7 +101,7 @@ def _cosine(run: Run, kwargs: Keys) -> Fields:
     return {"cosine_annealing_learning_rate": fields}
 
 
-def _cosine_with_min_lr(run: Run, kwargs: Keys) -> Fields:
+def _cosine_with_min_lr(run: Training, kwargs: Keys) -> Fields:
     _half_a_cycle(kwargs)
     if "min_lr" in kwargs:
         floor = kwargs.number("min_lr")
@@ -118,11 +111,11 @@ def _cosine_with_min_lr(run: Run, kwargs: Keys) -> Fields:
     return {"cosine_annealing_learning_rate": _warmup(run) | {"min_learning_rate": floor}}
 
 
-def _cosine_from_one(run: Run, kwargs: Keys) -> Fields:
+def _cosine_from_one(run: Training, kwargs: Keys) -> Fields:
     return _cosine_with_min_lr(run, kwargs) | {"first_step": 1}
 
 
-def _cosine_with_restarts(run: Run, kwargs: Keys) -> Fields:
+def _cosine_with_restarts(run: Training, kwargs: Keys) -> Fields:
     cycles = kwargs.count("num_cycles", 1).value
     if cycles == 1:
         return {"cosine_annealing_learning_rate": _warmup(run)}
@@ -134,7 +127,7 @@ def _cosine_with_restarts(run: Run, kwargs: Keys) -> Fields:
     return {"cosine_annealing_warm_restarts_learning_rate": fields}
 
 
-def _inverse_sqrt(run: Run, kwargs: Keys) -> Fields:
+def _inverse_sqrt(run: Training, kwargs: Keys) -> Fields:
     if "timescale" not in kwargs and (warmup := _warmup(run)):
         return {"inverse_sqrt_learning_rate": warmup}
     # Ours has its warmup for a timescale, so this starts at the end of a warmup of that length.
@@ -146,7 +139,7 @@ def _inverse_sqrt(run: Run, kwargs: Keys) -> Fields:
     return decay
 
 
-def _warmup_stable_decay(run: Run, kwargs: Keys) -> Fields:
+def _warmup_stable_decay(run: Training, kwargs: Keys) -> Fields:
     _half_a_cycle(kwargs)
     floor, shapes = kwargs.number("min_lr_ratio", 0.0), {"linear": "LINEAR", "cosine": "COSINE"}
     rise = {"to_factor": 1, "shape": kwargs.choice("warmup_type", "linear", shapes)}
@@ -161,7 +154,7 @@ def _warmup_stable_decay(run: Run, kwargs: Keys) -> Fields:
     return {"segmented_learning_rate": {"segments": [hold, fall]}}
 
 
-def _plateau(run: Run, kwargs: Keys) -> Fields:
+def _plateau(run: Training, kwargs: Keys) -> Fields:
     modes = {"rel": "RELATIVE", "abs": "ABSOLUTE"}
     fields = {
         "mode": kwargs.choice("mode", "min", {"min": "MIN", "max": "MAX"}),
@@ -177,7 +170,7 @@ def _plateau(run: Run, kwargs: Keys) -> Fields:
     return {"plateau_learning_rate": fields}
 
 
-_SCHEDULES: dict[str, Callable[[Run, Keys], Fields] | None] = {
+_SCHEDULES: dict[str, Callable[[Training, Keys], Fields] | None] = {
     "constant": None,
     "constant_with_warmup": _constant_with_warmup,
     "linear": _linear,

@@ -14,10 +14,20 @@ class Tool(NamedTuple):
     """A file that has all the keys of one of these is this tool's."""
     defaults: Mapping[str, Any] = {}
     """Where they are not Trainer's."""
+    renamed: Mapping[str, str] = {}
+    """Its own names for some of Trainer's keys."""
+
+    def key(self, trainers: str) -> str:
+        return self.renamed.get(trainers, trainers)
 
 
 TRANSFORMERS = Tool("transformers' Trainer")
-AXOLOTL = Tool("axolotl", (("base_model", "sequence_len"),))
+AXOLOTL = Tool(
+    "axolotl",
+    (("base_model", "sequence_len"),),
+    {"lr_scheduler": "cosine", "warmup_ratio": 0.03},
+    {"optim": "optimizer", "lr_scheduler_type": "lr_scheduler", "num_train_epochs": "num_epochs"},
+)
 FACTORY = Tool("LLaMA-Factory", (("finetuning_type",), ("stage", "template")))
 FACTORY_V1 = Tool("LLaMA-Factory's v1 trainer")
 SWIFT = Tool(
@@ -42,7 +52,7 @@ def recognise(args: Keys) -> Tool:
         return TRANSFORMERS
     if "model" in args and "train_dataset" in args:
         return FACTORY_V1
-    names = ("base_model", "optimizer", "lr_scheduler", "num_epochs")
+    names = ("base_model", *AXOLOTL.renamed.values())
     if "optim" in args or not (sign := next((name for name in names if name in args), None)):
         return TRANSFORMERS
     if sign != "base_model":  # which axolotl requires, so this is a guess
