@@ -207,7 +207,6 @@ class Optimizer(RunnerOptimizer):
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
         self._take_over_writes()
-        self._runner.warn_of_losses()
         state = format.to_state_dict(self._runner.save(), self._run)
         self._held_states.add(state)
         for hook in state_dict_hooks(self, "state_dict_post"):

@@ -32,7 +32,8 @@ def test_a_step_visits_only_what_its_config_needs():
     text, model = "adamw_optimizer { lr: 0.1 }", ones(2)
     plain = files_of_a_step(build(text, model, "on_nonfinite: APPLY"), model.w)
     assert len(plain) <= 8, plain
-    guard = {"measure_norm", "skip_nonfinite", "norms", "batches", "tensors", "recipe"}
+    # The guard is one more stage, and the norm that it takes of tensors on any layout.
+    guard = {"measure_norm", "norms", "batches", "tensors"}
     assert files_of_a_step(build(text, model), model.w) - plain <= guard
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import reduce
-
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -25,6 +23,8 @@ from tzopt.step.stage import MicroBatch, Stage, Update
 class Accumulate(Stage):
     """Hosts zero and unscale `.grad`, so the sums are kept apart from it, in fp32 at least."""
 
+    closure_obstacle = "`gradient_accumulation_steps`"
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._sums: dict[Tensor, Tensor] = {}
@@ -38,18 +38,12 @@ class Accumulate(Stage):
     def is_needed(cls, run: Run) -> bool:
         return run.recipe.accumulates
 
-    def closure_obstacle(self) -> str:
-        return "`gradient_accumulation_steps`"
-
     def follow_model(self, successors: Successors) -> None:
         earlier = {successors[p]: total for p, total in self._sums.items() if p in successors}
         self._sums.clear()
         self._spent.clear()
-        for parameter, total in earlier.items():
-            dtype = wide_dtype(parameter)
-            self._sums[parameter] = (
-                total if total.is_sparse else placed_like(total, parameter, dtype)
-            )
+        for p, total in earlier.items():
+            self._sums[p] = total if total.is_sparse else placed_like(total, p, wide_dtype(p))
         for sums in self._unsynced:
             sums.parameters = self._dense_in(sums.wrapper)
 
@@ -115,7 +109,7 @@ class Accumulate(Stage):
         for parameter in self.run.dense:
             parameter.grad = None
 
-    def warn_of_losses(self) -> None:
+    def save(self, snapshot: Snapshot) -> None:
         fsdp_modules = self.run.inventory.fsdp_modules
         is_apart = any(sums.differ_by_rank for sums in self._unsynced)
         if is_apart or torch_internals.fsdp_holds_gradients(fsdp_modules):
@@ -124,8 +118,6 @@ class Accumulate(Stage):
                 "the state is taken in mid-window, while each rank has gradients of its own",
                 "use `tzopt.save_checkpoint`, which shares them first",
             )
-
-    def save(self, snapshot: Snapshot) -> None:
         for parameter, total in self._sums.items():
             name = self.run.names[parameter]
             if is_dtensor(total):
@@ -153,12 +145,11 @@ class Accumulate(Stage):
         found = {p: gradient for p in self.run.dense if (gradient := p.grad) is not None}
         for parameter in [p for p in found if found[p].is_sparse or self._has_sparse_sum(p)]:
             (gradient,) = _taken([parameter], found)
-            terms = [gradient.to(wide_dtype(parameter)) * unscale]
-            terms += [self._sums[parameter]] if parameter in self._sums else []
-            # torch adds a sparse tensor to a dense one, but not the other way round.
-            self._sums[parameter] = reduce(
-                torch.add, sorted(terms, key=lambda term: term.is_sparse)
-            )
+            total = gradient.to(wide_dtype(parameter)) * unscale
+            if (earlier := self._sums.get(parameter)) is not None:
+                # torch adds a sparse tensor to a dense one, but not the other way round.
+                total = total + earlier if earlier.is_sparse else earlier + total
+            self._sums[parameter] = total
         later = [parameter for parameter in found if parameter in self._sums]
         first = [parameter for parameter in found if parameter not in self._sums]
         for batch in batches(first):

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from tzopt.diagnostics import Report
 from tzopt.model.hooks import Hook
@@ -45,14 +44,14 @@ class AccumulateOnce(Stage):
         """Each with the place where it was seen."""
         # Both ends of the model, since reentrant checkpointing may reach one weight in many passes.
         weights = [p for p in run.dense[:1] + run.dense[-1:] if p.requires_grad]
-        self._hooks: list[RemovableHandle] = [
+        self.hooks = [
             weight.register_hook(Hook(partial(self._note, place)))
             for place, weight in enumerate(weights)
         ]
         # The weights of FSDP2 and of sharded tables get no gradient of their own.
         inventory = run.inventory
         modules = [*inventory.fsdp_modules[:1], *(k.module for k in inventory.kernels[:1])]
-        self._hooks += [
+        self.hooks += [
             module.register_forward_hook(Hook(partial(self._watch_output, place)))
             for place, module in enumerate(modules, len(weights))
         ]
@@ -92,11 +91,8 @@ class AccumulateOnce(Stage):
             refuse_counting_steps(recipe, report, "gradient_accumulation_steps", passes)
             report.conclude()
         self._steps += 1
-        while self._steps >= _STEPS_WATCHED and self._hooks:
-            self._hooks.pop().remove()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_hooks": []}
+        if self._steps >= _STEPS_WATCHED:
+            self.remove_hooks()
 
 
 def _accelerates_window() -> int:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from tzopt.catalog.choices import AverageStart
 from tzopt.inventory import Successors
@@ -49,11 +48,10 @@ class Average(Stage):
         self._averages: dict[Key, Tensor] = {}
         self._unstarted: set[Key] = set()
         self._masked: set[Tensor] = set()
-        self._hooks: list[RemovableHandle] = []
         self._last_decay: float | None = None
         self.is_swapped_in = False
-        self._trained: dict[Tensor, Tensor] = {}
-        """What the model had before the averages were swapped in."""
+        self._hidden: dict[Tensor, Tensor] = {}
+        """What the model had before the last swap."""
 
     @classmethod
     def is_needed(cls, run: Run) -> bool:
@@ -71,13 +69,12 @@ class Average(Stage):
         keys: dict[Any, Key] = {slot: slot for slot in self._buffers} | successors
         earlier = {keys[key]: average for key, average in self._averages.items() if key in keys}
         self._unstarted = {keys[key] for key in self._unstarted if key in keys}
-        self._averages = earlier
-        for key, tensor in self._live().items():
-            if key not in earlier:
-                self._averages[key] = plain_copy(tensor, wide_dtype(tensor))
-                if not self._updates:  # else it has been frozen, and is its own average so far
-                    self._unstarted.add(key)
-        self._averages = {key: self._averages[key] for key in self._live()}
+        self._averages = {
+            key: earlier[key] if key in earlier else plain_copy(tensor, wide_dtype(tensor))
+            for key, tensor in self._live().items()
+        }
+        if not self._updates:  # else a newcomer has been frozen, and is its own average so far
+            self._unstarted |= self._averages.keys() - earlier.keys()
         self._follow_pruning()
         self._await_first_pass()
 
@@ -97,18 +94,15 @@ class Average(Stage):
 
     def _await_first_pass(self) -> None:
         """Weights may be loaded after the build, and buffers have changed by the first step."""
-        if self._starts_early and not self._hooks:
+        if self._starts_early and not self.hooks:
             modules = {slot.module for slot in self._buffers}
-            self._hooks = [m.register_forward_pre_hook(Hook(self._start_buffers)) for m in modules]
+            self.hooks = [m.register_forward_pre_hook(Hook(self._start_buffers)) for m in modules]
 
     @torch.no_grad()
     def _start_buffers(self, module: nn.Module, _: object) -> None:
         if module.training:
-            self._start(slot for slot in self._buffers if slot.module is module)
-
-    def _start(self, keys: Iterable[Key], masters: Mapping[Tensor, Tensor] | None = None) -> None:
-        live = self._live()
-        self._move({key: live[key] for key in keys if key in self._unstarted}, masters or {}, 0)
+            waiting = (slot for slot in self._buffers if slot in self._unstarted)
+            self._move({slot: slot.get() for slot in waiting if slot.module is module}, {}, 0)
 
     def check_step(self, batch: MicroBatch) -> None:
         self.check_flush()
@@ -120,9 +114,9 @@ class Average(Stage):
     def prepare(self, update: Update) -> None:
         if self._starts_early and (dense := self.run.stage(DenseUpdate)):
             dense.precision.read_model(self.run.dense)
-            self._start(self._averages, dense.precision.masters)
-        while self._hooks:
-            self._hooks.pop().remove()
+            waiting = {key: t for key, t in self._live().items() if key in self._unstarted}
+            self._move(waiting, dense.precision.masters, 0)
+        self.remove_hooks()
 
     def apply(self, update: Update) -> None:
         self._last_decay = self._decay()
@@ -134,7 +128,7 @@ class Average(Stage):
     def take_from_model(self) -> None:
         """For a host that has loaded saved averages into it."""
         self._unstarted = set(self._averages)
-        self._start(self._averages)
+        self._move(self._live(), {}, 0)
 
     def _decay(self) -> float:
         """For the next update, before any ramp."""
@@ -170,7 +164,7 @@ class Average(Stage):
         if parameter in self._averages:
             yield {"ema": self._averages[parameter]}
 
-    def warn_of_losses(self) -> None:
+    def save(self, snapshot: Snapshot) -> None:
         if self.is_swapped_in:
             message = (
                 "inside `averaged_weights()` the model has the averages: it will not resume exactly"
@@ -178,8 +172,6 @@ class Average(Stage):
             self.run.recipe.warn(
                 "lost-state", message, "save outside it, or with `tzopt.save_checkpoint`"
             )
-
-    def save(self, snapshot: Snapshot) -> None:
         names, unstarted = self.run.names, self._unstarted
         snapshot.values["ema_unstarted"] = sorted(
             names[p] for p in self.run.dense if p in unstarted
@@ -230,47 +222,40 @@ class Average(Stage):
             key: started[t].to(t.dtype) for key, t in live if isinstance(t, Tensor) and t in started
         }
 
+    def swapped_in(self) -> AbstractContextManager[None]:
+        return self._swapped(to_averages=True)
+
+    def swapped_out(self) -> AbstractContextManager[None]:
+        """Inside, the model has the trained weights, even within `swapped_in`."""
+        return self._swapped(to_averages=False)
+
     @contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        if self.is_swapped_in:
+    def _swapped(self, to_averages: bool) -> Iterator[None]:
+        """Leaving undoes all that has happened to the weights and buffers inside."""
+        if self.is_swapped_in == to_averages:
             yield
             return
-        inventory = self.run.inventory
+        inventory, hidden = self.run.inventory, self._hidden
         inventory.reshard()
-        marks = _marks(inventory.model)
         buffers = {slot: slot.get() for slot in inventory.buffers}
-        before = {t: t.detach().clone() for t in (*self.run.dense, *buffers.values())}
+        self._hidden = {t: t.detach().clone() for t in (*self.run.dense, *buffers.values())}
         try:
-            self.is_swapped_in, self._trained = True, before
-            marks[_SHOWS_AVERAGES] = Hook(lambda: True)  # a copy of the model is not marked
-            _write(self._started())
+            self._mark(to_averages)
+            _write(self._started() if to_averages else hidden)
             yield
         finally:
-            marks.pop(_SHOWS_AVERAGES, None)
+            self._mark(not to_averages)
             inventory.reshard()
-            _write(before)
+            _write(self._hidden)
             for slot, tensor in buffers.items():
                 slot.put_back(tensor)
-            self.is_swapped_in, self._trained = False, {}
+            self._hidden = hidden
 
-    @contextmanager
-    def swapped_out(self) -> Iterator[None]:
-        """Inside, the model has the trained weights, even within `swapped_in`."""
-        if not self.is_swapped_in:
-            yield
-            return
-        self.run.inventory.reshard()
-        shown = {tensor: tensor.detach().clone() for tensor in self._trained}
-        try:
-            self.is_swapped_in = False
-            _write(self._trained)
-            yield
-        finally:
-            _write(shown)
-            self.is_swapped_in = True
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_hooks": []}
+    def _mark(self, is_swapped_in: bool) -> None:
+        self.is_swapped_in, marks = is_swapped_in, _marks(self.run.inventory.model)
+        marks.pop(_SHOWS_AVERAGES, None)
+        if is_swapped_in:
+            marks[_SHOWS_AVERAGES] = Hook(lambda: True)  # a copy of the model is not marked
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from tzopt.step.stage import MicroBatch, Stage, Update
 
 
 class CountTokens(Stage):
+    closure_obstacle = "`schedule_unit: TOKENS`"
     _of_this_step: float | None = None
     _of_this_rank = 0.0
     """Since they were last summed over the ranks."""
@@ -22,9 +23,6 @@ class CountTokens(Stage):
     @classmethod
     def is_needed(cls, run: Run) -> bool:
         return run.recipe.unit is ScheduleUnit.TOKENS
-
-    def closure_obstacle(self) -> str:
-        return "`schedule_unit: TOKENS`"
 
     def add(self, tokens: float) -> None:
         """This rank's, for the coming `step()`. A host calls it, and weighs its losses itself."""

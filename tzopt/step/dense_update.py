@@ -22,7 +22,6 @@ from tzopt.groups import LiveGroup
 from tzopt.inventory import Successors
 from tzopt.model.copying import fill_over, fits
 from tzopt.model.tensors import is_half
-from tzopt.plugins.trials import ClosureUse
 from tzopt.snapshot import Entry, Snapshot
 from tzopt.step.run import Run
 from tzopt.step.stage import MicroBatch, Stage, Update
@@ -41,7 +40,6 @@ class DenseUpdate(Stage):
         self.instances: list[DenseInstance] = []
         self.instance_of: dict[Tensor, DenseInstance] = {}
         self.precision = Native()
-        self.closure_use: ClosureUse | None = None
         self._owned: dict[Tensor, DenseInstance] = {}
         """The parameters whose state is on this rank."""
         self._parked = WeakIdKeyDictionary()
@@ -77,7 +75,7 @@ class DenseUpdate(Stage):
         kind = _PRECISIONS[run.recipe.half_precision] if any(map(is_half, run.dense)) else Native
         if type(self.precision) is not kind:
             self.precision = kind()
-        with self._naming_the_way_to_less_memory():
+        with self._explaining_out_of_memory():
             # Every rank averages every master weight.
             self.precision.keep(run.dense if run.recipe.averaging else self._owned, successors)
             for instance in self.instances:
@@ -85,7 +83,11 @@ class DenseUpdate(Stage):
                 instance.train(groups[instance], owned, self.precision.stand_ins(owned), run.names)
                 fitting = moved[instance.base.optimizer_class]
                 saved_state.adopt(instance, {p: fitting[p] for p in owned if p in fitting})
-        self.closure_use = next(filter(None, (i.closure_use for i in self.instances)), None)
+        self.closure_obstacle = None
+        if len(self.instances) > 1:
+            self.closure_obstacle = "other optimizers or tables"
+        elif kind is not Native:
+            self.closure_obstacle = "half-precision weights, but for `half_precision: NATIVE`"
 
     def _take_out_moved_state(self, successors: Successors) -> dict[str, dict[Tensor, Entry]]:
         """By class, that of each parameter which was replaced, regrouped or put back."""
@@ -117,7 +119,7 @@ class DenseUpdate(Stage):
         return found
 
     @contextmanager
-    def _naming_the_way_to_less_memory(self) -> Iterator[None]:
+    def _explaining_out_of_memory(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:  # a CPU's allocator has no class of its own for it
@@ -140,16 +142,6 @@ class DenseUpdate(Stage):
                 message = f"`{name}` looks at all its parameters together, but a rank has only some"
                 span = self.run.recipe.at("dense_optimizer", "enable_state_sharding")
                 report.add("changes-result", span, message, "remove `enable_state_sharding`")
-
-    @property
-    def closure_user(self) -> str:
-        return next(type(i.optimizer).__name__ for i in self.instances if i.closure_use)
-
-    def closure_obstacle(self) -> str | None:
-        if len(self.instances) > 1:
-            return "other optimizers or tables"
-        is_native = type(self.precision) is Native
-        return None if is_native else "half-precision weights, but for `half_precision: NATIVE`"
 
     def check_step(self, batch: MicroBatch) -> None:
         if self._sharding:
@@ -226,21 +218,19 @@ class DenseUpdate(Stage):
         elif instance:
             instance.reset(parameter)
 
-    def warn_of_losses(self) -> None:
-        for plugin in self.plugins:
-            if lost := plugin.lost_attributes(self.precision.stand_ins(plugin.owned)):
-                name = type(plugin.optimizer).__name__
-                message = f"`{name}` has tensors in {listing(lost)}, in a form that is not saved"
-                self.run.recipe.warn("lost-state", message, "let it keep them in `self.state`")
-
     def save(self, snapshot: Snapshot) -> None:
         for instance in self.instances:
             saved_state.save(instance, snapshot)
         for parameter, master in self.precision.masters.items():
             snapshot.entries.setdefault(self.run.names[parameter], {})[_MASTER] = master.detach()
         for plugin in self.plugins:
+            stand_ins = self.precision.stand_ins(plugin.owned)
+            if lost := plugin.lost_attributes(stand_ins):
+                name = type(plugin.optimizer).__name__
+                message = f"`{name}` has tensors in {listing(lost)}, in a form that is not saved"
+                self.run.recipe.warn("lost-state", message, "let it keep them in `self.state`")
             groups = [snapshot.groups[self.run.groups.index(group)] for group in plugin.groups]
-            plugin.save_rest(snapshot, groups, self.precision.stand_ins(plugin.owned))
+            plugin.save_rest(snapshot, groups, stand_ins)
 
     def find_missing(self, snapshot: Snapshot) -> Iterator[str]:
         for instance in self.instances:

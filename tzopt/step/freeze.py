@@ -9,12 +9,11 @@ from tzopt.step.stage import Stage, Update
 class Freeze(Stage):
     """It drops the gradients before they are measured, so that they count in no norm."""
 
+    closure_obstacle = "`frozen_updates` or `frozen_epochs`"
+
     @classmethod
     def is_needed(cls, run: Run) -> bool:
         return any(rule.frozen_updates or rule.frozen_epochs for rule in run.recipe.rules)
-
-    def closure_obstacle(self) -> str:
-        return "`frozen_updates` or `frozen_epochs`"
 
     def prepare(self, update: Update) -> None:
         for group in self.run.groups:

@@ -19,6 +19,8 @@ from tzopt.tables.pipelines import as_plain_loss, scale_in_pipelines
 
 
 class LossScale(Stage):
+    closure_obstacle = "`grad_scaler`"
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         assert run.recipe.loss_scaling
@@ -31,9 +33,6 @@ class LossScale(Stage):
     @classmethod
     def is_needed(cls, run: Run) -> bool:
         return run.recipe.loss_scaling is not None
-
-    def closure_obstacle(self) -> str:
-        return "`grad_scaler`"
 
     def scaled(self, loss: Tensor) -> Tensor:
         self._was_applied = True

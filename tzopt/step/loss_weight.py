@@ -7,7 +7,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from tzopt.distributed.layout import largest, mean
 from tzopt.snapshot import Snapshot
@@ -32,7 +31,6 @@ class LossWeight(Stage):
         self._passes: list[float] = []
         self._taken: list[float | None] = [None] * run.clock.micro_batches
         """The weight of each micro-batch so far."""
-        self._hooks: list[RemovableHandle] = []
         self._saved_readers: int | None = None
         """How many ranks shared each micro-batch of a window that was loaded."""
 
@@ -57,7 +55,7 @@ class LossWeight(Stage):
         weighted = loss * (weight / self._unit if self._unit else 0.0)
         if weight == 0:  # the mean of nothing is NaN, and so would be 0 times its gradient
             leaves = (p for p in self.run.names if p.requires_grad and p.is_leaf)
-            self._hooks += [parameter.register_hook(_without_nan) for parameter in leaves]
+            self.hooks += [parameter.register_hook(_without_nan) for parameter in leaves]
         # Counted only in the backward pass: `zero_grad()` may come before that, or discard it.
         share = counted / self._unit if self._unit and not self.run.recipe.accumulates else counted
         weighted.register_hook(partial(self._count, share))
@@ -91,7 +89,8 @@ class LossWeight(Stage):
         if self.run.layout.stages and not self._passes and not self._has_loss:
             self._taken = [None] * len(self._taken)  # a load has given it the last stage's
         self._taken.append(sum(self._passes) if self._passes else None)
-        self._forget_passes()
+        self._passes = []
+        self.remove_hooks()
         if len({weight is None for weight in self._taken}) > 1:
             raise RuntimeError("give `scale` a `weight` on every micro-batch, or on none")
 
@@ -118,16 +117,11 @@ class LossWeight(Stage):
             update.divisor *= self._usual
 
     def clear_window(self) -> None:
-        self._taken, self._usual = [], None
-        self._saved_readers = None
-        self._forget_passes()
+        self._taken, self._passes = [], []
+        self._usual = self._saved_readers = None
+        self.remove_hooks()
         if not self.run.recipe.accumulates:
             self._unit = None
-
-    def _forget_passes(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._passes, self._hooks = [], []
 
     def save(self, snapshot: Snapshot) -> None:
         if self.run.recipe.accumulates:
@@ -140,9 +134,9 @@ class LossWeight(Stage):
     def load(self, snapshot: Snapshot) -> None:
         if self.run.recipe.accumulates:
             self._unit = snapshot.values.get("weight_unit")
-        unweighted = [None] * self.run.clock.micro_batches
-        self._taken = snapshot.values.get("window", {}).get("weights", unweighted)
-        self._saved_readers = snapshot.values.get("window", {}).get("readers")
+        window = snapshot.values.get("window", {})
+        self._taken = window.get("weights", [None] * self.run.clock.micro_batches)
+        self._saved_readers = window.get("readers")
 
 
 def _power_of_two(near: float) -> float | None:

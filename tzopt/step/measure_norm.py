@@ -1,4 +1,4 @@
-"""One pass over the gradients, which serves clipping, the check for NaN, and `metrics()`."""
+"""One pass over the gradients, which serves `on_nonfinite`, clipping and `metrics()`."""
 
 from __future__ import annotations
 
@@ -7,31 +7,37 @@ from collections import defaultdict
 
 from torch import Tensor
 
+from tzopt.catalog.choices import OnNonfinite
+from tzopt.diagnostics import listing
 from tzopt.distributed.layout import Groups, mesh_groups
 from tzopt.distributed.norms import UNCOUNTED, Norm, Norms, Share, Stages, norm_of_each
 from tzopt.inventory import Successors
 from tzopt.model.batches import batches
+from tzopt.model.tensors import local
 from tzopt.snapshot import Snapshot
 from tzopt.step.run import Run
-from tzopt.step.stage import Stage, Update
+from tzopt.step.stage import Skip, Stage, Update
 
 
 class MeasureNorm(Stage):
+    """It skips an update whose norm is not finite."""
+
     _norms: Norms | None = None
     _norm: Norm | None = None
+    _has_warned = False
 
     @classmethod
     def is_needed(cls, run: Run) -> bool:
         return run.recipe.measures_norm
-
-    def closure_obstacle(self) -> str | None:
-        return "`track_grad_norms`" if self.run.recipe.tracks_norms else None
 
     def follow_model(self, successors: Successors) -> None:
         run, recipe = self.run, self.run.recipe
         clipping = recipe.clipping if recipe.clips_by_norm else None
         self._order = clipping.norm_type if clipping else 2
         self._is_per_tensor = bool(clipping and clipping.per_tensor)
+        self._checks_gradients = recipe.checks_gradients
+        self._is_dense_alone = bool(clipping and not clipping.include_tables)
+        self.closure_obstacle = "`track_grad_norms`" if recipe.tracks_norms else None
         self._shares: defaultdict[tuple[str, Groups, Groups], list[Tensor]] = defaultdict(list)
         for group in (group for group in run.groups if group.planned.rule.side == "dense"):
             rule = group.planned.rule
@@ -48,31 +54,56 @@ class MeasureNorm(Stage):
         self._stages = Stages(run.layout.stages, [*dict.fromkeys([UNCOUNTED, *owners])])
 
     def prepare(self, update: Update) -> None:
-        recipe, shares = self.run.recipe, []
+        shares = []
         for (owner, split, apart), parameters in self._shares.items():
-            tensors = [g for g in map(update.gradients.get, parameters) if g is not None]
             if self._is_per_tensor:  # the total is then the norm of those norms
-                tensors = self._measure_each(
-                    [p for p in parameters if p in update.gradients], update
-                )
-                split = apart
+                split, tensors = apart, self._measure_each(parameters, update)
+            else:
+                tensors = [g for g in map(update.gradients.get, parameters) if g is not None]
             shares.append(Share(owner, split, parameters[0].device, tensors))
         shares += update.tables
-        norms = Norms(
-            shares, self._stages, self._order, 1 / update.divisor, recipe.checks_gradients
-        )
-        is_dense_alone = recipe.clips_by_norm and not recipe.clips_tables
-        self._norm = update.norm = norms.total(_is_dense) if is_dense_alone else norms.total()
-        self._norms = norms if recipe.tracks_norms else None
-        update.is_finite = not recipe.checks_gradients or norms.are_finite
+        norms = Norms(shares, self._stages, self._order, 1 / update.divisor, self._checks_gradients)
+        self._norm = update.norm = norms.total(_is_dense) if self._is_dense_alone else norms.total()
+        self._norms = norms if self.run.recipe.tracks_norms else None
+        if self._checks_gradients and not norms.are_finite:
+            update.skip = Skip.NONFINITE
+            if not update.overflowed:
+                self._report_nonfinite(update)
 
     def _measure_each(self, parameters: list[Tensor], update: Update) -> list[Tensor]:
         found = []
-        for batch in batches(parameters, math.inf):
+        for batch in batches((p for p in parameters if p in update.gradients), math.inf):
             shards = mesh_groups(batch[0], is_replicated=False)
             found.append(norm_of_each([update.gradients[p] for p in batch], shards, self._order))
             update.norms_by_tensor.append((batch, found[-1] * (1 / update.divisor)))
         return found
+
+    def _report_nonfinite(self, update: Update) -> None:
+        recipe = self.run.recipe
+        if recipe.on_nonfinite is OnNonfinite.RAISE:
+            cause = self._cause(update)
+            raise FloatingPointError(f"{cause}, and `on_nonfinite` is RAISE. Nothing has changed")
+        if not (recipe.is_guard_written or self._has_warned):
+            self._has_warned = True
+            recipe.warn(
+                "nonfinite",
+                f"{self._cause(update)}, so that is skipped, as any more like it will be",
+                "look for NaN in the data; `metrics()` counts the `skipped_updates`",
+            )
+
+    def _cause(self, update: Update) -> str:
+        names = [self.run.names[p] for p, g in update.gradients.items() if not _is_finite(g)]
+        whose = listing(names, 4) or "a table, or on another rank,"
+        return f"the gradient of {whose} is not finite in update {self.run.clock.updates + 1}"
+
+    def finish(self, update: Update) -> None:
+        count, most = self.run.clock.skipped_in_a_row, self.run.recipe.max_skipped_updates
+        if self._checks_gradients and update.skip is Skip.NONFINITE and count > most:
+            raise FloatingPointError(
+                f"{count} updates in a row were skipped, as their gradients were not finite, and "
+                f"`max_skipped_updates` is {most}: look for NaN in the data and the weights, or "
+                "resume with a lower rate"
+            )
 
     def metrics(self) -> dict[str, float | Tensor]:
         by_rule = self._norms.by_owner() if self._norms else {}
@@ -85,3 +116,7 @@ class MeasureNorm(Stage):
 
 def _is_dense(owner: str) -> bool:
     return owner.startswith("dense")
+
+
+def _is_finite(gradient: Tensor) -> bool:
+    return bool(local(gradient).to_dense().isfinite().all())

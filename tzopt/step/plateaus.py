@@ -6,7 +6,7 @@ from dataclasses import astuple
 
 from tzopt.catalog.plateau import Progress
 from tzopt.diagnostics import listing
-from tzopt.resolve.rule import Rule
+from tzopt.inventory import Successors
 from tzopt.snapshot import Snapshot
 from tzopt.step.run import Run
 from tzopt.step.schedules import Schedules
@@ -25,15 +25,16 @@ class Plateaus(Stage):
     def is_needed(cls, run: Run) -> bool:
         return bool(run.recipe.plateaus)
 
-    def _rules(self) -> dict[str, Rule]:
-        """Also those that have no parameter yet, or none on this rank."""
-        return {rule.name: rule for rule in self.run.recipe.rules if rule.plateaus}
+    def follow_model(self, successors: Successors) -> None:
+        # Also those that have no parameter yet, or none on this rank.
+        rules = self.run.recipe.rules
+        self._schedules = {r.name: r.schedule for r in rules if r.schedule and r.plateaus}
+        self._cut_rates()
 
     def report(self, metric: float) -> None:
         with Schedules.of(self.run).moving():
-            for name, rule in self._rules().items():
-                schedule, progress = rule.schedule, self._progress.setdefault(name, {})
-                assert schedule
+            for name, schedule in self._schedules.items():
+                progress = self._progress.setdefault(name, {})
                 place, part, t = schedule.part_at(self.run.clock.time(schedule))
                 if part.spec.follows_reports and t >= part.warmup_size:
                     progress.setdefault(place, Progress()).note(metric, dict(part.arguments))
@@ -45,7 +46,7 @@ class Plateaus(Stage):
         if not self._progress and (clock.epoch >= 2 or clock.updates >= patience):
             self.run.warn_once(
                 "undriven",
-                f"nothing has been reported so far, so the plateau of {listing(self._rules())} "
+                f"nothing has been reported so far, so the plateau of {listing(self._schedules)} "
                 "cannot cut the rate",
                 "call `optimizer.report(metric)` after each evaluation",
             )
@@ -60,7 +61,7 @@ class Plateaus(Stage):
     def load(self, snapshot: Snapshot) -> None:
         self._progress, by_rule = {}, self.run.groups_by_rule()
         any_with_a_plateau = next((g for g in snapshot.groups if "plateaus" in g.values), None)
-        for name in () if snapshot.restarts_schedules else self._rules():
+        for name in () if snapshot.restarts_schedules else self._schedules:
             names = (n for group in by_rule.get(name, ()) for n in self.run.names_in(group))
             saved = snapshot.group_of(names) or any_with_a_plateau
             if saved and "plateaus" in saved.values:
@@ -69,6 +70,8 @@ class Plateaus(Stage):
         self._cut_rates()
 
     def _cut_rates(self) -> None:
-        for name in self._rules():
-            cuts = {place: seen.cuts for place, seen in self._progress.get(name, {}).items()}
-            Schedules.of(self.run).cut(name, cuts)
+        cuts = {
+            name: {place: seen.cuts for place, seen in self._progress.get(name, {}).items()}
+            for name in self._schedules
+        }
+        Schedules.of(self.run).cut(cuts)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -113,10 +112,6 @@ class Run:
     def _given_rate(self, parameter: Tensor) -> object:
         holders = (g for g in self.given if any(parameter is other for other in g.parameters))
         return next((group.options.get("lr") for group in holders), None)
-
-    def record(self, report: Report) -> None:
-        """Keep the warnings that the stages have added to the Plan's."""
-        self.plan = replace(self.plan, diagnostics=tuple(report.diagnostics))
 
     def stage(self, kind: type[S]) -> S | None:
         """For the few stages that need another."""

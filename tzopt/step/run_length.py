@@ -25,8 +25,6 @@ class RunLength(Stage):
         clock, recipe = self.run.clock, self.run.recipe
         if self._needs_epochs and not (clock.epoch or clock.epochs_are_driven):
             self._check_epochs_end()
-            if clock.steps + 1 == recipe.steps and recipe.epochs is None:
-                self._report_epoch_0("this is the last of `num_steps`")
         if self._has_just_resumed:
             self._has_just_resumed = False
             self._check_schedules_go_on()
@@ -43,14 +41,11 @@ class RunLength(Stage):
         self._has_just_resumed = True
 
     def _check_epochs_end(self) -> None:
-        steps, epochs = self.run.recipe.steps, self.run.recipe.epochs
+        steps, epochs, taken = self.run.recipe.steps, self.run.recipe.epochs, self.run.clock.steps
+        if epochs is None and taken + 1 == steps:
+            self._report_epoch_0("this is the last of `num_steps`")
         # In a run of two epochs, its last step is the last chance to say so.
-        if (
-            steps
-            and epochs
-            and epochs > 1
-            and self.run.clock.steps >= min(2 * steps / epochs, steps - 1)
-        ):
+        elif steps and epochs and epochs > 1 and taken >= min(2 * steps / epochs, steps - 1):
             waiting = [rule.name for rule in self._rules() if rule.needs_epochs]
             raise RuntimeError(
                 f"by `num_steps` and `num_epochs` two epochs have passed, but "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, MutableMapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -18,11 +19,12 @@ from tzopt.snapshot import SavedGroup, Snapshot
 from tzopt.step.accumulate import Accumulate
 from tzopt.step.accumulate_once import AccumulateOnce
 from tzopt.step.average import Average
-from tzopt.step.check_copies import CheckCopies
+from tzopt.step.check_ranks import CheckRanks
 from tzopt.step.clamp import Clamp
 from tzopt.step.clip import Clip
 from tzopt.step.count_tokens import CountTokens
 from tzopt.step.dense_update import DenseUpdate
+from tzopt.step.follow_shards import FollowShards
 from tzopt.step.freeze import Freeze
 from tzopt.step.keep_statistics import KeepStatistics
 from tzopt.step.late_joiners import LateJoiners
@@ -32,24 +34,19 @@ from tzopt.step.measure_norm import MeasureNorm
 from tzopt.step.merge_twins import MergeTwins
 from tzopt.step.outside_scaler import OutsideScaler
 from tzopt.step.plateaus import Plateaus
-from tzopt.step.reshard import Reshard
 from tzopt.step.run import Run
 from tzopt.step.run_length import RunLength
-from tzopt.step.same_settings import SameSettings
-from tzopt.step.saved_groups import SavedGroups
 from tzopt.step.schedules import Schedules
-from tzopt.step.skip_nonfinite import SkipNonfinite
 from tzopt.step.skip_spikes import SkipSpikes
 from tzopt.step.stage import MicroBatch, Skip, Stage, Update
-from tzopt.step.sum_partials import SumPartials
 from tzopt.step.table_update import TableUpdate
 
 ORDER: tuple[type[Stage], ...] = (
-    SameSettings,
+    CheckRanks,
     RunLength,
     AccumulateOnce,
     OutsideScaler,
-    SumPartials,
+    FollowShards,
     MergeTwins,
     Accumulate,
     LateJoiners,
@@ -58,7 +55,6 @@ ORDER: tuple[type[Stage], ...] = (
     LossScale,
     Freeze,
     MeasureNorm,
-    SkipNonfinite,
     SkipSpikes,
     KeepStatistics,
     Clip,
@@ -66,11 +62,8 @@ ORDER: tuple[type[Stage], ...] = (
     TableUpdate,
     Clamp,
     Average,
-    Reshard,
-    CheckCopies,
-    SavedGroups,
-    Plateaus,
     Schedules,
+    Plateaus,
 )
 
 S = TypeVar("S", bound=Stage)
@@ -87,7 +80,8 @@ class StepRunner:
         self.run = run
         self._overriding: dict[str, list[Callable[..., Any]]] = {}
         self._looks_for_ddp = True
-        self._is_half_applied = False
+        self.is_half_applied = False
+        """Whether an exception has ended the last update in the middle."""
         self._follow_plan({}, report)
 
     def _each(self, method: str) -> list[Callable[..., Any]]:
@@ -134,12 +128,12 @@ class StepRunner:
         self._call("follow_model", successors)
         self._call("review", report)
         dense = run.stage(DenseUpdate)
-        self._closure_use = dense and dense.closure_use
-        if dense and self._closure_use == "needed" and (obstacles := self._closure_obstacles()):
-            message = f"`{dense.closure_user}` computes its own gradients"
-            help = f"it cannot go with {' or '.join(obstacles)}"
+        self._closure_user = dense and next((i for i in dense.instances if i.closure_use), None)
+        if (user := self._closure_user) and user.closure_use == "needed" and self._obstacles():
+            message = f"`{type(user.optimizer).__name__}` computes its own gradients"
+            help = f"it cannot go with {' or '.join(self._obstacles())}"
             raise config_error("conflict", message, help, run.recipe.at("dense_optimizer"))
-        run.record(report)
+        run.plan = replace(run.plan, diagnostics=tuple(report.diagnostics))
 
     def _look_for_ddp(self) -> None:
         self._looks_for_ddp = self.run.ddp.keeps_looking()
@@ -158,18 +152,19 @@ class StepRunner:
 
     def takes_closure(self, closure: Callable[[], Any] | None) -> bool:
         """Whether the optimizer is one that evaluates it itself, and may."""
-        if not self._closure_use:
+        if not self._closure_user:
             return False
-        if closure is None and self._closure_use == "needed":
+        if closure is None and self._closure_user.closure_use == "needed":
             raise RuntimeError("this optimizer evaluates the loss itself: use `step(closure)`")
-        obstacles = " and ".join(self._closure_obstacles())
+        obstacles = " and ".join(self._obstacles())
         if closure and obstacles:
             message = f"the optimizer would call the closure again, but cannot beside {obstacles}"
             self.run.warn_once("changes-result", message, "remove that")
         return closure is not None and not obstacles
 
-    def _closure_obstacles(self) -> list[str]:
-        return [*dict.fromkeys(filter(None, self._call("closure_obstacle")))]
+    def _obstacles(self) -> list[str]:
+        stages = (self.run.stages[kind] for kind in ORDER if kind in self.run.stages)
+        return [*dict.fromkeys(filter(None, (stage.closure_obstacle for stage in stages)))]
 
     @torch.no_grad()
     def step(self, batch: MicroBatch, closure: Callable[[], Any] | None = None) -> Any:
@@ -259,11 +254,11 @@ class StepRunner:
         return evaluate
 
     def _apply(self, update: Update) -> None:
-        self._is_half_applied = True
+        self.is_half_applied = True
         with suppress(_Skipped):
             self._call("apply", update)
         torch.clear_autocast_cache()  # a loop inside one `autocast` would keep the old weights
-        self._is_half_applied = False
+        self.is_half_applied = False
 
     def _clear_window(self) -> None:
         self.run.clock.micro_batches = self.run.clock.left_over = 0
@@ -273,16 +268,16 @@ class StepRunner:
     def _recover(self) -> None:
         """After out-of-memory or Ctrl-C, nothing of this window may get into the next."""
         tables = self.run.stage(TableUpdate)
-        self._is_half_applied |= bool(tables and tables.updates_in_backward)
+        self.is_half_applied |= bool(tables and tables.updates_in_backward)
         for parameter in self.run.dense:
             parameter.grad = None
         self._call("zero_grad")
-        self._clear_window()
         self._call("abandon")
+        self._clear_window()
 
     def _warn_if_half_applied(self, forget: bool) -> None:
-        if self._is_half_applied:
-            self._is_half_applied = not forget
+        if self.is_half_applied:
+            self.is_half_applied = not forget
             self.run.recipe.warn(
                 "interrupted",
                 "an exception ended the last `step()` in the middle of its update, so some weights "
@@ -330,15 +325,8 @@ class StepRunner:
         if self.run.clock.micro_batches:
             self._call("gather", Update())
 
-    @property
-    def is_half_applied(self) -> bool:
-        return self._is_half_applied
-
-    def warn_of_losses(self) -> None:
-        self._warn_if_half_applied(forget=False)
-        self._call("warn_of_losses")
-
     def save(self) -> Snapshot:
+        self._warn_if_half_applied(forget=False)
         self.follow_model()
         snapshot = Snapshot()
         for group in self.run.groups:
@@ -357,8 +345,8 @@ class StepRunner:
             self.require(LossWeight)
         if window.get("overflowed"):
             self.require(OutsideScaler)
-        self._clear_window()
         self._call("abandon")
-        self._is_half_applied = False
+        self._clear_window()
+        self.is_half_applied = False
         self.run.clock.load(snapshot)
         self._call("load", snapshot)

@@ -7,29 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tzopt.groups import LiveGroup
-from tzopt.inventory import Successors
-from tzopt.model.param_groups import KERNEL_OPTIONS, options_of, set_option
-from tzopt.snapshot import SavedGroup, Snapshot, plain
-from tzopt.step.stage import Stage
+from tzopt.model.param_groups import KERNEL_OPTIONS, set_option
+from tzopt.snapshot import SavedGroup, plain
 
 _RATES = ("lr", "initial_lr")
 _CAUSES_OF_THE_RATE = ("lr", "lr_scale", "layer_factor")
-
-
-class SavedGroups(Stage):
-    def follow_model(self, successors: Successors) -> None:
-        for group in self.run.groups:
-            if group.configured is None:
-                group.configured = copy.deepcopy(options_of(group.options))
-
-    def save(self, snapshot: Snapshot) -> None:
-        for group, saved in zip(self.run.groups, snapshot.groups, strict=True):
-            saved.values["settings"] = settings_of(group)
-
-    def load(self, snapshot: Snapshot) -> None:
-        for group in self.run.groups:
-            if saved := snapshot.group_of(self.run.names_in(group)):
-                _restore(group, saved, snapshot.restarts_schedules)
 
 
 def settings_of(group: LiveGroup) -> dict[str, Any]:
@@ -59,7 +41,7 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
             yield f"{key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}{limit}"
 
 
-def _restore(group: LiveGroup, saved: SavedGroup, restarts_schedules: bool) -> None:
+def restore_options(group: LiveGroup, saved: SavedGroup, restarts_schedules: bool) -> None:
     """Take what a scheduler or a plugin wrote, where the config is as it was."""
     old, new, configured = saved.values["settings"], settings_of(group), group.configured or {}
     for key, value in saved.options.items():

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.utils.hooks import RemovableHandle
 
 from tzopt.dense.gradients import Correction
 from tzopt.diagnostics import Report
@@ -54,8 +55,6 @@ class Update:
     norm: Norm | None = None
     norms_by_tensor: list[tuple[list[Tensor], Tensor]] = field(default_factory=list)
     """For `per_tensor` clipping: some parameters, with a vector of their gradients' norms."""
-    is_finite: bool = True
-    """As far as it was measured."""
     overflowed: bool = False
     """Whether a loss scale that is too high may be the cause of a skip."""
     skip: Skip | None = None
@@ -74,8 +73,20 @@ class Stage:
     It overrides only what it needs. The runner calls each method on the stages in their order.
     """
 
+    closure_obstacle: str | None = None
+    """Its setting, if an optimizer that computes its own gradients would bypass it."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.hooks: list[RemovableHandle] = []
+        """Those that it has put on the model for a while. A copy of the stage has none."""
+
+    def remove_hooks(self) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"hooks": []}
 
     @classmethod
     def is_needed(cls, run: Run) -> bool:
@@ -87,10 +98,6 @@ class Stage:
 
     def review(self, report: Report) -> None:
         """After all stages have followed the model: add any mistakes and warnings."""
-
-    def closure_obstacle(self) -> str | None:
-        """Its setting, if an optimizer that computes its own gradients would bypass it."""
-        return None
 
     # Each call of the training loop.
 
@@ -136,10 +143,7 @@ class Stage:
         return ()
 
     def save(self, snapshot: Snapshot) -> None:
-        """Add its state."""
-
-    def warn_of_losses(self) -> None:
-        """Of what a state that is saved now would not bring back."""
+        """Add its state, and warn of what that will not bring back."""
 
     def find_missing(self, snapshot: Snapshot) -> Iterable[str]:
         """The names of what `load` needs, but is absent or cut short. It changes nothing."""

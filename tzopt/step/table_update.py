@@ -16,7 +16,6 @@ from tzopt.distributed.norms import UNCOUNTED, Share
 from tzopt.groups import LiveGroup
 from tzopt.inventory import Successors
 from tzopt.model.param_groups import options_of
-from tzopt.resolve.rule import Rule
 from tzopt.snapshot import Entry, Snapshot
 from tzopt.step.loss_scale import LossScale, rescaling
 from tzopt.step.run import Run
@@ -61,6 +60,7 @@ class TableUpdate(Stage):
         by_name = {assignment.name: assignment for assignment in run.plan.assignments}
         self._assignments = {table: by_name[table.facts.parameter] for table in tables}
         self.trained = [table for table in tables if self._assignments[table].update]
+        self.closure_obstacle = "other optimizers or tables" if self.trained else None
         if {table for table in tables if table.is_in_kernel} != self._in_kernels:
             message = "tables were sharded or replaced after `tzopt.build`"
             raise config_error(
@@ -77,13 +77,13 @@ class TableUpdate(Stage):
             guard_per_sample_weights(run.inventory.kernels, run.recipe)
         self._follow_modules([table for table in tables if not table.is_in_kernel], successors)
         self.updaters = self._of_kernels + [updater for _, updater in self._of_modules.values()]
-        self._updaters_of = {t: [u for u in self.updaters if t in u.tables] for t in self.trained}
         follow_evictions(self.updaters, run.inventory.kernels)
         for updater in self.updaters:
             if updater.scaler_proxy is not None:
                 self._groups[updater.rule.name].options["params"].append(updater.scaler_proxy)
-        modes = {assignment.update for assignment in self._assignments.values()}
-        self.updates_in_backward = UpdateMode.IN_BACKWARD in modes
+        fused = (a for a in self._assignments.values() if a.update is UpdateMode.IN_BACKWARD)
+        self._fused_rules = {assignment.rule.name for assignment in fused}
+        self.updates_in_backward = bool(self._fused_rules)
         rules = (group.planned.rule for group in self._groups.values())
         self.clips_in_backward = any(rule.settings["gradient_clipping"] for rule in rules)
 
@@ -127,25 +127,21 @@ class TableUpdate(Stage):
     def review(self, report: Report) -> None:
         check_sharders(self.run.inventory.model, self._assignments, report)
 
-    def closure_obstacle(self) -> str | None:
-        return "other optimizers or tables" if self.trained else None
-
     def outside_scaler_problem(self) -> str | None:
         has_proxies = any(updater.scaler_proxy is not None for updater in self.updaters)
         for table in self.trained:
-            assignment, subject = self._assignments[table], f"table `{table.name}`"
+            assignment = self._assignments[table]
             if assignment.update is UpdateMode.IN_BACKWARD:
-                return f"{subject} is updated IN_BACKWARD, with gradients that are still scaled"
-            if table.pieces and table.world_size > 1:
-                return (
-                    f"{subject} is sharded, so the ranks' scalers would disagree after an overflow"
-                )
-            if assignment.rule.settings["gradient_clipping"]:
-                return (
-                    f"{subject} has `gradient_clipping`, which needs the scale in the backward pass"
-                )
-            if table.pieces and self._has_stepped and not has_proxies:
-                return f"{subject} has been trained without one so far"
+                problem = "is updated IN_BACKWARD, with gradients that are still scaled"
+            elif _is_split(table):
+                problem = "is sharded, so the ranks' scalers would disagree after an overflow"
+            elif assignment.rule.settings["gradient_clipping"]:
+                problem = "has `gradient_clipping`, which needs the scale in the backward pass"
+            elif table.pieces and self._has_stepped and not has_proxies:
+                problem = "has been trained without one so far"
+            else:
+                continue
+            return f"table `{table.name}` {problem}"
         return None
 
     def zero_grad(self) -> None:
@@ -200,8 +196,7 @@ class TableUpdate(Stage):
             owner = assignment.rule.name if recipe.tracks_norms else "sparse"
             if assignment.update is UpdateMode.IN_BACKWARD or not is_measured:
                 owner = UNCOUNTED
-            is_split = table.pieces and table.world_size > 1
-            split = (Ranks(table.ranks, device),) if is_split and table.ranks else ()
+            split = (Ranks(table.ranks, device),) if _is_split(table) and table.ranks else ()
             places[table] = owner, shares.setdefault((owner, split, device), [])
         for updater in (updater for updater in self.updaters if not updater.rule.frozen):
             owner, tensors = places[updater.tables[0]]
@@ -229,7 +224,7 @@ class TableUpdate(Stage):
         decay_is_off = options.get("weight_decay_mode") == "NONE"
         if decay_is_off and options["weight_decay"] != built["weight_decay"]:
             lost, help = ["weight_decay"], "its `weight_decay_mode` is NONE"
-        if not lost and self._is_fused(rule):
+        if not lost and rule.name in self._fused_rules:
             lost = [key for key in built if options[key] != built[key]]
             help = "the fused kernel takes only the rate from its group; set `update: AT_STEP`"
         if lost:
@@ -237,16 +232,14 @@ class TableUpdate(Stage):
             self.run.warn_once("no-effect", message, help)
         return {key: options[key] for key in built} | {"lr": float(options["lr"])}
 
-    def _is_fused(self, rule: Rule) -> bool:
-        return any(isinstance(u, FusedKernel) and u.rule.name == rule.name for u in self.updaters)
-
     def clear_window(self) -> None:
         for updater in self.updaters:
             updater.discard()
 
     def state_of(self, parameter: Tensor) -> Iterable[Entry]:
-        for table, updaters in self._updaters_of.items():
+        for table in self.trained:
             if table.parameter is parameter:
+                updaters = [updater for updater in self.updaters if table in updater.tables]
                 yield state.entries_of(updaters).get(table, {})
 
     def save(self, snapshot: Snapshot) -> None:
@@ -257,7 +250,7 @@ class TableUpdate(Stage):
                 snapshot.entries[table.facts.parameter] = entry
         if self.run.clock.micro_batches:
             state.save_window(self.updaters, snapshot)
-            if any(table.pieces and table.world_size > 1 for table in self.trained):
+            if any(map(_is_split, self.trained)):
                 snapshot.values["window"]["is_sharded"] = True
 
     def find_missing(self, snapshot: Snapshot) -> Iterable[str]:
@@ -267,3 +260,7 @@ class TableUpdate(Stage):
         state.load(self.updaters, self.trained, snapshot)
         if self.run.clock.micro_batches:
             state.load_window(self.updaters, snapshot, rescaling(self.run, snapshot))
+
+
+def _is_split(table: Table) -> bool:
+    return bool(table.pieces) and table.world_size > 1
