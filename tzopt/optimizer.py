@@ -175,6 +175,7 @@ class Optimizer(RunnerOptimizer):
 
     def end_epoch(self) -> None:
         """Advance the `by_epoch` schedules, after any update that `partial_window: FLUSH` asks."""
+        self._take_over_writes()
         self._runner.flush_epoch()
         self._runner.reach_epoch(self.epoch + 1)
 
@@ -198,7 +199,8 @@ class Optimizer(RunnerOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Train these parameters of the model under the block's optimizer, with these options."""
-        if hasattr(self, "_runner"):
+        if hasattr(self, "_runner"):  # torch's constructor calls it too
+            self._take_over_writes()
             inventory = Inventory(self._run.inventory.model)
             self._runner.replan(added=given_groups([param_group], inventory, is_added=True))
 

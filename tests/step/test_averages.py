@@ -7,6 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from dense import assert_same, build, ones, push
 from torch import nn
+from torch.ao.pruning import WeightNormSparsifier
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
@@ -95,3 +96,16 @@ def test_autocasts_cache_never_shows_other_weights():
 def test_what_would_spoil_the_average_is_reported():
     with pytest.warns(tzopt.ConfigWarning, match="95% of the average is still the first"):
         build(f"{SGD} ema {{ decay: 0.9999 }}", ones(1), num_steps=500)
+
+
+def test_a_sparsifiers_mask_that_is_made_permanent_reaches_the_average():
+    model = nn.Sequential(nn.Linear(3, 4, bias=False))
+    optimizer, sparsifier = build(f"{SGD} ema {{}}", model), WeightNormSparsifier(0.5, (1, 1))
+    sparsifier.prepare(model, [{"tensor_fqn": "0.weight"}])
+    sparsifier.step()
+    model(DATA[0]).sum().backward()
+    optimizer.step()
+    expected = model[0].weight.detach().clone()
+    sparsifier.squash_mask()
+    with optimizer.averaged_weights():
+        assert_same(model[0].weight.detach(), expected)

@@ -100,6 +100,26 @@ def test_a_group_that_a_thaw_brings_about_joins_the_users_scheduler_where_that_i
     assert_same(*ends)
 
 
+@pytest.mark.parametrize("remedy", ["frozen after the build", "a new scheduler"])
+def test_a_scheduler_with_a_list_by_group_can_go_on_after_a_thaw(remedy):
+    def halving(optimizer, last_epoch=-1):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 0.5**t, last_epoch)
+
+    text = f'{ADAM} part_optimizers {{ module: "encoder" lr_scale: 1 }}'
+    ends = []
+    for make in (lambda m: build(text, m, 'allow: "no-match"'), adam):
+        model = with_frozen_encoder() if remedy == "a new scheduler" else make_model()
+        scheduler = halving(optimizer := make(model))
+        model.encoder.requires_grad_(False)
+        by_torch(model, optimizer, FIRST, scheduler)
+        model.encoder.requires_grad_(True)
+        if remedy == "a new scheduler":
+            by_torch(model, optimizer, LATER[:1])
+            scheduler = halving(optimizer, scheduler.last_epoch)
+        ends.append(by_torch(model, optimizer, LATER[1:], scheduler))
+    assert_same(*ends)
+
+
 class Unchanged(nn.Module):
     def forward(self, weight):
         return weight
@@ -178,6 +198,14 @@ class TestAddedGroups:
     def test_they_train_as_under_torch(self, tmp_path, resumes):
         theirs = self.added(lambda m: torch.optim.Adam(m[1:].parameters(), 0.1))
         assert_same(self.added(lambda m: build(ADAM, m), resumes and tmp_path), theirs)
+
+    def test_they_may_follow_a_replacement_of_the_groups(self):
+        ends = []
+        for make in (partial(build, ADAM), lambda m: torch.optim.Adam(m[1:].parameters(), 0.1)):
+            set_groups(optimizer := make(model := with_frozen_encoder()))
+            optimizer.add_param_group({"params": model.encoder.requires_grad_().parameters()})
+            ends.append(by_torch(model, optimizer, FIRST))
+        assert_same(*ends)
 
     def test_a_stranger_is_refused_and_nothing_changes(self):
         optimizer = build(ADAM, make_model())

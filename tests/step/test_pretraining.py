@@ -118,6 +118,18 @@ def test_the_end_of_freezing_is_no_spike_also_across_a_resume():
     assert optimizer.updates == 6
 
 
+@pytest.mark.parametrize("more", ["", "on_nonfinite: APPLY"])
+def test_a_tables_spike_is_skipped(more):
+    table = nn.Embedding.from_pretrained(torch.zeros(1, 1), freeze=False, sparse=True)
+    text = f"skip_spikes {{ window: 4 }} {more} sparse_optimizer {{ sgd_optimizer {{ lr: 1 }} }}"
+    optimizer = tzopt.build(tzopt.loads(text), table)
+    for size in (1, 1, 1, 1000):
+        optimizer.zero_grad()
+        (table(torch.tensor([0])).sum() * size).backward()
+        optimizer.step()
+    assert table.weight.item() == -3
+
+
 def test_a_spike_leaves_no_mark_in_running_statistics():
     model, batch = nn.BatchNorm1d(1), torch.tensor([[1.0], [3.0]])
     optimizer = tzopt.build(tzopt.loads(f"skip_spikes {{ window: 4 }} {FLAT}"), model)

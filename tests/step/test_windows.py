@@ -138,6 +138,28 @@ class TestPartialWindows:
         push(second, model.w, 1.0, 3)
         assert (second.updates, model.w.item()) == (2, pytest.approx(0.8))
 
+    def test_the_update_at_the_end_of_an_epoch_takes_groups_that_were_replaced(self):
+        rest = "gradient_accumulation_steps: 2 partial_window: FLUSH"
+        push(optimizer := build(SGD, model := ones(1), rest), model.w, 1.0)
+        optimizer.param_groups = [group | {"lr": 0.5} for group in optimizer.param_groups]
+        optimizer.end_epoch()
+        assert model.w.item() == 0.5
+
+    @pytest.mark.parametrize("saves", [False, True])
+    def test_a_window_in_which_a_table_thaws_counts_whole(self, saves, tmp_path):
+        table = nn.Embedding.from_pretrained(torch.zeros(1, 1), freeze=False, sparse=True)
+        text = """gradient_accumulation_steps: 2 sparse_optimizer { sgd_optimizer { lr: 1 }
+            table_optimizers { regex_pattern: ".*" frozen_epochs: 1 } }"""
+        optimizer = tzopt.build(tzopt.loads(text), model := nn.ModuleDict({"table": table}))
+        for gradient in (2, 4):
+            optimizer.zero_grad()
+            (table(torch.tensor([0])).sum() * gradient).backward()
+            optimizer.step()
+            if saves:
+                tzopt.save_checkpoint(tmp_path, model, optimizer)
+            optimizer.end_epoch()
+        assert table.weight.item() == -3
+
     def test_an_update_that_the_schedules_were_not_fitted_to_is_reported(self):
         model = ones(1)
         optimizer = build(f"{SGD} linear_decay_learning_rate {{}}", model, self.FLUSH, num_steps=10)

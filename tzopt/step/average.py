@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -79,8 +80,13 @@ class Average(Stage):
         self._await_first_pass()
 
     def _follow_pruning(self) -> None:
-        """`prune.remove` drops the mask that has hidden some of the average, and writes zeros."""
-        masked = {p for p in self.run.dense if self.run.names[p].endswith("_orig")}
+        """Making pruning permanent drops the mask that has hidden some of the average."""
+        inventory, names = self.run.inventory, self.run.names
+        traits = ChainMap(*inventory.traits_by_stage())
+        # While a weight is computed from a parameter, that has another name than its author's.
+        masked = {
+            p for p in self.run.dense if traits[inventory.trainable[p][0]].as_written != names[p]
+        }
         for parameter in (self._masked - masked).intersection(self.run.dense):
             self._averages[parameter].masked_fill_(parameter == 0, 0)
         self._masked = masked

@@ -129,9 +129,10 @@ class StepRunner:
         self._call("review", report)
         dense = run.stage(DenseUpdate)
         self._closure_user = dense and next((i for i in dense.instances if i.closure_use), None)
-        if (user := self._closure_user) and user.closure_use == "needed" and self._obstacles():
+        user, obstacles = self._closure_user, " or ".join(self._obstacles())
+        if user and user.closure_use == "needed" and obstacles:
             message = f"`{type(user.optimizer).__name__}` computes its own gradients"
-            help = f"it cannot go with {' or '.join(self._obstacles())}"
+            help = f"it cannot go with {obstacles}"
             raise config_error("conflict", message, help, run.recipe.at("dense_optimizer"))
         run.plan = replace(run.plan, diagnostics=tuple(report.diagnostics))
 
@@ -163,6 +164,7 @@ class StepRunner:
         return closure is not None and not obstacles
 
     def _obstacles(self) -> list[str]:
+        """The settings that an optimizer would bypass by calling the closure itself."""
         stages = (self.run.stages[kind] for kind in ORDER if kind in self.run.stages)
         return [*dict.fromkeys(filter(None, (stage.closure_obstacle for stage in stages)))]
 

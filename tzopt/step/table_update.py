@@ -177,28 +177,28 @@ class TableUpdate(Stage):
             for ranks, parameters in update.unaveraged:
                 if updater.tables[0].parameter in parameters:
                     updater.average_over(ranks)
-        for updater in self.updaters:
-            if self.run.clock.freezes(updater.rule):
-                updater.discard()
-        recipe = self.run.recipe
-        if recipe.checks_gradients or recipe.tracks_norms or recipe.clips_tables:
-            update.tables = self._shares()
-
-    def _shares(self) -> list[Share]:
-        """Every rank has the same list, whichever its shards."""
         recipe = self.run.recipe
         shows_norm = recipe.skips_tables_too or recipe.loss_scaling
-        is_measured = recipe.tracks_norms or recipe.clips_tables or shows_norm
+        is_measured = bool(recipe.tracks_norms or recipe.clips_tables or shows_norm)
+        if is_measured or recipe.checks_gradients:
+            update.tables = self._shares(is_measured)
+
+    def _unfrozen(self) -> list[Updater]:
+        """The others keep their gradients until the update, since they may thaw in mid-window."""
+        return [updater for updater in self.updaters if not self.run.clock.freezes(updater.rule)]
+
+    def _shares(self, is_measured: bool) -> list[Share]:
+        """Every rank has the same list, whichever its shards."""
         shares: dict[tuple[str, Groups, torch.device], list[Tensor]] = {}
         places = {}
         for table in self.trained:
             assignment, device = self._assignments[table], torch.device(table.facts.device)
-            owner = assignment.rule.name if recipe.tracks_norms else "sparse"
+            owner = assignment.rule.name if self.run.recipe.tracks_norms else "sparse"
             if assignment.update is UpdateMode.IN_BACKWARD or not is_measured:
                 owner = UNCOUNTED
             split = (Ranks(table.ranks, device),) if _is_split(table) and table.ranks else ()
             places[table] = owner, shares.setdefault((owner, split, device), [])
-        for updater in (updater for updater in self.updaters if not updater.rule.frozen):
+        for updater in (updater for updater in self._unfrozen() if not updater.rule.frozen):
             owner, tensors = places[updater.tables[0]]
             tensors += updater.witnesses() if owner == UNCOUNTED else updater.gradients()
         return [Share(*key, tensors) for key, tensors in shares.items()]
@@ -206,15 +206,14 @@ class TableUpdate(Stage):
     def prepare(self, update: Update) -> None:
         if update.clipped_tables or update.divisor != 1:
             correction = update.clipped_tables or Correction(1 / update.divisor)
-            correction.apply_to_all(g for updater in self.updaters for g in updater.gradients())
+            correction.apply_to_all(g for updater in self._unfrozen() for g in updater.gradients())
 
     def apply(self, update: Update) -> None:
         run = self.run
         options = {name: self._current_options(group) for name, group in self._groups.items()}
         seed = None if run.recipe.rounds_tables_at_random is False else run.clock.seed
-        for updater in self.updaters:
-            if not run.clock.freezes(updater.rule):
-                updater.update(options.get(updater.rule.name, {}), seed)
+        for updater in self._unfrozen():
+            updater.update(options.get(updater.rule.name, {}), seed)
 
     def _current_options(self, group: LiveGroup) -> dict[str, object]:
         rule, options = group.planned.rule, options_of(group.options)
