@@ -277,6 +277,11 @@ class TestOverrides:
         config = tzopt.loads(CLEAN, [f"{path}=null" for path in paths])
         assert config == tzopt.loads("dense_optimizer { adam_optimizer { lr: 0.001 } }")
 
+    @pytest.mark.parametrize("empty", [[], {}])
+    def test_an_empty_container_is_no_value(self, empty):
+        with pytest.raises(tzopt.ConfigError, match="`num_steps` takes"):
+            tzopt.loads(CLEAN, {"num_steps": empty})
+
     def test_a_list_is_replaced_whole(self):
         path = "dense_optimizer.piecewise_constant_learning_rate"
         changes = [f"{path}.boundaries=[1]", f"{path}.boundaries=[5, 9]", f"{path}.factors=[1, 2]"]

@@ -79,7 +79,9 @@ def _apply(root: Braces, source: Source, value: Any, report: Report) -> None:
         elif text == "null":
             del values[selected]
             _replace(braces, field, TreeEntry(name, span, values))
-        elif is_new or value != {}:  # an empty mapping asks for a block, and changes nothing in it
+        elif value == {} and not is_new and (field.message_type or name == "params"):
+            return  # an empty mapping asks for the block, and changes nothing in it
+        else:
             given = _given(field, source, match.end(), value, report)
             values[selected] = given.values
             _replace(braces, field, TreeEntry(name, span, values, given.listed))
