@@ -104,3 +104,5 @@ def test_sharded_tensors_and_stored_items(one_rank):
     assert internals.is_sharded_tensor(whole) and whole.size() == (3, 3)
     place = internals.storage_info("file", 1, 2)
     assert (place.relative_path, place.offset, place.length) == ("file", 1, 2)
+    internals.put_at(tree := {}, ("a", 1, "b"), 5)
+    assert tree == {"a": [None, {"b": 5}]}

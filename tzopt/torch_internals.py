@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 
 WRAPPED_ATTRIBUTES = {
     "DistributedModelParallel": "_dmp_wrapped_module",
@@ -93,7 +94,7 @@ def after_backward(function: Callable[[], None]) -> None:
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
-    return [leaf for leaf in _pytree.tree_leaves(nested) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
 def ignored_by_ddp(module: nn.Module) -> Collection[str]:
@@ -217,3 +218,10 @@ def storage_info(file: str, offset: int, length: int) -> Any:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, offset, length)
+
+
+def put_at(tree: dict[str, Any], path: tuple[str | int, ...], value: Any) -> None:
+    """Undo a checkpoint's flattening of one value. A number in the path is a place in a list."""
+    from torch.distributed.checkpoint._traverse import set_element
+
+    set_element(tree, path, value)

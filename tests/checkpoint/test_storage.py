@@ -166,14 +166,14 @@ def test_a_killed_save_leaves_a_whole_checkpoint_and_the_next_clears_up(tmp_path
         assert value_in(folder) == 0.5 and len(files_in(folder.parent)) == 3
 
 
-@pytest.mark.parametrize(("dies_in", "survivor"), [("replace", 1.0), ("unlink", 2.0)])
+@pytest.mark.parametrize(("dies_in", "survivor"), [("replace", 1.0), ("remove", 2.0)])
 def test_ctrl_c_before_and_after_the_save_takes_effect(tmp_path, monkeypatch, dies_in, survivor):
     def die(*args, **kwargs):
         monkeypatch.undo()
         raise KeyboardInterrupt
 
     save(tmp_path, 1.0)
-    monkeypatch.setattr(Path, dies_in, die)
+    monkeypatch.setattr(Path if dies_in == "replace" else os, dies_in, die)
     with pytest.raises(KeyboardInterrupt):
         save(tmp_path, 2.0)
     assert value_in(tmp_path) == survivor

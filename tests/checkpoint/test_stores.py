@@ -176,7 +176,7 @@ def test_a_killed_save_leaves_a_whole_checkpoint_and_a_later_one_clears_up(
         assert updates_in(url) == survivor
     save(url, 3)
     assert len(names_in(url)) > 2  # those saves might still be running
-    monkeypatch.setattr("tzopt.checkpoint.storage.store._LONGEST_SAVE_SECONDS", -9)
+    monkeypatch.setattr("tzopt.checkpoint.storage.save._LONGEST_SAVE_SECONDS", -9)
     save(url, 4)
     assert updates_in(url) == 4 and len(names_in(url)) == 2
 
@@ -232,6 +232,35 @@ def test_in_the_background_one_ranks_failure_reaches_the_others(two_ranks, serve
     save(tmp_path, 1)
     two_ranks(failing_on_the_second_rank, server.port, tmp_path)
     assert updates_in(tmp_path) == 1 and len(names_in(tmp_path)) == 2
+
+
+def giving_up_during_the_commit(port, url):
+    """The second rank stops waiting just as the first is about to write the index."""
+    use_server(port)
+    rank, original = dist.get_rank(), Location.write
+
+    def write(location, data):
+        if location.name == ".metadata":
+            dist.barrier()
+            dist.barrier()  # until the other has given up
+        original(location, data)
+        if location.name.endswith("receipt"):
+            dist.barrier()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Location, "write", write)
+        if rank == 1:
+            patch.setattr("tzopt.checkpoint.storage.writer.PATIENCE_SECONDS", -1)
+        failure = save(url, 2, "ddp", wait=False).exception()
+    if rank == 1:
+        dist.barrier()
+    return failure is not None
+
+
+def test_a_rank_that_gives_up_leaves_the_files_that_the_index_may_yet_name(two_ranks, server, url):
+    save(url, 1)
+    assert two_ranks(giving_up_during_the_commit, server.port, url) == [False, True]
+    assert updates_in(url) == 2
 
 
 DYING = """

@@ -21,12 +21,15 @@ def fail_on_all_ranks(failure: str, is_collective: bool = True) -> Iterator[None
 
     `failure` says what has failed, before a cause that is not one of our own errors.
     """
-    error, message = None, None
+    error: BaseException | None = None
+    message = None
     try:
         with _without_torchs_warnings() if is_collective else nullcontext():
             yield
     except (Exception, CheckpointException) as raised:
-        error = _first_cause(raised)
+        error = raised
+        if isinstance(raised, CheckpointException):
+            error = raised.failures[min(raised.failures)][0]
         if not isinstance(error, Exception):  # Ctrl-C, which torch had wrapped
             raise error from None
         is_ours = isinstance(error, CheckpointError)
@@ -49,9 +52,3 @@ def _without_torchs_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled|Please use DTensor")
         yield
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    if isinstance(error, CheckpointException):
-        return error.failures[min(error.failures)][0]
-    return error

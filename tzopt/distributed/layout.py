@@ -27,7 +27,8 @@ class Ranks(NamedTuple):
     @classmethod
     def of(cls, group: dist.ProcessGroup, near: torch.device) -> Ranks:
         """For tensors on `near`, which under CPU offloading is not where NCCL takes them."""
-        if near.type in (kinds := _device_types(group)):
+        kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+        if near.type in kinds:
             return cls(group, near)
         for kind in kinds:
             if (module := torch.get_device_module(kind)).is_available():
@@ -49,11 +50,7 @@ class Ranks(NamedTuple):
 
 
 Groups = tuple[Ranks, ...]
-"""One after the other, they reach some ranks."""
-
-
-def _device_types(group: dist.ProcessGroup) -> list[str]:
-    return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+"""A collective over each in turn reaches all their ranks, as over the axes of a mesh."""
 
 
 def mesh_groups(tensor: Tensor, is_replicated: bool) -> Groups:
@@ -148,7 +145,7 @@ class Layout:
         return self.in_this_stage() + self.stages
 
     def count_readers(self, by_fsdp: int) -> int:
-        """How many ranks of this stage have batches of their own. A tensor's split has one."""
+        """How many ranks of this stage have batches of their own. Tensor parallel ones share."""
         by_ddp = max((wrapper.process_group.size() for wrapper in self.wrappers), default=1)
         return max([by_ddp * by_fsdp, *(ranks.group.size() for ranks in self._of_tables)])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import IO, Any
@@ -23,6 +23,7 @@ from tzopt.distributed.failure import fail_on_all_ranks
 from tzopt.distributed.ranks import from_every_rank, own_rank, rank_count
 from tzopt.model.copying import Copy, RemoteTensor
 from tzopt.snapshot import CheckpointError
+from tzopt.torch_internals import put_at, tree_leaves, tree_map
 
 Tree = dict[str, Any]
 """What was saved, nested as it was, with a `Stored` for each value."""
@@ -69,15 +70,11 @@ def opened(path: str | os.PathLike[str], weights_only: bool) -> Iterator[Tree]:
 
 def verify(tree: Any) -> None:
     """On every rank. Each checks the values that only some need, and a share of the rest."""
-    keys = {(stored.folder, stored.key) for stored in _leaves(tree)}
+    keys = {(stored.folder, stored.key) for stored in _stored_in(tree)}
     shared = set.intersection(*from_every_rank({key for _, key in keys}))
-    items = [
-        (folder, item)
-        for folder in sorted({folder for folder, _ in keys}, key=lambda folder: folder.path.name)
-        for item in folder.index.checksums
-        if (folder, item.fqn) in keys
-    ]
-    items.sort(key=lambda pair: pair[0].place_of(pair[1]).length)
+    folders = sorted({folder for folder, _ in keys}, key=lambda folder: folder.path.name)
+    items = [(f, item) for f in folders for item in f.index.checksums if (f, item.fqn) in keys]
+    items.sort(key=lambda pair: pair[0].place_of(pair[1]).length)  # for even shares
     with fail_on_all_ranks("the checkpoint cannot be read"):
         of_all = [pair for pair in items if pair[1].fqn in shared][own_rank() :: rank_count()]
         for folder, item in of_all + [pair for pair in items if pair[1].fqn not in shared]:
@@ -87,36 +84,25 @@ def verify(tree: Any) -> None:
 def with_small_values(tree: Any) -> Any:
     """The same, with all read but the tensors that have a dimension."""
     values: dict[Stored, Any] = {}
-    for stored in _leaves(tree):
+    for stored in _stored_in(tree):
         if not isinstance(stored, StoredTensor):
             values[stored] = None
         elif not stored.shape:
             values[stored] = torch.empty((), dtype=stored.dtype)
     _read(values)
-    return _replace_leaves(tree, values)
+    return tree_map(lambda leaf: values.get(leaf, leaf), tree)
 
 
 def _read(values: dict[Stored, Any]) -> None:
+    """Fill the tensors, and replace the other values."""
     for folder in dict.fromkeys(stored.folder for stored in values):
-        inside = [stored for stored in values if stored.folder is folder]
-        loaded = folder.load({stored.key: values[stored] for stored in inside})
-        values |= {stored: loaded[stored.key] for stored in inside}
+        inside = {stored.key: value for stored, value in values.items() if stored.folder is folder}
+        folder.load(inside)
+        values |= {stored: inside[stored.key] for stored in values if stored.folder is folder}
 
 
-def _leaves(tree: Any) -> Iterator[Stored]:
-    if isinstance(tree, Stored):
-        yield tree
-    elif isinstance(tree, dict | list):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from _leaves(branch)
-
-
-def _replace_leaves(tree: Any, values: dict[Stored, Any]) -> Any:
-    if isinstance(tree, dict):
-        return {key: _replace_leaves(branch, values) for key, branch in tree.items()}
-    if isinstance(tree, list):
-        return [_replace_leaves(branch, values) for branch in tree]
-    return values.get(tree, tree) if isinstance(tree, Stored) else tree
+def _stored_in(tree: Any) -> list[Stored]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Stored)]
 
 
 def _folders_of(path: Location) -> dict[str, Location]:
@@ -130,13 +116,11 @@ def _folders_of(path: Location) -> dict[str, Location]:
         return {name: path / name for name in _TORCHEASYREC_FOLDERS if name in names}
     indexes = ((name, path / name / inner) for name in names for inner in _INDEXES)
     times = {name: path.filesystem.modified(file.path) for name, file in indexes if file.is_file()}
-    hint = (
-        f": name one of those inside it, such as {path / max(times, key=times.__getitem__)}"
-        if times
-        else ""
-    )
+    hint = ""
     if path.is_file():
         hint = ": read a file with `torch.load`, and see `optimizer.import_state`"
+    elif times:
+        hint = f": name one of those inside it, such as {path / max(times, key=times.__getitem__)}"
     raise CheckpointError(f"there is no checkpoint in {path}{hint}")
 
 
@@ -165,14 +149,6 @@ class _Folder(FileSystem):
                     raise CheckpointError(message) from None
                 raise self._damaged(f"{path / name} is missing") from None
 
-    def read(self, item: MetadataIndex) -> Iterator[bytes]:
-        """In blocks."""
-        place = self.place_of(item)
-        with self.create_stream(place.relative_path, "rb") as file:
-            file.seek(place.offset)
-            for left in range(place.length, 0, -_BLOCK_BYTES):
-                yield file.read(min(left, _BLOCK_BYTES))
-
     def concat_path(self, path: Any, suffix: str) -> str:
         return suffix
 
@@ -188,7 +164,7 @@ class _Folder(FileSystem):
             stored = Stored(self, key)
             if isinstance(item, dcp.TensorStorageMetadata):
                 stored = StoredTensor(self, key, item.size, item.properties.dtype)
-            _put(tree, paths.get(key, (key,)), stored)
+            put_at(tree, paths.get(key, (key,)), stored)
         return tree
 
     def place_of(self, item: MetadataIndex) -> Any:
@@ -196,12 +172,14 @@ class _Folder(FileSystem):
 
     def verify(self, item: MetadataIndex) -> None:
         place, checksum = self.place_of(item), 0
-        for block in self.read(item):
-            checksum = zlib.crc32(block, checksum)
+        with self.create_stream(place.relative_path, "rb") as file:
+            file.seek(place.offset)
+            for left in range(place.length, 0, -_BLOCK_BYTES):
+                checksum = zlib.crc32(file.read(min(left, _BLOCK_BYTES)), checksum)
         if checksum != self.index.checksums[item]:
             raise self._damaged(f"`{item.fqn}` in {place.relative_path} does not have its checksum")
 
-    def load(self, values: dict[str, Any]) -> dict[str, Any]:
+    def load(self, values: dict[str, Any]) -> None:
         """Each rank reads for itself, so that we decide how a failure reaches the others."""
         # Told that a tensor was saved at its new size, torch fills the rows that it finds.
         items = {key: self.index.metadata.state_dict_metadata[key] for key in values}
@@ -209,9 +187,7 @@ class _Folder(FileSystem):
             if isinstance(item, dcp.TensorStorageMetadata):
                 items[key] = replace(item, size=values[key].size())
         reader = _Reader(self, replace(self.index.metadata, state_dict_metadata=items))
-        planner = _Planner(self._weights_only)
-        dcp.load(values, storage_reader=reader, planner=planner, no_dist=True)
-        return values
+        dcp.load(values, storage_reader=reader, planner=_Planner(self._weights_only), no_dist=True)
 
     def _damaged(self, how: str) -> CheckpointError:
         return CheckpointError(
@@ -241,16 +217,3 @@ class _Reader(dcp.FileSystemReader):
         for item in plan.items:  # one by one, or torch keeps each while it reads the next
             super().read_data(replace(plan, items=[item]), planner)
         return super().read_data(replace(plan, items=[]), planner)
-
-
-def _put(tree: Any, path: Iterable[str | int], value: Any) -> None:
-    """A number in the path is a place in a list."""
-    step, *rest = path
-    if isinstance(step, int):
-        tree += [None] * (step + 1 - len(tree))
-    if not rest:
-        tree[step] = value
-        return
-    if (tree[step] if isinstance(step, int) else tree.get(step)) is None:
-        tree[step] = [] if isinstance(rest[0], int) else {}
-    _put(tree[step], rest, value)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy
 import torch
 
-from tzopt.checkpoint.storage.deques import flat_deque, with_deques
 from tzopt.snapshot import CheckpointError
 from tzopt.torch_internals import NAMES_IN_AN_INDEX
 
@@ -19,6 +20,7 @@ _PLAIN_NAMES = {
     "pathlib": {"PosixPath", "WindowsPath"},
     "pathlib._local": {"PosixPath", "WindowsPath"},
 }
+_DEQUE_MARK = "tzopt_deque"
 
 
 class _IndexUnpickler(pickle.Unpickler):
@@ -37,7 +39,7 @@ def load_value(stream: io.BytesIO, name: str, weights_only: bool) -> Any:
     """With `weights_only`, it may hold plain data, tensors, and numpy's arrays and scalars."""
     if not weights_only:
         return torch.load(stream, weights_only=False)
-    known = [*_numpys(), frozenset, (flat_deque, "collections.deque")]
+    known = [*_numpys(), frozenset, (_deque_as_list, "collections.deque")]
     allowed = [item for item in known if item not in torch.serialization.get_safe_globals()]
     with torch.serialization.safe_globals(allowed):
         try:
@@ -55,7 +57,7 @@ def load_value(stream: io.BytesIO, name: str, weights_only: bool) -> Any:
                 f"`{name}` {problem} you trust the checkpoint, pass `weights_only=False` to the "
                 "save and to the load"
             ) from error
-    return with_deques(value) if b"collections\ndeque" in stream.getvalue() else value
+    return _with_deques(value) if b"collections\ndeque" in stream.getvalue() else value
 
 
 def _numpys() -> list[Any]:
@@ -65,3 +67,20 @@ def _numpys() -> list[Any]:
     named = [(maker, f"{home}.{maker.__name__}") for maker in makers for home in homes]  # type: ignore[union-attr]
     dtypes = {type(numpy.dtype(code)) for code in numpy.typecodes["All"] if code not in "OV"}
     return [*named, numpy.ndarray, numpy.dtype, *dtypes]
+
+
+def _deque_as_list(items: Iterable[Any] = (), maxlen: int | None = None) -> list[Any]:
+    """It stands for `deque` in a pickle, since with `weights_only` torch can fill only a list."""
+    return [_DEQUE_MARK, maxlen, *items]
+
+
+def _with_deques(value: Any) -> Any:
+    """The reverse, at any depth. Dicts are changed in place."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            value[key] = _with_deques(item)
+    elif type(value) in (list, tuple):
+        items = [_with_deques(item) for item in value]
+        is_deque = items and isinstance(items[0], str) and items[0] == _DEQUE_MARK
+        return deque(items[2:], items[1]) if is_deque else type(value)(items)
+    return value

@@ -6,18 +6,15 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from tzopt.checkpoint.storage import index
-from tzopt.checkpoint.storage.disk import DiskSave
 from tzopt.checkpoint.storage.location import Location
 from tzopt.checkpoint.storage.pieces import Pieces, Receipt
-from tzopt.checkpoint.storage.save import Save, check_is_free, new_stamp
-from tzopt.checkpoint.storage.store import StoreSave
+from tzopt.checkpoint.storage.save import DiskSave, NewFolderSave, Save, has_checkpoint, new_stamp
 from tzopt.distributed.failure import fail_on_all_ranks
-from tzopt.distributed.ranks import from_every_rank, is_first_rank, own_rank, rank_count
+from tzopt.distributed.ranks import from_every_rank, own_rank, rank_count
 from tzopt.snapshot import CheckpointError
 
 T = TypeVar("T")
@@ -29,24 +26,17 @@ PATIENCE_SECONDS = 30 * 60
 class Writer:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         """On every rank. It changes nothing yet."""
-        self._failure = f"nothing was saved in {os.fspath(path)}"
-        self._rank, self._ranks = own_rank(), range(rank_count())
-        proposed = None
+        failure = f"nothing was saved in {os.fspath(path)}"
+        self.failing_together = partial(fail_on_all_ranks, failure)
+        self._rank, self._ranks, self._has_written = own_rank(), range(rank_count()), False
         with self.failing_together():
             folder = Location.of(path)
-            if is_first_rank():
-                check_is_free(folder)
-                proposed = new_stamp(), os.path.exists(folder.path), (folder / index.NAME).is_file()
+            would_replace = self._rank == 0 and has_checkpoint(folder)
         with self.failing_together():
-            agreed = from_every_rank(proposed)[0]
-        assert agreed
-        stamp, exists, self.would_replace = agreed
-        self._save: Save = (
-            DiskSave(folder, stamp, not exists) if folder.is_local else StoreSave(folder, stamp)
-        )
-
-    def failing_together(self) -> AbstractContextManager[None]:
-        return fail_on_all_ranks(self._failure)
+            proposal = new_stamp(), os.path.exists(folder.path), would_replace
+            stamp, exists, self.would_replace = from_every_rank(proposal)[0]
+        on_disk = DiskSave if exists else NewFolderSave
+        self._save = on_disk(folder, stamp) if folder.is_local else Save(folder, stamp)
 
     def write(self, state: dict[str, Any], weights_only: bool) -> None:
         with self._abandoning_on_failure():
@@ -78,9 +68,11 @@ class Writer:
 
     def _write_file(self, pieces: Pieces) -> Receipt:
         try:
-            return pieces.write(self._save.file_of(self._rank))
+            receipt = pieces.write(self._save.file_of(self._rank))
         finally:
             self._save.check_claim()  # its loss would be the cause of any other error
+        self._has_written = True
+        return receipt
 
     def _commit(self, pieces: Pieces, receipts: list[Receipt]) -> None:
         files = [self._save.file_of(rank).name for rank in self._ranks]
@@ -89,7 +81,7 @@ class Writer:
     def _write_alone(self, pieces: Pieces) -> None:
         """Training has the process groups, and may destroy them. So ranks talk through files."""
         save = self._save
-        with self._abandoning_on_failure(), fail_on_all_ranks(self._failure, is_collective=False):
+        with self._abandoning_on_failure(), self.failing_together(is_collective=False):
             receipt = self._write_file(pieces)
             if self._rank == 0:
                 receipts = [_wait_for(partial(self._read_receipt, r)) for r in self._ranks[1:]]
@@ -114,7 +106,12 @@ class Writer:
         try:
             yield
         except BaseException:
-            self._save.abandon()
+            if self._has_written and self._rank != 0 and not self._save.folder.is_local:
+                # The first rank may be writing an index that names the files, and a store has no
+                # way to stop that. So they are left for that rank to remove.
+                self._save.remove([self._save.claim.name])
+            else:
+                self._save.abandon()
             raise
 
 
