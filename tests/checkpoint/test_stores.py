@@ -209,6 +209,17 @@ def test_the_call_returns_before_anything_is_written(tmp_path, monkeypatch):
     assert updates_in(tmp_path / "saved") == 2
 
 
+@pytest.mark.parametrize("load", [tzopt.load_checkpoint, tzopt.import_checkpoint])
+def test_a_load_waits_for_the_save(tmp_path, monkeypatch, load):
+    original = Location.open
+    monkeypatch.setattr(Location, "open", lambda *args: time.sleep(0.1) or original(*args))
+    train(*(saved := pair()), BATCHES[:1])
+    tzopt.save_checkpoint(tmp_path / "saved", *saved, wait=False)
+    train(*saved, BATCHES[1:2])
+    load(tmp_path / "saved", *saved)
+    assert saved[1].updates == 1
+
+
 def test_a_failure_that_nobody_asked_about_is_raised_by_the_next_save(server, url):
     server.refused.append(".distcp")
     saving = tzopt.save_checkpoint(url, *(saved := pair()), wait=False)

@@ -17,6 +17,7 @@ import tzopt
 from tzopt.torch_internals import dtensor
 
 SGD = "sgd_optimizer { lr: 1 momentum: 0 }"
+ADAM = "adam_optimizer { lr: 0.1 }"
 CLIP = 'grad_clipping { clipping_type: "norm" max_gradient: 1 }'
 BATCHES = make_batches(4)
 
@@ -260,6 +261,57 @@ def renumbered_and_sharded(folder):
 
 def test_sharded_stages_with_the_same_names_each_get_their_own_back(four_ranks, tmp_path):
     four_ranks(renumbered_and_sharded, tmp_path)
+
+
+def saved_with_an_added_group(folder):
+    model = nn.ModuleDict({f"{part}{dist.get_rank()}": ones(1) for part in ("early", "late")})
+    late = model[f"late{dist.get_rank()}"].w.requires_grad_(False)
+    optimizer = build(SGD, model, split_over=dist.group.WORLD)
+    optimizer.add_param_group({"params": [late.requires_grad_()], "lr": 0.25})
+    tzopt.save_checkpoint(folder, model, optimizer)
+
+
+def test_groups_that_stages_have_added_come_back_on_another_layout(two_ranks, tmp_path):
+    two_ranks(saved_with_an_added_group, tmp_path)
+    model = nn.ModuleDict({name: ones(1) for name in ("early0", "late0", "early1", "late1")})
+    optimizer = build(SGD, model)
+    tzopt.load_checkpoint(tmp_path, model, optimizer)
+    step_with_ones(model, optimizer)
+    assert [weight.item() for weight in model.parameters()] == [0, 0.75, 0, 0.75]
+
+
+def saved_with_a_layer_on_each_stage(folder):
+    model = nn.ModuleDict({str(dist.get_rank()): ones(1)})
+    optimizer = build(ADAM, model, split_over=dist.group.WORLD)
+    step_with_ones(model, optimizer)
+    tzopt.save_checkpoint(folder, model, optimizer)
+
+
+def test_another_layout_may_freeze_or_lack_all_that_a_stage_trained(two_ranks, tmp_path, caplog):
+    two_ranks(saved_with_a_layer_on_each_stage, tmp_path)
+    model = nn.ModuleDict({"0": ones(1), "1": ones(1)})
+    optimizer = build(f'{ADAM} part_optimizers {{ module: "1" frozen: true }}', model)
+    tzopt.load_checkpoint(tmp_path, model, optimizer)
+    assert "`1.w`, which are frozen now" in caplog.text
+    del model["1"]
+    with pytest.raises(tzopt.CheckpointError, match=r"`1\.w`: in the checkpoint, but not"):
+        tzopt.load_checkpoint(tmp_path, model, build(ADAM, model))
+
+
+def trained_after_a_resume_of_renumbered_stages(folder):
+    def stage():
+        model = nn.Sequential(ones(1), ones(1))
+        model[0].requires_grad_(dist.get_rank() == 1)
+        return model, build(ADAM, model, split_over=dist.group.WORLD)
+
+    tzopt.save_checkpoint(folder, *stage())
+    tzopt.load_checkpoint(folder, *(resumed := stage()))
+    return list(resumed[1].params)
+
+
+def test_a_frozen_layer_is_not_taken_for_another_stages_of_its_name(two_ranks, tmp_path):
+    trained = two_ranks(trained_after_a_resume_of_renumbered_stages, tmp_path)
+    assert trained == [["1.w"], ["0.w", "1.w"]]
 
 
 def resumed_under_ddp(way, folder):

@@ -32,10 +32,8 @@ class HeldStates:
                 lost = [key for key in entry if not _is_same(entry[key], new.get(key))]
                 if name not in tables:
                     entry |= {key: map_tensors(Tensor.clone, entry[key]) for key in lost}
-                elif any(
-                    isinstance(entry[key], Tensor) for key in lost
-                ):  # too large to copy unasked
-                    state.is_overwritten = True
+                elif any(isinstance(entry[key], Tensor) for key in lost):
+                    state.is_overwritten = True  # a table's is too large to copy unasked
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HeldStates, ()

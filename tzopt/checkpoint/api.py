@@ -17,8 +17,8 @@ from tzopt.checkpoint.base import background_save_of, runner_of
 from tzopt.checkpoint.importing import folders
 from tzopt.checkpoint.importing.foreign import ForeignOptimizer, Names, states_by_name
 from tzopt.checkpoint.importing.reshard import share_sharded
-from tzopt.checkpoint.importing.state_import import StateImport
-from tzopt.checkpoint.soundness import buffers_of_first_rank, check_is_sound
+from tzopt.checkpoint.importing.state_import import Imported
+from tzopt.checkpoint.soundness import check_is_sound
 from tzopt.checkpoint.storage import reader
 from tzopt.checkpoint.storage.writer import Writer
 from tzopt.checkpoint.weights import Weights, to_store
@@ -53,9 +53,7 @@ def save_checkpoint(
     the process, wait for it.
     """
     runner, model = runner_of(optimizer), as_one_model(model)
-    background = background_save_of(optimizer)
-    with fail_on_all_ranks("the save before this one has failed"):
-        background.finish()
+    _finish_last_save(optimizer)
     writer, average = Writer(path), runner.run.stage(Average)
     with average.swapped_out() if average else nullcontext():
         with writer.failing_together():
@@ -68,11 +66,11 @@ def save_checkpoint(
                 "extra": (dict(extra or {}),),  # a tuple is stored whole
             }
         with writer.failing_together():
-            by_rank.set_apart(state, buffers_of_first_rank(runner.run))
+            by_rank.set_apart(state, runner.run)
         if wait:
             writer.write(state, weights_only)
             return None
-        return background.start(writer.prepare(state, weights_only))
+        return background_save_of(optimizer).start(writer.prepare(state, weights_only))
 
 
 def load_checkpoint(
@@ -97,47 +95,28 @@ def load_checkpoint(
     `names` gives saved weights, with their state, the names that they have now.
     `weights_only=False` lets the checkpoint call any code, and so is only for one that you trust.
     """
-    model, grow_rows, snapshot = as_one_model(model), grow_rows or reset_mismatched, None
+    model, names, grow_rows = as_one_model(model), names or {}, grow_rows or reset_mismatched
     if optimizer is not None:
-        background_save_of(optimizer).finish()
-    with reader.opened(path, weights_only) as whole:
+        _finish_last_save(optimizer)
+    with reader.opened(path, weights_only) as tree:
         with fail_on_all_ranks(NOTHING_LOADED):
-            stored = by_rank.for_this_rank(whole)
+            apart = by_rank.take_own(tree)
+            state = _our_optimizer(tree, path) if optimizer else {}
+        weights = Weights(tree, model, names, grow_rows)
+        weights.misfits |= {n: m for n, m in apart.misfits.items() if n in weights.misfits}
+        reader.verify([weights.saved, tree.get("extra"), state, apart.groups if optimizer else []])
+        snapshot = None
         with fail_on_all_ranks(NOTHING_LOADED):
-            restore.refuse_load_among_averages(model)
-            weights = Weights(stored.tree, model, names or {})
-            rest = {"extra": stored.tree.get("extra", ({},))}
-            if optimizer is not None:
-                rest["optimizer"] = _our_optimizer(stored.tree, path)
-        weights.fit_to_model(grow_rows)
-        weights.misfits |= {n: m for n, m in stored.misfits.items() if n in weights.misfits}
-        reader.verify([weights.saved, rest, stored.other_groups if optimizer else []])
-
-        with fail_on_all_ranks(NOTHING_LOADED):
-            rest = reader.with_small_values(rest)
-            if optimizer is not None:
-                snapshot = _snapshot_of_stored(optimizer, rest["optimizer"], stored, names or {})
-                # One that it has the weight of, but no state for, was frozen then.
-                frozen, trained = (
-                    set(map(plain_name, weights.saved)),
-                    runner_of(optimizer).run.names,
-                )
-                snapshot.values["untrained"] += [
-                    n for n in trained.values() if plain_name(n) in frozen
-                ]
+            extra, state = reader.with_small_values([tree.get("extra"), state])
+            if optimizer:
+                snapshot = _snapshot_of_stored(optimizer, state, apart.groups, weights, names)
                 restore.fit_to_model(optimizer, snapshot, grow_rows, weights.elsewhere)
-                snapshot.misfits |= stored.misfits
+                snapshot.misfits |= apart.misfits
                 snapshot.restarts_schedules = restart_schedules
-                restore.check(optimizer, snapshot, reset_mismatched, weights.misfits)
-            elif not reset_mismatched:
-                fit.refuse_misfits(weights.misfits)
-        with fail_on_all_ranks(PARTLY_LOADED):
-            weights.load()
-            if optimizer is not None and snapshot:
-                restore.restore(optimizer, snapshot)
-    if stored.has_first_ranks_extra and is_first_rank():
+        _check_and_load(weights, optimizer, snapshot, reset_mismatched)
+    if apart.lost_extras and is_first_rank():
         logger.warning("resuming with rank 0's `extra` everywhere, as the number of ranks differs")
-    return rest["extra"][0] if isinstance(rest["extra"], tuple) else {}
+    return extra[0] if isinstance(extra, tuple) else {}
 
 
 def import_checkpoint(
@@ -159,10 +138,10 @@ def import_checkpoint(
     the others as for `load_checkpoint`. One with tzopt's own state is simply resumed.
     """
     renamed = _renamed(names)
+    options = reset_mismatched, restart_schedules, grow_rows
+    _finish_last_save(optimizer)
     with reader.opened(path, weights_only) as tree:
-        is_ours = _our_optimizers(tree) and updates is None and (renamed or not names)
-        options = reset_mismatched, restart_schedules, grow_rows
-        if is_ours:
+        if _our_optimizers(tree) and updates is None and (renamed or not names):
             load_checkpoint(
                 path, model, optimizer, *options, names=renamed, weights_only=weights_only
             )
@@ -184,37 +163,28 @@ def import_tree(
 ) -> None:
     """`tree` is the open folder. Without `takes_state`, only weights, averages and counts load."""
     runner, renamed, states = runner_of(optimizer), _renamed(names), None
-    recipe = runner.run.recipe
     reader.verify(tree)
+    weights = Weights(tree, model, renamed, grow_rows or reset_mismatched)
     with fail_on_all_ranks(NOTHING_LOADED):
-        restore.refuse_load_among_averages(model)
         runner.follow_model()
-        weights = Weights(tree, model, renamed)
-    weights.fit_to_model(grow_rows or reset_mismatched)
-    with fail_on_all_ranks(NOTHING_LOADED):
+        run, recipe = runner.run, runner.run.recipe
         if takes_state:
-            states = states_by_name(folders.optimizers_in(tree), runner.run.inventory, names)
+            states = states_by_name(folders.optimizers_in(tree), run.inventory, names)
             states = {n: s for n, s in states.items() if plain_name(n) not in weights.elsewhere}
         steps = folders.steps_in(path) if updates is None else None
         # A fused kernel saves no count, so the age of its moments has to be given.
-        needs_age = any(
-            r.sparse_spec.counts_steps for r in recipe.rules_of("sparse") if r.optimizer
-        )
+        rules = (rule for rule in recipe.rules_of("sparse") if rule.optimizer)
+        needs_age = any(rule.sparse_spec.counts_steps for rule in rules)
         if updates is None and (steps or not takes_state or (restart_schedules and not needs_age)):
             updates = (steps or 0) // recipe.accumulation_steps
-        importing = StateImport(runner.run, states, updates)
         averages = folders.averages_in(tree, renamed)
-        snapshot = importing.snapshot(averages, folders.epoch_in(path), weights.grown)
+        snapshot = Imported(run, states, updates, weights.grown, averages)
+        if folders.AVERAGES_COUNT in averages:
+            snapshot.values["ema_updates"] = int(averages[folders.AVERAGES_COUNT])
         snapshot.values["steps"] = steps or snapshot.values["steps"]
+        snapshot.values["epoch"] = max(folders.epoch_in(path), run.clock.epoch)
         snapshot.restarts_schedules = restart_schedules
-        restore.check(optimizer, snapshot, reset_mismatched, weights.misfits)
-    with fail_on_all_ranks(PARTLY_LOADED):
-        weights.load()
-        restore.restore(optimizer, snapshot, importing.notes)
-
-
-def _renamed(names: Names) -> dict[str, str]:
-    return {str(old): new for old, new in names.items()} if isinstance(names, Mapping) else {}
+    _check_and_load(weights, optimizer, snapshot, reset_mismatched)
 
 
 def import_state(
@@ -232,15 +202,42 @@ def import_state(
     with fail_on_all_ranks(NOTHING_LOADED, is_collective):
         restore.refuse_load_among_averages(inventory.model)
         states = states_by_name(source, inventory, names)
-    if is_collective:
-        with fail_on_all_ranks(NOTHING_LOADED):
-            share_sharded(states, inventory)
     with fail_on_all_ranks(NOTHING_LOADED, is_collective):
-        importing = StateImport(run, states, updates)
-        snapshot = importing.snapshot(averages={}, epoch=0, grown={})
-        restore.check(optimizer, snapshot, reset_mismatched, of_weights={})
+        if is_collective:
+            share_sharded(states, inventory)
+        snapshot = Imported(run, states, updates, grown={}, averages={})
+    _check_and_load(None, optimizer, snapshot, reset_mismatched, is_collective)
+
+
+def _check_and_load(
+    weights: Weights | None,
+    optimizer: Optimizer | None,
+    snapshot: Snapshot | None,
+    reset_mismatched: bool,
+    is_collective: bool = True,
+) -> None:
+    """No rank changes anything until all have found that everything fits."""
+    of_weights = weights.misfits if weights else {}
+    with fail_on_all_ranks(NOTHING_LOADED, is_collective):
+        if optimizer and snapshot:
+            restore.check(optimizer, snapshot, reset_mismatched, of_weights)
+        elif not reset_mismatched:
+            fit.refuse_misfits(of_weights)
     with fail_on_all_ranks(PARTLY_LOADED, is_collective):
-        restore.restore(optimizer, snapshot, importing.notes)
+        if weights:
+            weights.load()
+        if optimizer and snapshot:
+            restore.restore(optimizer, snapshot)
+
+
+def _finish_last_save(optimizer: Optimizer) -> None:
+    background = background_save_of(optimizer)
+    with fail_on_all_ranks("the last save has failed"):
+        background.finish()
+
+
+def _renamed(names: Names) -> dict[str, str]:
+    return {str(old): new for old, new in names.items()} if isinstance(names, Mapping) else {}
 
 
 def _our_optimizers(tree: reader.Tree) -> dict[str, reader.Tree]:
@@ -266,7 +263,11 @@ def _our_optimizer(tree: reader.Tree, path: str | os.PathLike[str]) -> reader.Tr
 
 
 def _snapshot_of_stored(
-    optimizer: Optimizer, state: reader.Tree, stored: by_rank.ForThisRank, names: Mapping[str, str]
+    optimizer: Optimizer,
+    state: reader.Tree,
+    groups_by_rank: list[reader.Stored],
+    weights: Weights,
+    names: Mapping[str, str],
 ) -> Snapshot:
     """Its large tensors stay on the disk until a stage reads them into its own."""
     if state_dict_hooks(optimizer, "load_state_dict_pre"):  # which may look at any of them
@@ -275,9 +276,15 @@ def _snapshot_of_stored(
         state["param_groups"] = materialised(state["param_groups"])
     snapshot, run = restore.snapshot_of(optimizer, state), runner_of(optimizer).run
     renaming.rename(snapshot, names)
-    for groups in stored.other_groups:  # pipeline stages may have had other layers than now
-        if set(run.names.values()) - snapshot.values["parameters"].keys():
+    values, trained = snapshot.values, run.names.values()
+    with_state = (name for name in snapshot.entries if plain_name(name) not in weights.elsewhere)
+    needed = {*trained, *fit.untrained_names(run), *with_state}
+    for groups in groups_by_rank:  # pipeline stages may have had other layers than now
+        if needed - {*values["parameters"], *values["untrained"]}:
             other = format.from_state_dict(reader.with_small_values({"param_groups": groups}), run)
             renaming.rename(other, names)
             renaming.join(snapshot, other)
+    # One that it has the weight of, but no state for, was frozen then.
+    saved = set(map(plain_name, weights.saved))
+    values["untrained"] += [name for name in trained if plain_name(name) in saved]
     return snapshot

@@ -9,18 +9,19 @@ from __future__ import annotations
 import pickle
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tzopt.checkpoint.storage.reader import Tree, verify, with_small_values
+from tzopt.checkpoint.storage.reader import Stored, Tree, verify, with_small_values
 from tzopt.distributed.ranks import from_every_rank, is_first_rank, own_rank, rank_count
 from tzopt.model.checksums import checksums
 from tzopt.model.tensors import is_dtensor, is_packed, unpack
 from tzopt.resolve.recipe import is_running_statistic
 from tzopt.snapshot import Misfit
-from tzopt.torch_internals import dtensor_offset, is_sharded_tensor
+from tzopt.step.run import Run
+from tzopt.torch_internals import dtensor_offset, is_sharded_tensor, put_at
 
 Path = tuple[str, ...]
 
@@ -28,58 +29,69 @@ _BRANCH = "by_rank"
 _EXTRA, _GROUPS = ("extra",), ("optimizer", "param_groups")
 
 
-class ForThisRank(NamedTuple):
-    tree: Tree
+class Apart(NamedTuple):
+    """What a load must know of the values that were stored for each rank."""
+
     misfits: dict[str, Misfit]
     """The weights and state that were saved for each of another number of ranks."""
-    other_groups: list[Any]
-    """The `param_groups` of other ranks, which may have had other layers."""
-    has_first_ranks_extra: bool = False
+    groups: list[Stored]
+    """The `param_groups` of each rank, which may have had other layers."""
+    lost_extras: bool
 
 
-def set_apart(state: dict[str, Any], of_first_rank: Collection[str]) -> None:
-    """On every rank. `of_first_rank` are the model's buffers that DDP sends from there anyway."""
+def set_apart(state: dict[str, Any], run: Run) -> None:
+    """On every rank."""
     if rank_count() == 1:
         return
-    for name in () if is_first_rank() else of_first_rank:
+    for name in () if is_first_rank() else _broadcast_buffers(run):
         state["model"].pop(name, None)
-    mine = {(path, part): sum for path in _paths(state) for part, sum in _sums(_at(state, path))}
+    parents = _parents(state)
+    values = {path: parent[path[-1]] for path, parent in parents.items()}
+    mine = {(path, part): sum for path, value in values.items() for part, sum in _sums(value)}
     seen: defaultdict[tuple[Path, object], set[int]] = defaultdict(set)
     for sums in from_every_rank(mine):
         for key, checksum in sums.items():
             seen[key].add(checksum)
     differing = {path for (path, _), sums in seen.items() if len(sums) > 1}
-    for path in [path for path in _paths(state) if path in differing]:
-        value = _at(state, path)
-        for leaf_path, leaf in _leaves(value, path):
+    for path in (path for path in values if path in differing):
+        for leaf_path, leaf in _leaves(values[path], path):
             members = _holders(leaf)
-            branch = state.setdefault(_BRANCH, {}).setdefault(f"{members[0]}-{_sum(members)}", {})
-            branch["ranks"] = members, rank_count()
-            _at(branch, leaf_path[:-1], create=True)[leaf_path[-1]] = leaf
+            branch = _BRANCH, f"{members[0]}-{_sum(members)}"
+            put_at(state, (*branch, "ranks"), (members, rank_count()))
+            put_at(state, branch + leaf_path, leaf)
         if not (is_first_rank() and _may_be_shared(path)):
-            del _at(state, path[:-1])[path[-1]]
+            del parents[path][path[-1]]
 
 
-def for_this_rank(tree: Tree) -> ForThisRank:
-    """On every rank."""
-    branches = list(tree.get(_BRANCH, {}).values())
-    tree = {key: value for key, value in tree.items() if key != _BRANCH}
-    if not branches:
-        return ForThisRank(tree, {}, [])
-    verify(holders := [branch["ranks"] for branch in branches])
-    holders = with_small_values(holders)
-    count, misfits = holders[0][1], {}
-    for branch, (members, _) in zip(branches, holders, strict=True):
-        for path in _paths(branch):
-            if count == rank_count() and own_rank() in members:
-                for leaf_path, leaf in _leaves(_at(branch, path), path):
-                    _at(tree, leaf_path[:-1], create=True)[leaf_path[-1]] = leaf
-            elif count != rank_count() and not _may_be_shared(path):
-                reason = f"each of {count} ranks saved its own, and there are now {rank_count()}"
-                misfits[path[-1]] = Misfit(reason)
-    groups = [_at(branch, _GROUPS) for branch in branches if _GROUPS in _paths(branch)]
-    has_extras = any(_EXTRA in _paths(branch) for branch in branches)
-    return ForThisRank(tree, misfits, groups, has_extras and count != rank_count())
+def take_own(tree: Tree) -> Apart:
+    """On every rank: put what was stored for this one in its usual place."""
+    branches = list(tree.pop(_BRANCH, {}).values())
+    verify(holders := [branch.pop("ranks") for branch in branches])
+    misfits: dict[str, Misfit] = {}
+    lost_extras = False
+    for branch, (members, count) in zip(branches, with_small_values(holders), strict=True):
+        if count != rank_count():
+            paths = _parents(branch)
+            misfit = Misfit(
+                f"each of {count} ranks saved its own, and there are now {rank_count()}"
+            )
+            misfits |= {path[-1]: misfit for path in paths if not _may_be_shared(path)}
+            lost_extras |= _EXTRA in paths
+        elif own_rank() in members:
+            for path, leaf in _leaves(branch, ()):
+                put_at(tree, path, leaf)
+    groups = (branch.get("optimizer", {}).get("param_groups") for branch in branches)
+    return Apart(misfits, list(filter(None, groups)), lost_extras)
+
+
+def _broadcast_buffers(run: Run) -> list[str]:
+    """Those that a DDP over all ranks overwrites with rank 0's before each forward pass."""
+    sent = set()
+    for wrapper in run.layout.wrappers:
+        if wrapper.process_group.size() == rank_count() and wrapper.broadcast_buffers:
+            named = wrapper.module.named_buffers()
+            sent |= {buffer for name, buffer in named if name not in wrapper.parameters_to_ignore}
+    return [name for slot, name in run.inventory.buffers.items() if slot.get() in sent]
 
 
 def _may_be_shared(path: Path) -> bool:
@@ -87,19 +99,14 @@ def _may_be_shared(path: Path) -> bool:
     return path in (_EXTRA, _GROUPS) or (path[0] == "model" and is_running_statistic(path[-1]))
 
 
-def _paths(state: Mapping[str, Any]) -> Iterator[Path]:
-    """Of all that is kept apart or shared as a whole."""
-    optimizer = state.get("optimizer", {})
-    yield from (("model", name) for name in state.get("model", ()))
-    yield from (("optimizer", "state", name) for name in optimizer.get("state", ()))
-    yield from [_GROUPS] if "param_groups" in optimizer else []
-    yield from [_EXTRA] if "extra" in state else []
-
-
-def _at(tree: Any, path: Path, create: bool = False) -> Any:
-    for key in path:
-        tree = tree.setdefault(key, {}) if create else tree[key]
-    return tree
+def _parents(state: dict[str, Any]) -> dict[Path, dict[str, Any]]:
+    """For the path of each value that is kept apart or shared as a whole, the dict that has it."""
+    model, optimizer = state.get("model", {}), state.get("optimizer", {})
+    entries = optimizer.get("state", {})
+    found: dict[Path, dict[str, Any]] = {("model", name): model for name in model}
+    found |= {("optimizer", "state", name): entries for name in entries}
+    found |= {_GROUPS: optimizer, _EXTRA: state}
+    return {path: parent for path, parent in found.items() if path[-1] in parent}
 
 
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
@@ -107,7 +114,7 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         yield path, value
         return
     for key, item in value.items():
-        yield from _leaves(item, (*path, key))
+        yield from _leaves(item, (*path, str(key)))
 
 
 def _holders(leaf: Any) -> tuple[int, ...]:
@@ -117,7 +124,7 @@ def _holders(leaf: Any) -> tuple[int, ...]:
 
 
 def _sums(value: Any) -> Iterator[tuple[object, int]]:
-    """Each with what it is of. Ranks may well have different keys, and different shards."""
+    """A checksum for each part, since ranks may well have different keys and different shards."""
     for path, leaf in _leaves(value, ()):
         if isinstance(leaf, Tensor) and is_dtensor(leaf):
             yield (path, "shape"), _sum(tuple(leaf.shape))

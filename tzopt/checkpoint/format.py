@@ -45,8 +45,19 @@ class _ByName(dict[Any, Entry]):
 
 
 def to_state_dict(snapshot: Snapshot, run: Run) -> dict[str, Any]:
-    manifest = {"format": VERSION, **snapshot.values, **_describe(run)}
-    manifest["groups"] = [group.values for group in snapshot.groups]
+    manifest = {
+        "format": VERSION,
+        **snapshot.values,
+        "parameters": describe_parameters(run),
+        "untrained": untrained_names(run),
+        "settings": plain(dict(run.recipe.settings)),
+        "added_groups": [
+            [[run.names[p] for p in group.parameters if p in run.names], plain(group.options)]
+            for group in run.given
+            if group.is_added
+        ],
+        "groups": [group.values for group in snapshot.groups],
+    }
     window = snapshot.tensors.pop(WINDOW_KEY, None)
     if "window" in manifest:
         manifest["window"]["has_unsharded"] = bool(window)
@@ -76,19 +87,6 @@ def to_state_dict(snapshot: Snapshot, run: Run) -> dict[str, Any]:
         if not snapshot.entries and any(table.pieces for table in run.inventory.tables):
             del state["state"]
     return state
-
-
-def _describe(run: Run) -> dict[str, Any]:
-    added = (group for group in run.given if group.is_added)
-    return {
-        "parameters": describe_parameters(run),
-        "untrained": untrained_names(run),
-        "settings": plain(dict(run.recipe.settings)),
-        "added_groups": [
-            [[run.names[p] for p in group.parameters if p in run.names], plain(group.options)]
-            for group in added
-        ],
-    }
 
 
 def from_state_dict(state: Mapping[str, Any], run: Run) -> Snapshot:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,7 @@ from tzopt.checkpoint import fit, format
 from tzopt.checkpoint.aliasing import refuse_overwritten
 from tzopt.checkpoint.base import held_states_of, runner_of
 from tzopt.checkpoint.importing.conversion import take_back_keys
+from tzopt.checkpoint.importing.state_import import Imported
 from tzopt.diagnostics import listing
 from tzopt.distributed.ranks import is_first_rank
 from tzopt.model.wrappers import plain_name
@@ -62,7 +63,8 @@ def fit_to_model(
     snapshot.misfits = fit.find_misfits(runner.run, snapshot.values, elsewhere)
     snapshot.grown = fit.take_grown(snapshot.misfits) if grow_rows else ()
     described, trained = snapshot.values["parameters"], set(runner.run.names.values())
-    strays = snapshot.entries.keys() - described.keys() - trained
+    # Another stage of a pipeline may have state under the name of a parameter that was frozen here.
+    strays = snapshot.entries.keys() - {*described, *trained, *snapshot.values["untrained"]}
     if strays := {name for name in strays if plain_name(name) not in elsewhere}:
         raise CheckpointError(
             f"the checkpoint is damaged: {listing(strays)} are not in its manifest"
@@ -89,7 +91,7 @@ def _catch_up_with(snapshot: Snapshot, runner: StepRunner) -> None:
     """The saved run may have thawed parameters and added groups, which this one will do later."""
     run, values = runner.run, snapshot.values
     by_name = {names[0]: parameter for parameter, names in run.inventory.names.items()}
-    saved = values["parameters"].keys() if snapshot.share else snapshot.entries.keys()
+    saved = {name for name in values["parameters"] if snapshot.share or name in snapshot.entries}
     thawed = {n for n in fit.untrained_names(run) if n in saved and not by_name[n].requires_grad}
     grouped = {parameter for group in run.given if group.is_added for parameter in group.parameters}
     added = []
@@ -98,6 +100,7 @@ def _catch_up_with(snapshot: Snapshot, runner: StepRunner) -> None:
             as_given = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
             added.append(GivenGroup(parameters, as_given, is_added=True))
             thawed.update(names)
+            grouped.update(parameters)  # the manifests of several ranks may each have it
     if thawed or added:
         runner.replan(added, thawed)
 
@@ -119,24 +122,23 @@ def check(
         )
 
 
-def restore(
-    optimizer: Optimizer,
-    snapshot: Snapshot,
-    import_notes: Callable[[], Iterator[str]] | None = None,
-) -> None:
-    """An import has no saved settings to compare, and so brings its own notes for the log."""
+def restore(optimizer: Optimizer, snapshot: Snapshot) -> None:
     runner = runner_of(optimizer)
     run = runner.run
     tables = {table.facts.parameter for table in run.inventory.tables}
     held_states_of(optimizer).spare(snapshot.entries, tables)
     runner.load(snapshot)
     optimizer.param_groups = run.param_groups  # Lightning's finetuning puts copies there
-    notes = [*(import_notes() if import_notes else _edits(snapshot, run)), *snapshot.notes]
+    if isinstance(snapshot, Imported):
+        verb, notes, hooks = "importing", [*snapshot.differences(), *snapshot.notes], []
+    else:
+        verb, notes = "resuming", [*_edits(snapshot, run), *snapshot.notes]
+        hooks = state_dict_hooks(optimizer, "load_state_dict_post")
     if snapshot.misfits:
         notes.append(f"without the saved state of:\n{fit.list_misfits(snapshot.misfits)}")
     for note in dict.fromkeys(notes) if is_first_rank() else ():
-        logger.warning("%s %s", "importing" if import_notes else "resuming", note)
-    for hook in () if import_notes else state_dict_hooks(optimizer, "load_state_dict_post"):
+        logger.warning("%s %s", verb, note)
+    for hook in hooks:
         hook(optimizer)
 
 

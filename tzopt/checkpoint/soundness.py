@@ -1,4 +1,4 @@
-"""What a save asks of the live model: whether it is sound, and whose buffers count."""
+"""Whether the live weights are fit to replace a checkpoint."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from tzopt.diagnostics import listing
-from tzopt.distributed.ranks import rank_count
 from tzopt.model.batches import blocks
 from tzopt.model.tensors import local, unpacked
 from tzopt.snapshot import CheckpointError
-from tzopt.step.run import Run
 from tzopt.step.runner import StepRunner
 
 
@@ -41,13 +39,3 @@ def _is_finite(weight: Tensor) -> bool:
     if not weight.is_floating_point() or weight.sum().isfinite():
         return True
     return all(block.isfinite().all() for (block,) in blocks([weight]))
-
-
-def buffers_of_first_rank(run: Run) -> list[str]:
-    """Those that a DDP over all ranks overwrites with rank 0's before each forward pass."""
-    sent = set()
-    for wrapper in run.layout.wrappers:
-        if wrapper.process_group.size() == rank_count() and wrapper.broadcast_buffers:
-            named = wrapper.module.named_buffers()
-            sent |= {buffer for name, buffer in named if name not in wrapper.parameters_to_ignore}
-    return [name for slot, name in run.inventory.buffers.items() if slot.get() in sent]

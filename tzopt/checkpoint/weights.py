@@ -9,10 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tzopt.checkpoint.fit import Misfits, list_misfits, other_shape, take_grown
+from tzopt.checkpoint.fit import list_misfits, other_shape, take_grown
 from tzopt.checkpoint.renaming import with_new_names
+from tzopt.checkpoint.restore import refuse_load_among_averages
 from tzopt.checkpoint.storage.reader import Stored, StoredTensor, Tree, with_small_values
 from tzopt.diagnostics import listing
+from tzopt.distributed.failure import NOTHING_LOADED, fail_on_all_ranks
 from tzopt.distributed.ranks import from_every_rank, is_first_rank
 from tzopt.model.copying import Copy, fill, is_tensor, make_room
 from tzopt.model.tensors import is_dtensor, is_packed, local, sharded_as, unpack, wrapped_values
@@ -42,31 +44,27 @@ def _form(value: Any) -> Any:
 
 
 class Weights:
-    def __init__(self, tree: Tree, model: nn.Module, names: Mapping[str, str]) -> None:
-        """`names` renames the saved ones."""
-        # A bare `dcp.save` keeps a wrapper's prefix.
-        keys = {name for branch in _branches(tree) for name in branch}
-        inside_out = reversed(unwrappings(model))
-        self._model = max(inside_out, key=lambda m: len(keys & m.state_dict().keys()))
-        self._live = self._model.state_dict()
-        self._embeddings = embedding_names(model)
-        self.saved = _find(tree, self._live, names)
-        """By the model's names."""
-        self.misfits: Misfits = {}
-        self.grown: dict[str, tuple[int, ...]] = {}
-        """The saved shapes of the embeddings that have more rows now."""
-        self.elsewhere: set[str] = set()
-        """The plain names that only other ranks have."""
-
-    def fit_to_model(self, grow_rows: bool) -> None:
-        """On every rank."""
+    def __init__(
+        self, tree: Tree, model: nn.Module, names: Mapping[str, str], grow_rows: bool
+    ) -> None:
+        """On every rank. `names` renames the saved ones."""
+        with fail_on_all_ranks(NOTHING_LOADED):
+            refuse_load_among_averages(model)
+            # A bare `dcp.save` keeps a wrapper's prefix.
+            keys = {name for branch in _branches(tree) for name in branch}
+            inside_out = reversed(unwrappings(model))
+            self._model = max(inside_out, key=lambda m: len(keys & m.state_dict().keys()))
+            self._live, self._embeddings = self._model.state_dict(), embedding_names(model)
+            found = _find(tree, self._live, names)
         mine = set(map(plain_name, self._live))
         self.elsewhere = set.union(*from_every_rank(mine)) - mine
-        self.saved = {n: v for n, v in self.saved.items() if plain_name(n) not in self.elsewhere}
-        names = {**self.saved, **self._live}
-        self.misfits = {name: misfit for name in names if (misfit := self._misfit(name))}
-        if grow_rows:
-            self.grown = {name: tuple(self.saved[name].shape) for name in take_grown(self.misfits)}
+        """The plain names that only other ranks have."""
+        self.saved = {n: value for n, value in found.items() if plain_name(n) not in self.elsewhere}
+        """By the model's names."""
+        self.misfits = {n: misfit for n in self.saved | self._live if (misfit := self._misfit(n))}
+        grown = take_grown(self.misfits) if grow_rows else ()
+        self.grown = {name: tuple(self.saved[name].shape) for name in grown}
+        """The saved shapes of the embeddings that have more rows now."""
 
     def _misfit(self, name: str) -> Misfit | None:
         if name not in self._live:
@@ -131,39 +129,28 @@ def _find(tree: Tree, live: dict[str, Any], renamed: Mapping[str, str]) -> dict[
     def shared(branch: Tree) -> int:
         return sum(plain_name(renamed.get(name, name)) in ours for name in branch)
 
-    usual = tree.get("model", {})
-    best = max([usual, *_branches(tree)], key=shared)
-    if best is not usual:
-        rivals = [branch for branch in _branches(tree) if shared(branch) == shared(best)]
-        if len(rivals) > 1:
-            best = _the_one_called_model(tree, rivals)
+    best = tree.get("model", {})
+    if (most := max(map(shared, _branches(tree)), default=0)) > shared(best):
+        best = _the_one_that_trains(tree, [b for b in _branches(tree) if shared(b) == most])
         # It may share its dict with an optimizer and some counters.
         best = {n: v for n, v in best.items() if plain_name(n) in ours or getattr(v, "shape", None)}
-    if unknown := renamed.keys() - best.keys() - set(_state_names(tree)):
-        raise CheckpointError(
-            f"`names` has {listing(sorted(unknown))}, which the checkpoint has not"
-        )
-    best = with_new_names(best, renamed)
+    # An import's `names` may also say which parameter a numbered entry is for.
+    if unknown := sorted(renamed.keys() - set(chain(*_dicts(tree)))):
+        raise CheckpointError(f"`names` has {listing(unknown)}, which the checkpoint has not")
     return {
         name if name in live else ours.get(plain_name(name), name): value
-        for name, value in best.items()
+        for name, value in with_new_names(best, renamed).items()
     }
 
 
-def _state_names(tree: Tree) -> Iterator[str]:
-    """An import's `names` may also say which parameter a numbered entry is for."""
-    return (name for branch in _dicts(tree) for name in branch)
-
-
-def _the_one_called_model(tree: Tree, rivals: list[Tree]) -> Tree:
-    for parent in _dicts(tree):
-        if any(parent.get("model") is rival for rival in rivals):
-            found: Tree = parent["model"]
-            return found
-    raise CheckpointError(
-        "the checkpoint has several copies of the weights, such as an average: save the one "
-        'that trains under "model", or load it yourself and use `optimizer.import_state`'
-    )
+def _the_one_that_trains(tree: Tree, rivals: list[Tree]) -> Tree:
+    called_model = [r for parent in _dicts(tree) for r in rivals if parent.get("model") is r]
+    if len(rivals) > 1 and not called_model:
+        raise CheckpointError(
+            "the checkpoint has several copies of the weights, such as an average: save the one "
+            'that trains under "model", or load it yourself and use `optimizer.import_state`'
+        )
+    return (called_model or rivals)[0]
 
 
 def _dicts(tree: Tree) -> Iterator[Tree]:

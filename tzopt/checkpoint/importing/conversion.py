@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tzopt.catalog.optimizer import Shape
 from tzopt.catalog.sparse import SPARSE, SparseSpec, is_row_state
@@ -13,7 +14,7 @@ from tzopt.checkpoint.fit import other_column_shards
 from tzopt.model.copying import fits
 from tzopt.model.tensors import is_dtensor
 from tzopt.resolve.rule import Rule
-from tzopt.snapshot import Entry, Snapshot
+from tzopt.snapshot import Entry, Snapshot, escaped
 from tzopt.tables.state import as_one_vector
 from tzopt.tables.table import Table
 
@@ -30,27 +31,24 @@ def step_of(state: Entry) -> int | None:
     return next((int(count) for count in counts if not getattr(count, "shape", None)), None)
 
 
-def for_dense(
-    rule: Rule, whole: Shape, state: Entry, parameter: Any, sketch: Entry | None
-) -> Entry:
-    """`sketch` is the form of a plugin's state, which is taken as it is."""
-    if sketch is None:
-        shapes = rule.dense_spec.state(rule.settings, whole)
-        state = {key: value for key, value in state.items() if key not in _BOOKKEEPING}
-        _check_keys(rule, list(state), state.keys() == shapes.keys(), shapes)
-    else:
-        # A scalar may stand for a constant, as for Prodigy's first weights where those are zeros.
-        tensors = (key for key, value in state.items() if getattr(value, "shape", None))
-        shapes = {key: whole for key in tensors if fits(sketch.get(key), parameter)}
-        needed = {key for key, value in sketch.items() if value is not None}
-        _check_keys(rule, list(state), state.keys() >= needed, sketch)
+def for_dense(rule: Rule, whole: Shape, state: Entry, parameter: Tensor) -> Entry:
+    shapes = rule.dense_spec.state(rule.settings, whole)
+    state = {key: value for key, value in state.items() if key not in _BOOKKEEPING}
+    _check_keys(rule, state, shapes, is_alike=state.keys() == shapes.keys())
     for key, shape in shapes.items():
-        _check_shape(key, state[key], [shape])
-        if is_dtensor(state[key]) and shape == whole and not fits(state[key], parameter):
-            raise Unconvertible(
-                "sharded in another way: save it, and use `tzopt.import_checkpoint`"
-            )
+        _check_shape(key, state[key], [shape], parameter if shape == whole else None)
     return state
+
+
+def for_plugin(rule: Rule, whole: Shape, state: Entry, parameter: Tensor, sketch: Entry) -> Entry:
+    """`sketch` is the form of its state, which is taken as it is."""
+    needed = {key for key, value in sketch.items() if value is not None}
+    _check_keys(rule, state, sketch, is_alike=state.keys() >= needed)
+    for key, value in state.items():
+        # A scalar may stand for a constant, as for Prodigy's first weights where those are zeros.
+        if getattr(value, "shape", None) and fits(sketch.get(key), parameter):
+            _check_shape(key, value, [whole], parameter)
+    return {escaped(key): value for key, value in state.items()}
 
 
 def for_table(rule: Rule, shape: Shape, state: Entry, column_shards: int) -> Entry:
@@ -60,7 +58,7 @@ def for_table(rule: Rule, shape: Shape, state: Entry, column_shards: int) -> Ent
     theirs = [key for key in state if key not in _BOOKKEEPING]
     ours = {_our_key(spec, key): state[key] for key in theirs}
     is_alike = len(ours) == len(theirs) and ours.keys() == {*spec.state}
-    _check_keys(rule, theirs, is_alike, dict.fromkeys(spec.state))
+    _check_keys(rule, theirs, spec.state, is_alike)
     for key, value in ours.items():
         by_row: list[Shape] = [(rows * column_shards,), (rows, column_shards)]
         saved_shards = value.shape[0] / rows if len(value.shape) == 1 else column_shards
@@ -72,9 +70,7 @@ def for_table(rule: Rule, shape: Shape, state: Entry, column_shards: int) -> Ent
 
 def with_torchrecs_keys(entry: Entry, table: Table, spec: SparseSpec) -> Entry:
     """A table's entry, as hand-wired TorchRec would look for it."""
-    if (
-        table.facts.placement != "sharded" and not spec.is_row_wise
-    ):  # torch's optimizer has it there
+    if table.facts.placement != "sharded" and not spec.is_row_wise:  # it is in torch's optimizer
         return entry | ({"step": torch.tensor(float(entry["step"]))} if "step" in entry else {})
     entry, keys = dict(entry), ("momentum1", "exp_avg_sq") if spec.fused_on else ()
     for ours, theirs in zip(spec.state, keys, strict=False):
@@ -102,7 +98,7 @@ def _our_key(spec: SparseSpec, key: str) -> str:
     return by_row if by_row in spec.state else key
 
 
-def _check_keys(rule: Rule, theirs: list[str], is_alike: bool, ours: Mapping[str, Any]) -> None:
+def _check_keys(rule: Rule, theirs: Collection[str], ours: Collection[str], is_alike: bool) -> None:
     if is_alike:
         return
     name = rule.custom_type or rule.optimizer
@@ -112,6 +108,9 @@ def _check_keys(rule: Rule, theirs: list[str], is_alike: bool, ours: Mapping[str
     raise Unconvertible(reason)
 
 
-def _check_shape(key: str, value: Any, allowed: list[Shape]) -> None:
+def _check_shape(key: str, value: Any, allowed: list[Shape], like: Tensor | None = None) -> None:
+    """It must also be sharded as `like` is."""
     if (shape := tuple(getattr(value, "shape", ()))) not in allowed:
         raise Unconvertible(f"its `{key}` has the shape {list(shape)}, and not {list(allowed[-1])}")
+    if like is not None and is_dtensor(value) and not fits(value, like):
+        raise Unconvertible("sharded in another way: save it, and use `tzopt.import_checkpoint`")

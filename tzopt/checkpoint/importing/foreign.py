@@ -110,27 +110,22 @@ def _of_dict(
 def _names_of(
     keys: list[str], groups: Sequence[ParamGroup], inventory: Inventory, names: Names
 ) -> Sequence[str]:
-    saved: Sequence[str] | None = None
+    if not keys:  # a rank without a shard
+        return []
+    saved = [] if all(key.isdigit() for key in keys) else keys
     if groups and all("param_names" in group for group in groups):
         saved = [name for group in groups for name in group["param_names"]]
-    elif not keys:  # a rank without a shard
-        return []
-    elif not all(key.isdigit() for key in keys):
-        saved = keys
     if isinstance(names, Mapping):
         renamed = {str(old): new for old, new in names.items()}
         return [renamed.get(name, name) for name in saved or keys]
-    if saved and names is not None and list(names) != list(saved):
+    if saved and names is not None and list(names) != saved:
         raise CheckpointError("the state has names of its own: to rename some, give a dict")
-    orders = [saved or names] if saved or names is not None else []
-    if not orders and len(groups) == 1:
-        every = inventory.names
-        orders = [
-            [every[parameter][0] for parameter in every],
-            [every[parameter][0] for parameter in every if parameter.requires_grad],
-        ]
+    orders = [saved or names or []]
+    if not saved and names is None and len(groups) == 1:  # the model's order
+        every = {parameter: aliases[0] for parameter, aliases in inventory.names.items()}
+        orders = [list(every.values()), [name for p, name in every.items() if p.requires_grad]]
     for order in orders:
-        if order is not None and len(order) == len(keys):
+        if len(order) == len(keys):
             return order
     raise CheckpointError(
         f"the state does not say which parameters its {len(keys)} are. Give `names`: that many "

@@ -12,14 +12,13 @@ from torch import Tensor
 from tzopt.catalog.optimizer import Shape
 from tzopt.checkpoint.fit import describe_parameters
 from tzopt.checkpoint.importing import conversion
-from tzopt.checkpoint.importing.folders import AVERAGES_COUNT
 from tzopt.checkpoint.importing.foreign import ForeignState
 from tzopt.dense.plugin import PluginInstance
 from tzopt.diagnostics import listing
 from tzopt.groups import LiveGroup
 from tzopt.model.param_groups import KERNEL_OPTIONS, ParamGroup
 from tzopt.resolve.rule import Rule
-from tzopt.snapshot import CheckpointError, Entry, Misfit, SavedGroup, Snapshot, escaped
+from tzopt.snapshot import CheckpointError, Entry, Misfit, SavedGroup, Snapshot
 from tzopt.step.dense_update import DenseUpdate
 from tzopt.step.run import Run
 from tzopt.step.saved_groups import settings_of
@@ -27,73 +26,65 @@ from tzopt.step.saved_groups import settings_of
 _NOT_SETTINGS = (*KERNEL_OPTIONS, "initial_lr")
 
 
-class StateImport:
+class Imported(Snapshot):
     def __init__(
-        self, run: Run, states: Mapping[str, ForeignState] | None, updates: int | None
+        self,
+        run: Run,
+        states: Mapping[str, ForeignState] | None,
+        updates: int | None,
+        grown: Mapping[str, Shape],
+        averages: Mapping[str, Any],
     ) -> None:
-        """With None for `states`, every parameter is meant to start afresh."""
+        """With None for `states`, every parameter is meant to start afresh.
+
+        `grown` has the old shapes of embeddings. `averages` are of dense weights.
+        """
+        super().__init__(grown=grown)
         self._run, self._states, self._expects_state = run, states or {}, states is not None
-        self._described = describe_parameters(run)
-        dense = run.stage(DenseUpdate)
-        self._plugins = {
-            g: plugin for plugin in (dense.plugins if dense else ()) for g in plugin.groups
-        }
-        steps = (conversion.step_of(foreign.state) for foreign in self._states.values())
-        self._steps = [step for step in steps if step is not None]
-        self._updates = _clock(updates, self._steps)
-        self._has_averages = False
-
-    def snapshot(
-        self, averages: Mapping[str, Any], epoch: int, grown: Mapping[str, Shape]
-    ) -> Snapshot:
-        """`averages` are of dense weights. `grown` has the old shapes of embeddings."""
-        run, snapshot = self._run, Snapshot(grown=grown)
-        self._grown = grown
-        steps = self._updates * run.recipe.accumulation_steps
-        snapshot.values = {
-            "updates": self._updates,
-            "steps": steps,
-            "epoch": max(epoch, run.clock.epoch),
-        }
+        self._described, self._old_shapes = describe_parameters(run), grown
+        steps = {name: conversion.step_of(foreign.state) for name, foreign in self._states.items()}
+        counts = [step for step in steps.values() if step is not None]
+        updates = _clock(updates, counts)
+        self.values["updates"], self.values["epoch"] = updates, run.clock.epoch
+        self.values["steps"] = updates * run.recipe.accumulation_steps
+        # A fused kernel saves no count. Its moments are as old as the others, whatever the clock.
+        self._age, self._knows_age = max([updates, *counts]), bool(updates or counts)
         for name, foreign in self._states.items():
-            if (
-                name not in self._described
-                and foreign.state
-                and conversion.step_of(foreign.state) != 0
-            ):
-                snapshot.misfits[name] = Misfit("has state, but is not trained here")
+            if name not in self._described and foreign.state and steps[name] != 0:
+                self.misfits[name] = Misfit("has state, but is not trained here")
+        dense = run.stage(DenseUpdate)
+        plugins = {g: plugin for plugin in (dense.plugins if dense else ()) for g in plugin.groups}
         for group in run.groups:
-            for parameter, name in zip(group.parameters, run.names_in(group), strict=True):
+            for parameter in group.parameters:
+                name = run.names[parameter]
                 try:
-                    snapshot.entries[name] = self._entry(group, parameter, name)
+                    self.entries[name] = self._entry(parameter, group, plugins.get(group))
                 except conversion.Unconvertible as error:
-                    snapshot.misfits[name] = Misfit(str(error))
-            if group in self._plugins:
-                self._add_plugins_group(snapshot, group, self._plugins[group])
+                    self.misfits[name] = Misfit(str(error))
+            if group in plugins:
+                self._add_plugins_group(group, plugins[group])
         tables = (table.facts.parameter for table in run.inventory.tables)
-        snapshot.fresh = {name for name in tables if "started" in snapshot.entries.get(name, ())}
-        self._add_averages(snapshot, averages)
-        return snapshot
+        self.fresh = {name for name in tables if "started" in self.entries.get(name, ())}
+        self._add_averages(averages)
 
-    def _entry(self, group: LiveGroup, parameter: Tensor, name: str) -> Entry:
-        described, foreign = self._described[name], self._states.get(name)
-        if foreign is None or not foreign.state:
+    def _entry(self, parameter: Tensor, group: LiveGroup, plugin: PluginInstance | None) -> Entry:
+        name, rule = self._run.names[parameter], group.planned.rule
+        if name not in self._states or not (state := self._states[name].state):
             self._check_may_lack_state(name)
             return {"started": False}
-        rule, shape = group.planned.rule, self._grown.get(name, tuple(described["shape"]))
-        step = conversion.step_of(foreign.state)
-        # A fused kernel saves none. Its moments are as old as the others, whatever the clock.
-        step = max([self._updates, *self._steps]) if step is None else step
-        if name in self._grown and (group in self._plugins or described["column_shards"] > 1):
+        shape = self._old_shapes.get(name, tuple(self._described[name]["shape"]))
+        column_shards = self._described[name]["column_shards"]
+        if name in self.grown and (plugin or column_shards > 1):
             raise conversion.Unconvertible("has grown, which its state cannot")
+        if plugin:
+            sketch = plugin.sketch_like(parameter, state)
+            return conversion.for_plugin(rule, shape, state, parameter, sketch)
+        step = conversion.step_of(state)
+        step = self._age if step is None else step
         if rule.side == "sparse":
-            entry = conversion.for_table(rule, shape, foreign.state, described["column_shards"])
+            entry = conversion.for_table(rule, shape, state, column_shards)
             return entry | ({"step": step} if rule.sparse_spec.counts_steps else {})
-        if plugin := self._plugins.get(group):
-            sketch = plugin.sketch_like(parameter, foreign.state)
-            entry = conversion.for_dense(rule, shape, foreign.state, parameter, sketch)
-            return {escaped(key): value for key, value in entry.items()}
-        entry = conversion.for_dense(rule, shape, foreign.state, parameter, None)
+        entry = conversion.for_dense(rule, shape, state, parameter)
         return entry | ({"step": torch.tensor(step)} if rule.dense_spec.step_bytes else {})
 
     def _check_may_lack_state(self, name: str) -> None:
@@ -109,39 +100,33 @@ class StateImport:
                 "has no state, as under plain SGD or before the first step"
             )
 
-    def _add_plugins_group(
-        self, snapshot: Snapshot, group: LiveGroup, plugin: PluginInstance
-    ) -> None:
+    def _add_plugins_group(self, group: LiveGroup, plugin: PluginInstance) -> None:
         """Some keep state in their groups or attributes. What is no argument is not a setting."""
         settings = {*plugin.argument_names, *_NOT_SETTINGS, "lr"}
-        fitting = (n for n in self._run.names_in(group) if n not in snapshot.misfits)
-        names = [name for name in fitting if "started" not in snapshot.entries[name]]
+        fitting = (name for name in self._run.names_in(group) if name not in self.misfits)
+        names = [name for name in fitting if "started" not in self.entries[name]]
         if not names:
             return
         foreign = self._states[names[0]]
         options = {key: value for key, value in foreign.options.items() if key not in settings}
+        attributes = {k: value for k, value in foreign.attributes.items() if k not in settings}
         values = {"settings": settings_of(group), "scheduled": []}
         if foreign.class_name == type(plugin.optimizer).__name__:
-            values["attributes"] = {
-                k: v for k, v in foreign.attributes.items() if k not in settings
-            }
-        snapshot.groups.append(SavedGroup(names, options, values))
+            values["attributes"] = attributes
+        self.groups.append(SavedGroup(names, options, values))
 
-    def _add_averages(self, snapshot: Snapshot, averages: Mapping[str, Any]) -> None:
+    def _add_averages(self, averages: Mapping[str, Any]) -> None:
         shapes = {self._run.names[parameter]: parameter.shape for parameter in self._run.dense}
-        taken = [
-            n
-            for n in shapes
-            if n in averages and averages[n].shape == self._grown.get(n, shapes[n])
-        ]
+        saved = shapes.keys() & averages.keys()
+        taken = {n for n in saved if averages[n].shape == self._old_shapes.get(n, shapes[n])}
         for name in taken:
-            snapshot.entries.setdefault(name, {})["ema"] = averages[name]
-        snapshot.values["ema_unstarted"] = sorted(shapes.keys() - taken)
-        snapshot.values["ema_updates"] = int(averages.get(AVERAGES_COUNT, bool(taken)))
+            self.entries.setdefault(name, {})["ema"] = averages[name]
+        self.values["ema_unstarted"] = sorted(shapes.keys() - taken)
+        self.values["ema_updates"] = int(bool(taken))
         self._has_averages = bool(averages)
 
-    def notes(self) -> Iterator[str]:
-        """For the log, once the snapshot is loaded."""
+    def differences(self) -> Iterator[str]:
+        """From the old run, for the log, once the snapshot is loaded."""
         run = self._run
         for group in run.groups:
             rule = group.planned.rule
@@ -150,7 +135,7 @@ class StateImport:
                     yield f"with the config's `{rule.name}` {change}"
         sparse = (g.planned.rule for g in run.groups if g.planned.rule.side == "sparse")
         has_moments = self._states and any(rule.sparse_spec.counts_steps for rule in sparse)
-        if has_moments and not (self._updates or self._steps):
+        if has_moments and not self._knows_age:
             yield "tables' moments without their age: give `updates`, and restart the schedules"
         if run.recipe.plateaus:
             yield "no plateau's history: it starts from `lr`, with no cut"
