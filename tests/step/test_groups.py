@@ -115,3 +115,26 @@ def test_state_dict_hooks_fire_and_may_replace_the_state():
     optimizer.register_load_state_dict_post_hook(lambda _: fired.append(optimizer.updates))
     optimizer.load_state_dict(optimizer.state_dict())
     assert fired == ["save", 0]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "of_block", "options", "same"),
+    [
+        ("rmsprop", "momentum: 0.9 centered: true", {"momentum": 0, "centered": False}, ""),
+        ("muon", "renormalize: true", {"renormalize": False}, ""),
+        ("adam", "eps: 1 eps_style: TENSORFLOW", {"eps_style": "TORCH"}, "eps: 1"),
+        ("adam", "eps: 1", {"eps_style": "TENSORFLOW"}, "eps: 1 eps_style: TENSORFLOW"),
+    ],
+)
+def test_a_callers_group_may_switch_what_the_class_lacks(optimizer, of_block, options, same):
+    def trained(fields, options):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4, bias=False)
+        config = tzopt.loads(f"dense_optimizer {{ {optimizer}_optimizer {{ lr: 0.1 {fields} }} }}")
+        built = tzopt.build(config, model, params=[{"params": model.parameters(), **options}])
+        for _ in range(3):
+            model.weight.grad = torch.randn(4, 4)
+            built.step()
+        return model.weight.detach()
+
+    assert_same(trained(of_block, options), trained(same, {}), 0)

@@ -86,6 +86,8 @@ def base_of(rule: Rule, recipe: Recipe) -> Rule:
     block = recipe.block("dense")
     if block is None or not rule.inherits_optimizer:
         return rule
+    if rule.spec is not block.spec or block.settings.keys() - rule.settings.keys():
+        return rule  # a group that chose another class, or turned off one of the spec's `extras`
     has_blocks_rates = (rule.lr, rule.lr_scale, rule.schedule) == (block.lr, 1, block.schedule)
     has_blocks_rates &= dict(rule.varying).get("lr_scale") == dict(block.varying).get("lr_scale")
     may_share = has_blocks_rates or rule.written.optimizer["share_instance"]
