@@ -103,6 +103,30 @@ def test_it_trains_and_resumes_as_it_would_by_hand(text, how, tmp_path):
     assert_same(resumed, expected[1], 1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_bitsandbytes_overrides_reach_their_parameters_and_no_others(dtype, request, tmp_path):
+    manager = bitsandbytes.optim.GlobalOptimManager.get_instance()
+    request.addfinalizer(manager.initialize)
+    eight_bit = plugin("AdamW8bit", 0.01, "bitsandbytes")
+    text = f'{eight_bit} part_optimizers {{ module: "1" {eight_bit} }}'
+
+    def bits_after_a_step(optimizer):
+        for weight in model.parameters():
+            weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        return [8 * optimizer.state[layer.weight]["state1"].itemsize for layer in model]
+
+    layers = [bitsandbytes.nn.StableEmbedding(64, 64), *(nn.Linear(64, 64) for _ in range(3))]
+    model = nn.Sequential(*layers).to(dtype)
+    manager.override_config(model[3].weight, "optim_bits", 32)
+    manager.register_parameters(model.parameters())
+    optimizer = build(text, model)
+    assert bits_after_a_step(optimizer) == [32, 8, 8, 32]
+    tzopt.save_checkpoint(tmp_path, model, optimizer)
+    tzopt.load_checkpoint(tmp_path, model, resumed := build(text, model))
+    assert bits_after_a_step(resumed) == [32, 8, 8, 32]
+
+
 def test_packed_state_is_counted_at_its_real_size():
     optimizer = build(plugin("AdamW8bit", 1, "torchao"), nn.Linear(256, 256, bias=False))
     codes, scales, table, step = 256 * 256, 256 * 4, 256 * 4, 4

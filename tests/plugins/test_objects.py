@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import enum
+import random
+import threading
 
 import numpy
 import pytest
@@ -171,6 +173,41 @@ def test_a_resume_that_would_lack_an_attribute_is_refused():
     with pytest.raises(tzopt.ConfigError, match="would resume without its `pairs`"):
         build(text, model).load_state_dict(saved)
     build(text, model, 'allow: "changes-result"').load_state_dict(saved)
+
+
+@tzopt.register_optimizer("Keeper")
+class Keeper(torch.optim.SGD):
+    """None of its attributes can be saved. Each step changes the one that `changes` names."""
+
+    def __init__(self, params, lr, changes=""):
+        super().__init__(params, lr)
+        self.changes, self.lock, self.groups = changes, threading.Lock(), list(self.param_groups)
+        self.python, self.numpy = random.Random(0), numpy.random.default_rng(0)
+
+    def step(self):
+        self.reduce, self.weights = abs, list(self.param_groups[0]["params"])
+        if self.changes in ("python", "numpy"):
+            getattr(self, self.changes).random()
+        elif self.changes == "ages":
+            self.ages = [(p, 1) for p in self.weights]
+        elif self.changes == "rates":
+            self.rates = (rate for rate in (1, 2))
+
+
+@pytest.mark.parametrize("name", ["python", "numpy", "ages", "rates"])
+def test_so_is_one_that_would_lack_a_change_that_holds_no_tensor(name):
+    text = f"""custom_optimizer {{ type: "Keeper" lr: 1 params: "changes='{name}'" }}"""
+    train(model := make_model(), optimizer := build(text, model), BATCHES[:1])
+    with pytest.warns(tzopt.ConfigWarning, match=f"in `{name}`, in a form"):
+        saved = optimizer.state_dict()
+    with pytest.raises(tzopt.ConfigError, match=f"would resume without its `{name}`"):
+        build(text, model).load_state_dict(saved)
+
+
+def test_an_attribute_that_holds_nothing_new_is_no_loss():
+    text = 'custom_optimizer { type: "Keeper" lr: 1 } linear_decay_learning_rate { decay_size: 9 }'
+    train(model := make_model(), optimizer := build(text, model), BATCHES[:2])
+    build(text, model).load_state_dict(optimizer.state_dict())
 
 
 def test_a_pickled_deque_opens_by_default(tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -145,8 +145,11 @@ class DenseInstance:
         if stand_ins is None:
             step_safely(self.optimizer, self._is_uniform)
             return
-        with standing_in(self.optimizer.param_groups, self.optimizer.state, stand_ins):
+        with self._showing(stand_ins):
             step_safely(self.optimizer, self._is_uniform)
+
+    def _showing(self, stand_ins: Mapping[Tensor, Tensor]) -> AbstractContextManager[None]:
+        return standing_in(self.optimizer.param_groups, self.optimizer.state, stand_ins)
 
     def step_part(self, parameter: Tensor, weight: Tensor, gradient: Tensor, entry: Entry) -> None:
         """Update `weight`, which stands for a part of the parameter, with that part's state."""
@@ -162,7 +165,7 @@ class DenseInstance:
             state[parameter], weight.grad = whole, None
 
     def call(self, method: str, stand_ins: Mapping[Tensor, Tensor], *arguments: Any) -> Any:
-        with standing_in(self.optimizer.param_groups, self.optimizer.state, stand_ins):
+        with self._showing(stand_ins):
             return getattr(self.optimizer, method)(*arguments)
 
     @contextmanager

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,9 +28,10 @@ from tzopt.model.tensors import (
 from tzopt.plan.facts import ParameterFacts
 from tzopt.plugins import state as plugin_state
 from tzopt.plugins import trials
-from tzopt.plugins.attributes import Attributes, Changes
+from tzopt.plugins.attributes import Attributes, Changes, optimizers_in
 from tzopt.plugins.objects import Classes, Flattened, restored
 from tzopt.plugins.optimizers import dense_class, group_options, swallowed
+from tzopt.plugins.overrides import pass_on_overrides, takes_overrides
 from tzopt.resolve.recipe import Recipe
 from tzopt.resolve.rule import Origin, Rule
 from tzopt.snapshot import Entry, SavedGroup, Snapshot
@@ -112,6 +114,13 @@ class PluginInstance(DenseInstance):
     @property
     def argument_names(self) -> set[str]:
         return set(inspect.signature(self._cls).parameters)
+
+    @contextmanager
+    def _showing(self, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        with super()._showing(stand_ins):
+            for optimizer in filter(takes_overrides, optimizers_in(self.optimizer).values()):
+                pass_on_overrides(optimizer, {new: old for old, new in stand_ins.items()})
+            yield
 
     def flattened(self, value: Any) -> Any:
         return Flattened(value, self._classes).value

@@ -56,10 +56,10 @@ class Native:
         return waiting
 
     def step(self, instance: DenseInstance, pending: Pending) -> None:
-        if not (self._widens or instance.packed):
-            instance.step(self.stand_ins(instance.owned) if instance.is_shared_out else None)
-        elif instance.spec.is_plugin:  # it may look at all its gradients together
+        if instance.spec.is_plugin:  # it may look at all its gradients together
             self._step_batch(instance, instance.owned, pending)
+        elif not (self._widens or instance.packed):
+            instance.step(self.stand_ins(instance.owned) if instance.is_shared_out else None)
         else:  # in batches, so that few fp32 copies are there at once
             copied = {*pending.gradients, *instance.packed}
             for batch in batches(p for p in instance.owned if p in copied):

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tzopt.model.tensors import map_tensors
-from tzopt.plugins.objects import Classes, Flattened, restored
+from tzopt.plugins.objects import Classes, Flattened, contents_of, restored
+from tzopt.plugins.overrides import takes_overrides
 
 _NO_STATE = ("param_groups", "defaults", "params")
 
@@ -31,11 +32,19 @@ class Attributes:
         """What it has in common with `twin`, another instance, belongs to the process."""
         self._optimizer, self._classes = optimizer, classes
         theirs = {path: holder[key] for path, holder, key in places(twin)} if twin else {}
-        # bitsandbytes reads its overrides anew in each process, unless this flag is set.
-        self._left_alone = {"initialized"} if hasattr(optimizer, "check_overrides") else set()
+        # bitsandbytes sets the flag anew in each process, and we the manager for each step.
+        self._left_alone = {
+            prefix + name
+            for prefix, inner in optimizers_in(optimizer).items()
+            for name in ("initialized", "mng")
+            if takes_overrides(inner)
+        }
         self._first: dict[str, Any] = {}
-        self._first_paths = {path for path, _, _ in places(optimizer)}
+        """Flattened, where that gives plain data."""
+        self._first_data: dict[str, list[Any]] = {}
+        """The numbers and texts in each value, which tell whether one that is not saved changes."""
         for path, holder, key in places(optimizer):
+            self._first_data[path], _ = self._contents(holder[key])
             flat = Flattened(value := holder[key], classes, learns=True)
             if value is theirs.get(path) and not _is_constant(value):
                 self._left_alone.add(path)
@@ -44,7 +53,7 @@ class Attributes:
 
     def changes(self, parameters: list[Tensor]) -> Changes:
         changes, by_id = Changes({}, {}, []), {id(p): p for p in parameters}
-        state = [list(entry.values()) for entry in self._entries()]
+        state = [entry for key, entry in self._optimizer.state.items() if isinstance(key, Tensor)]
         of_state = {_memory(tensor) for tensor in Flattened(state, self._classes).tensors}
         of_model = {_memory(t) for p in parameters for t in (p, p.grad) if t is not None}
         known = of_state | of_model
@@ -52,18 +61,21 @@ class Attributes:
         def is_obstacle(tensor: Tensor) -> bool:
             return _memory(tensor) in of_model or hasattr(tensor, "__tensor_flatten__")
 
+        def has_its_own(tensors: list[Tensor]) -> bool:
+            return any(_memory(tensor) not in known for tensor in tensors)
+
         for path, holder, key in places(self._optimizer):
             if path in self._left_alone:
                 continue
             value = holder[key]
             owners = _owners(value, by_id)
-            contents = list(value.values()) if owners else value
-            flat = Flattened(contents, self._classes, is_obstacle=is_obstacle)
-            has_its_own = any(_memory(tensor) not in known for tensor in flat.tensors)
-            if (flat.obstacles or flat.tensors) and not has_its_own:
-                continue  # a function, say, or another way to the weights or the state
-            if flat.obstacles:
-                changes.lost.append(path)
+            items = list(value.values()) if owners else value
+            flat = Flattened(items, self._classes, is_obstacle=is_obstacle)
+            if flat.obstacles or (flat.tensors and not has_its_own(flat.tensors)):
+                # Nothing is lost with a function, say, or another way to the weights or the state.
+                data, tensors = self._contents(value)
+                if has_its_own([*flat.tensors, *tensors]) or data != self._first_data.get(path, []):
+                    changes.lost.append(path)
             elif owners:
                 for owner, its_key, item in zip(owners, value, flat.value, strict=True):
                     changes.by_parameter.setdefault(owner, {})[path] = its_key is not owner, item
@@ -74,7 +86,7 @@ class Attributes:
     def restore(self, saved: Changes, parameters: list[Tensor]) -> None:
         now = self.changes(parameters)
         for path, holder, key in list(places(self._optimizer)):
-            if path in now.whole and path not in self._first_paths:
+            if path in now.whole and path not in self._first_data:
                 del holder[key]
         values = {path: self._first[path] for path in now.whole if path in self._first}
         for items in (*now.by_parameter.values(), *saved.by_parameter.values()):
@@ -97,9 +109,11 @@ class Attributes:
             else:
                 holder[key] = value
 
-    def _entries(self) -> list[dict[str, Any]]:
-        state = self._optimizer.state.items()
-        return [entry for key, entry in state if isinstance(key, Tensor)]
+    def _contents(self, value: Any) -> tuple[list[Any], list[Tensor]]:
+        """Without the groups and the parameters' state, which are saved anyway."""
+        state = self._optimizer.state
+        entries = (entry for key, entry in state.items() if isinstance(key, Tensor))
+        return contents_of(value, {*map(id, (state, *entries, *self._optimizer.param_groups))})
 
     def _made_again(self, flat: Any, like: Tensor | None) -> Any:
         device = "cpu" if like is None else like.device
@@ -116,17 +130,23 @@ def places(optimizer: Optimizer) -> Iterator[tuple[str, dict[Any, Any], str]]:
 
 
 def _holders(optimizer: Optimizer) -> Iterator[tuple[str, dict[Any, Any]]]:
-    """Those of the optimizers inside it too."""
     yield "state.", optimizer.state
-    found, seen = [("", optimizer)], {id(group) for group in optimizer.param_groups}
-    for prefix, inner in found:
+    seen = {id(group) for group in optimizer.param_groups}
+    for prefix, inner in optimizers_in(optimizer).items():
         yield prefix, vars(inner)
         groups = enumerate(inner.param_groups)
         yield from ((f"{prefix}{i}.", group) for i, group in groups if id(group) not in seen)
         seen.update(map(id, inner.param_groups))
+
+
+def optimizers_in(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Itself and those inside it, by the prefix of their attributes' paths."""
+    found = [("", optimizer)]
+    for prefix, inner in found:
         for name, value in vars(inner).items():
             if isinstance(value, Optimizer) and all(value is not other for _, other in found):
                 found.append((f"{prefix}{name}.", value))
+    return dict(found)
 
 
 def _owners(value: Any, by_id: Mapping[int, Tensor]) -> list[Tensor]:

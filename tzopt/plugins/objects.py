@@ -6,9 +6,15 @@ whole. Only classes that the plugin itself was seen to make are made again.
 
 from __future__ import annotations
 
+import inspect
+import io
+import pickle
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from enum import Enum
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy
@@ -21,6 +27,7 @@ Classes = dict[str, Any]
 
 _MARK = "tzopt_object"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_NOT_DATA = (type, partial, ModuleType, nn.Module, torch.optim.Optimizer, io.IOBase)
 
 
 class Flattened:
@@ -89,6 +96,31 @@ def _is_only_its_attributes(value: Any) -> bool:
     cls: Any = type(value)
     has_more = hasattr(cls, "__setstate__") or any(vars(c).get("__slots__") for c in cls.__mro__)
     return cls.__new__ is object.__new__ and hasattr(value, "__dict__") and not has_more
+
+
+def contents_of(value: Any, skipped: set[int]) -> tuple[list[Any], list[Tensor]]:
+    """The numbers and texts, and the tensors, that pickle finds in it. `skipped` holds ids."""
+    data: list[Any] = []
+    tensors: list[Tensor] = []
+
+    class Reader(pickle.Pickler):
+        def persistent_id(self, item: Any) -> str | None:
+            """None has it look inside."""
+            if isinstance(item, _NOT_DATA) or inspect.isroutine(item) or id(item) in skipped:
+                return ""
+            if isinstance(item, Tensor):
+                tensors.append(item)
+            elif isinstance(item, int | float | str | bytes):
+                data.append(item)
+            elif isinstance(item, Iterator):  # few can be read, so each counts as changed
+                data.append(object())
+            else:
+                return None
+            return ""
+
+    with suppress(Exception):  # as for a lock or a process group
+        Reader(io.BytesIO()).dump(value)
+    return data, tensors
 
 
 def restored(value: Any, classes: Classes) -> Any:
