@@ -130,13 +130,13 @@ class PluginInstance(DenseInstance):
         entry.update({key: restored(value, self._classes) for key, value in entry.items()})
 
     def lost_attributes(self, stand_ins: Mapping[Tensor, Tensor]) -> list[str]:
-        return self._attributes.changes([*stand_ins, *stand_ins.values()]).lost
+        return self._attributes.changes(stand_ins).lost
 
     def save_rest(
         self, snapshot: Snapshot, groups: list[SavedGroup], stand_ins: Mapping[Tensor, Tensor]
     ) -> None:
         """All but its parameters' state. `groups` are its own in the snapshot."""
-        changes = self._attributes.changes([*stand_ins, *stand_ins.values()])
+        changes = self._attributes.changes(stand_ins)
         numbers = {k: value for k, value in changes.whole.items() if type(value) in (int, float)}
         others = {k: value for k, value in changes.whole.items() if k not in numbers}
         for saved in groups:
@@ -168,9 +168,7 @@ class PluginInstance(DenseInstance):
             whole = saved.values.get("attributes", {}) | others
         items = snapshot.tensors.get(_BY_PARAMETER, {})
         by_parameter = {stand_ins[p]: items[names[p]] for p in stand_ins if names.get(p) in items}
-        self._attributes.restore(
-            Changes(whole, by_parameter, []), [*stand_ins, *stand_ins.values()]
-        )
+        self._attributes.restore(Changes(whole, by_parameter, []), stand_ins)
 
     def sketch(self, parameter: Tensor, shape: Shape | None = None) -> Entry:
         """The form of its state for a parameter, or for one like it but for the shape."""

@@ -32,7 +32,7 @@ class Attributes:
         """What it has in common with `twin`, another instance, belongs to the process."""
         self._optimizer, self._classes = optimizer, classes
         theirs = {path: holder[key] for path, holder, key in places(twin)} if twin else {}
-        # bitsandbytes sets the flag anew in each process, and we the manager for each step.
+        # bitsandbytes sets the flag anew in each process, and each step replaces the manager.
         self._left_alone = {
             prefix + name
             for prefix, inner in optimizers_in(optimizer).items()
@@ -51,7 +51,8 @@ class Attributes:
             elif not (flat.obstacles or flat.tensors):
                 self._first[path] = flat.value
 
-    def changes(self, parameters: list[Tensor]) -> Changes:
+    def changes(self, stand_ins: Mapping[Tensor, Tensor]) -> Changes:
+        parameters = [*stand_ins, *stand_ins.values()]
         changes, by_id = Changes({}, {}, []), {id(p): p for p in parameters}
         state = [entry for key, entry in self._optimizer.state.items() if isinstance(key, Tensor)]
         of_state = {_memory(tensor) for tensor in Flattened(state, self._classes).tensors}
@@ -83,8 +84,8 @@ class Attributes:
                 changes.whole[path] = flat.value
         return changes
 
-    def restore(self, saved: Changes, parameters: list[Tensor]) -> None:
-        now = self.changes(parameters)
+    def restore(self, saved: Changes, stand_ins: Mapping[Tensor, Tensor]) -> None:
+        now = self.changes(stand_ins)
         for path, holder, key in list(places(self._optimizer)):
             if path in now.whole and path not in self._first_data:
                 del holder[key]
@@ -97,7 +98,7 @@ class Attributes:
             prefix = max((prefix for prefix in holders if path.startswith(prefix)), key=len)
             holder, key = holders[prefix], path.removeprefix(prefix)
             live = holder.get(key)
-            like = live if isinstance(live, Tensor) else next(iter(parameters), None)
+            like = live if isinstance(live, Tensor) else next(iter(stand_ins), None)
             value = self._made_again(value, like)
             for owner, items in saved.by_parameter.items():
                 if path in items:
