@@ -11,7 +11,7 @@ from torch import Tensor
 from tzopt.catalog.choices import ScheduleUnit
 from tzopt.diagnostics import config_error, listing, quote
 from tzopt.distributed.layout import Groups, Ranks, differ
-from tzopt.distributed.ranks import own_rank, rank_count
+from tzopt.distributed.ranks import let_gloo_finish_at_exit, own_rank, rank_count
 from tzopt.model.checksums import checksums
 from tzopt.step.loss_weight import LossWeight
 from tzopt.step.run import Run
@@ -32,6 +32,8 @@ class CheckRanks(Stage):
 
     def check_step(self, batch: MicroBatch) -> None:
         if not self._has_checked:
+            for ranks in self.run.layout.everyone():  # any step may be the process's last
+                let_gloo_finish_at_exit(ranks.group)
             self._check_same_settings()
             self._check_every_rank_is_known()
             self._check_no_rank_is_waited_for()
