@@ -228,9 +228,10 @@ class Optimizer(RunnerOptimizer):
         `restart_schedules` keeps all state, but counts updates and epochs from 0 again.
         """
         snapshot = restore.snapshot_of(self, state_dict)
-        restore.fit_to_model(self, snapshot, grow_rows=reset_mismatched)
         snapshot.restarts_schedules = restart_schedules
-        restore.check(self, snapshot, reset_mismatched, of_weights={})
+        with self._runner.tentatively():
+            grow_rows = reset_mismatched
+            restore.check(self, snapshot, reset_mismatched, grow_rows, of_weights={}, elsewhere=())
         restore.restore(self, snapshot)
 
     def import_state(

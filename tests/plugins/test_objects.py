@@ -168,7 +168,7 @@ class InPairs(torch.optim.SGD):
 def test_a_resume_that_would_lack_an_attribute_is_refused():
     optimizer = build(text := 'custom_optimizer { type: "InPairs" lr: 1 }', model := make_model())
     train(model, optimizer, BATCHES[:1])
-    with pytest.warns(tzopt.ConfigWarning, match="has tensors in `pairs`"):
+    with pytest.warns(tzopt.ConfigWarning, match="has state in `pairs`"):
         saved = optimizer.state_dict()
     with pytest.raises(tzopt.ConfigError, match="would resume without its `pairs`"):
         build(text, model).load_state_dict(saved)

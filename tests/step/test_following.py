@@ -178,6 +178,10 @@ def test_fsdp2_may_come_after_the_build(two_ranks):
     )
 
 
+def torch_adam(model):
+    return torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.1)
+
+
 class TestAddedGroups:
     @staticmethod
     def added(make, folder=None):
@@ -198,6 +202,31 @@ class TestAddedGroups:
     def test_they_train_as_under_torch(self, tmp_path, resumes):
         theirs = self.added(lambda m: torch.optim.Adam(m[1:].parameters(), 0.1))
         assert_same(self.added(lambda m: build(ADAM, m), resumes and tmp_path), theirs)
+
+    @pytest.mark.parametrize("how", ["folder", "state_dict"])
+    @pytest.mark.parametrize("is_frozen", [False, True])
+    def test_a_refused_load_adds_none(self, tmp_path, how, is_frozen):
+        saved = build(ADAM, other := with_frozen_encoder().append(nn.Linear(1, 1)))
+        saved.add_param_group({"params": other.encoder.requires_grad_().parameters(), "lr": 7.0})
+        tzopt.save_checkpoint(tmp_path, other, saved)
+
+        ends = []
+        for make in (partial(build, ADAM), torch_adam):
+            optimizer = make(model := with_frozen_encoder() if is_frozen else make_model())
+            by_torch(model, optimizer, FIRST)
+            if make is not torch_adam:
+                with pytest.raises(tzopt.CheckpointError, match="does not fit"):
+                    if how == "folder":
+                        tzopt.load_checkpoint(tmp_path, model, optimizer)
+                    else:
+                        optimizer.load_state_dict(saved.state_dict())
+                assert len(optimizer.param_groups) == 1
+                assert optimizer.learning_rates() == {"dense": 0.1}
+            if is_frozen:
+                encoder = model.encoder.requires_grad_()
+                optimizer.add_param_group({"params": encoder.parameters(), "lr": 0.01})
+            ends.append(by_torch(model, optimizer, LATER))
+        assert_same(*ends)
 
     def test_they_may_follow_a_replacement_of_the_groups(self):
         ends = []

@@ -110,10 +110,9 @@ def load_checkpoint(
             extra, state = reader.with_small_values([tree.get("extra"), state])
             if optimizer:
                 snapshot = _snapshot_of_stored(optimizer, state, apart.groups, weights, names)
-                restore.fit_to_model(optimizer, snapshot, grow_rows, weights.elsewhere)
                 snapshot.misfits |= apart.misfits
                 snapshot.restarts_schedules = restart_schedules
-        _check_and_load(weights, optimizer, snapshot, reset_mismatched)
+        _check_and_load(weights, optimizer, snapshot, reset_mismatched, grow_rows)
     if apart.lost_extras and is_first_rank():
         logger.warning("resuming with rank 0's `extra` everywhere, as the number of ranks differs")
     return extra[0] if isinstance(extra, tuple) else {}
@@ -206,7 +205,7 @@ def import_state(
         if is_collective:
             share_sharded(states, inventory)
         snapshot = Imported(run, states, updates, grown={}, averages={})
-    _check_and_load(None, optimizer, snapshot, reset_mismatched, is_collective)
+    _check_and_load(None, optimizer, snapshot, reset_mismatched, is_collective=is_collective)
 
 
 def _check_and_load(
@@ -214,13 +213,15 @@ def _check_and_load(
     optimizer: Optimizer | None,
     snapshot: Snapshot | None,
     reset_mismatched: bool,
+    grow_rows: bool = False,
     is_collective: bool = True,
 ) -> None:
     """No rank changes anything until all have found that everything fits."""
-    of_weights = weights.misfits if weights else {}
-    with fail_on_all_ranks(NOTHING_LOADED, is_collective):
+    of_weights, elsewhere = (weights.misfits, weights.elsewhere) if weights else ({}, set())
+    tentatively = runner_of(optimizer).tentatively() if optimizer else nullcontext()
+    with tentatively, fail_on_all_ranks(NOTHING_LOADED, is_collective):
         if optimizer and snapshot:
-            restore.check(optimizer, snapshot, reset_mismatched, of_weights)
+            restore.check(optimizer, snapshot, reset_mismatched, grow_rows, of_weights, elsewhere)
         elif not reset_mismatched:
             fit.refuse_misfits(of_weights)
     with fail_on_all_ranks(PARTLY_LOADED, is_collective):

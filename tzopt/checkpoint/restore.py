@@ -54,14 +54,41 @@ def snapshot_of(optimizer: Optimizer, state: Mapping[str, Any]) -> Snapshot:
     return snapshot
 
 
-def fit_to_model(
-    optimizer: Optimizer, snapshot: Snapshot, grow_rows: bool, elsewhere: Collection[str] = ()
+def check(
+    optimizer: Optimizer,
+    snapshot: Snapshot,
+    reset_mismatched: bool,
+    grow_rows: bool,
+    of_weights: fit.Misfits,
+    elsewhere: Collection[str],
 ) -> None:
-    """Find its misfits, and what starts afresh. Other ranks have the parameters `elsewhere`."""
+    """Raise unless `restore` will succeed. Other ranks have the parameters `elsewhere`.
+
+    It may add the saved run's groups, so call it inside the runner's `tentatively()`.
+    """
     runner = runner_of(optimizer)
+    refuse_load_among_averages(runner.run.inventory.model)
+    if not isinstance(snapshot, Imported):  # which was made to fit
+        _fit_to_model(runner, snapshot, grow_rows, elsewhere)
+    if not reset_mismatched:
+        fit.refuse_misfits(snapshot.misfits | of_weights)
+    snapshot.fresh.update(snapshot.misfits)
+    wanted = set(runner.run.names.values()) - snapshot.fresh
+    snapshot.entries = {name: entry for name, entry in snapshot.entries.items() if name in wanted}
+    if missing := runner.find_missing(snapshot):
+        raise CheckpointError(
+            f"{listing(missing)} are missing or cut short. If this is one rank's share: {_USE_DCP}"
+        )
+
+
+def _fit_to_model(
+    runner: StepRunner, snapshot: Snapshot, grow_rows: bool, elsewhere: Collection[str]
+) -> None:
+    """Find its misfits, and what starts afresh."""
     _catch_up_with(snapshot, runner)
-    snapshot.misfits = fit.find_misfits(runner.run, snapshot.values, elsewhere)
-    snapshot.grown = fit.take_grown(snapshot.misfits) if grow_rows else ()
+    misfits = fit.find_misfits(runner.run, snapshot.values, elsewhere)
+    snapshot.grown = fit.take_grown(misfits) if grow_rows else ()
+    snapshot.misfits = misfits | snapshot.misfits
     described, trained = snapshot.values["parameters"], set(runner.run.names.values())
     # Another stage of a pipeline may have state under the name of a parameter that was frozen here.
     strays = snapshot.entries.keys() - {*described, *trained, *snapshot.values["untrained"]}
@@ -103,23 +130,6 @@ def _catch_up_with(snapshot: Snapshot, runner: StepRunner) -> None:
             grouped.update(parameters)  # the manifests of several ranks may each have it
     if thawed or added:
         runner.replan(added, thawed)
-
-
-def check(
-    optimizer: Optimizer, snapshot: Snapshot, reset_mismatched: bool, of_weights: fit.Misfits
-) -> None:
-    """Raise unless `restore` will succeed."""
-    runner = runner_of(optimizer)
-    refuse_load_among_averages(runner.run.inventory.model)
-    if not reset_mismatched:
-        fit.refuse_misfits(snapshot.misfits | of_weights)
-    snapshot.fresh.update(snapshot.misfits)
-    wanted = set(runner.run.names.values()) - snapshot.fresh
-    snapshot.entries = {name: entry for name, entry in snapshot.entries.items() if name in wanted}
-    if missing := runner.find_missing(snapshot):
-        raise CheckpointError(
-            f"{listing(missing)} are missing or cut short. If this is one rank's share: {_USE_DCP}"
-        )
 
 
 def restore(optimizer: Optimizer, snapshot: Snapshot) -> None:

@@ -72,6 +72,8 @@ class DenseInstance:
         packed = (p for p, stand_in in stand_ins.items() if is_packed(local(stand_in)))
         in_fp32 = self._recipe.updates_in_fp32
         self.packed = {p: wide_dtype(p) if in_fp32 else p.dtype for p in packed}
+        for group in set(self.groups) - set(groups):
+            self._remove_group(group)
         if added := [group for group in groups if group not in self.groups]:
             plain = {p: plain_copy(p, dtype) for p, dtype in self.packed.items()}
             self._add_groups(added, {**stand_ins, **plain})
@@ -110,6 +112,12 @@ class DenseInstance:
                 self._start_compiler()
         move_state(self.optimizer.state, {new: old for old, new in stand_ins.items()})
         self.groups += groups
+
+    def _remove_group(self, group: LiveGroup) -> None:
+        dicts = self.optimizer.param_groups
+        dicts[:] = [options for options in dicts if options is not group.options]
+        self.groups.remove(group)
+        del self._first_options[group]
 
     def _start_compiler(self) -> None:
         if not (self._recipe.compiles and isinstance(self.optimizer, FormulaOptimizer)):

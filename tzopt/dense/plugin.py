@@ -159,7 +159,7 @@ class PluginInstance(DenseInstance):
 
     def load_rest(self, snapshot: Snapshot, stand_ins: Mapping[Tensor, Tensor]) -> None:
         names = {p: self.names[p] for p in self._group_of if self.names[p] not in snapshot.fresh}
-        for group in self.groups:  # for `SavedGroups`, which comes later
+        for group in self.groups:  # for `Schedules`, which comes later
             if saved := snapshot.group_of(self.names[p] for p in group.parameters):
                 saved.options = restored(saved.options, self._classes)
         whole = {}

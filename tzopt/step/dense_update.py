@@ -109,7 +109,8 @@ class DenseUpdate(Stage):
     def _groups_by_instance(self) -> dict[DenseInstance, list[LiveGroup]]:
         """A group stays with its instance, and a new one joins those that the Plan puts it with."""
         run = self.run
-        found = {instance: list(instance.groups) for instance in self.instances}
+        live = set(run.groups)
+        found = {i: kept for i in self.instances if (kept := [g for g in i.groups if g in live])}
         for base, planned in run.plan.instances:
             groups = [group for group in run.groups if any(group.planned is p for p in planned)]
             known = {group: i for i in found for group in groups if group in found[i]}
@@ -227,7 +228,7 @@ class DenseUpdate(Stage):
             stand_ins = self.precision.stand_ins(plugin.owned)
             if lost := plugin.lost_attributes(stand_ins):
                 name = type(plugin.optimizer).__name__
-                message = f"`{name}` has tensors in {listing(lost)}, in a form that is not saved"
+                message = f"`{name}` has state in {listing(lost)}, in a form that is not saved"
                 self.run.recipe.warn("lost-state", message, "let it keep them in `self.state`")
             groups = [snapshot.groups[self.run.groups.index(group)] for group in plugin.groups]
             plugin.save_rest(snapshot, groups, stand_ins)

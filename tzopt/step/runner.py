@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, MutableMapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -116,6 +116,20 @@ class StepRunner:
         report, given_before = self.run.recipe.new_report(), self.run.plan.diagnostics
         self._follow_plan(self.run.replan(report, added, thawed), report)
         report.conclude(given_before)
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """After an exception, the groups that were added inside go again."""
+        run = self.run
+        inventory, given, count = run.inventory, run.given, len(run.groups)
+        try:
+            yield
+        except BaseException:
+            if run.inventory is not inventory:
+                run.inventory, run.given = inventory, given
+                del run.groups[count:], run.param_groups[count:]
+                self.replan()
+            raise
 
     @torch.no_grad()
     def _follow_plan(self, successors: Successors, report: Report) -> None:

@@ -51,9 +51,9 @@ class Schedules(Stage):
         for group in self.run.groups:
             if group.configured is None:
                 group.configured = copy.deepcopy(options_of(group.options))
+        known, self._rules = self._rules, {}
         for name, groups in self.run.groups_by_rule().items():
-            if name not in self._rules:
-                self._rules[name] = _RuleCurves(groups, _curves_of(groups[0]))
+            self._rules[name] = known.get(name) or _RuleCurves(groups, _curves_of(groups[0]))
             self._rules[name].groups = groups
         self._follow_outside_scheduler()
         self.follow_clock()

@@ -66,10 +66,12 @@ class TableUpdate(Stage):
             raise config_error(
                 "wrong-order", message, "call `tzopt.attach`, then shard, then build"
             )
-        for group in (group for group in run.groups if group.planned.rule.side == "sparse"):
-            if (rule := group.planned.rule).name not in self._groups:
-                self._groups[rule.name] = group
-                group.options |= rule.spec.options(rule.settings)
+        known = set(self._groups.values())
+        self._groups = {
+            g.planned.rule.name: g for g in run.groups if g.planned.rule.side == "sparse"
+        }
+        for group in set(self._groups.values()) - known:
+            group.options |= group.planned.rule.spec.options(group.planned.rule.settings)
         if self._of_kernels is None:
             for kernel in run.inventory.kernels:
                 verify(kernel, [self._assignments[table] for table in kernel.tables], run.recipe)
