@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Container
@@ -29,11 +30,7 @@ _TOO_LARGE = f"larger than {MAX_BYTES >> 20} MiB", "check that this is a config"
 
 def decode(data: bytes) -> str:
     """Bytes that are not UTF-8 become surrogates: harmless in a comment, reported in a value."""
-    if b"\0" not in data:  # so it is neither UTF-16 nor UTF-32
-        return data.decode("utf-8", "surrogateescape")
-    from json import detect_encoding  # slow to import
-
-    return data.decode(detect_encoding(data), "surrogateescape")
+    return data.decode(json.detect_encoding(data), "surrogateescape")
 
 
 def open_source(path: str | os.PathLike[str], report: Report) -> Source:
