@@ -154,7 +154,7 @@ def preview(recipe: Recipe, model: nn.Module, device: str) -> Plan:
     """The Plan that `build` would make, were the model on `device` and its collections sharded."""
     inventory, report = Inventory(model), Report()
     facts = model_facts(inventory)
-    parameters = [replace(p, device=device, lacks_kernels=()) for p in facts.parameters]
+    parameters = [p._replace(device=device, lacks_kernels=()) for p in facts.parameters]
     tables = [once_sharded(table, device) for table in inventory.tables]
     plan = make_plan(recipe, replace(facts, parameters=parameters, tables=tables), report)
     report.conclude()

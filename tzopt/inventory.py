@@ -60,7 +60,7 @@ class Inventory:
         )
         for twin, first in self.twins.items():
             self.names[first] += self.names.pop(twin)
-        self._shapes = {p: p.shape for p in self.names if not nn.parameter.is_lazy(p)}
+        self._shapes = {p: tuple(p.shape) for p in self.names if not nn.parameter.is_lazy(p)}
         self.tables, self.kernels = list(finder.tables.values()), finder.kernels
         self.self_updating = finder.self_updating
         self.names |= {t.parameter: (t.facts.parameter,) for t in self.tables if t.is_in_kernel}

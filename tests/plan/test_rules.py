@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import logging
+import random
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from dense import assert_same, by_hand, make_batches, make_model, train, weights
 from torch import nn
 
 import tzopt
+from tzopt.resolve.name_index import NameIndex
 
 BATCHES = make_batches(4)
 SGD = "sgd_optimizer { lr: 0.1 }"
@@ -279,3 +282,15 @@ class TestPlan:
         optimizer = build(text, make_model().to(dtype))
         assert optimizer.plan.rules[0].settings.get("fused") is fused
         assert optimizer.param_groups[0]["fused"] is fused
+
+
+def test_looking_only_at_likely_names_misses_none_that_a_pattern_matches():
+    draw = random.Random(0)
+    names = sorted({"".join(draw.choices("ab.", k=draw.randint(1, 5))) for _ in range(300)})
+    pieces = ["a", "b", ".", "[.]", r"\.", "[ab]", "(a|b)"]
+    repeats = ["", "", "", "*", "+", "?", "{0,2}"]
+    index = NameIndex(names)
+    for _ in range(1000):
+        pattern = "".join(draw.choice(pieces) + draw.choice(repeats) for _ in range(4))
+        pattern = draw.choice(["", ".*"]) + pattern
+        assert index.matching(pattern) == [n for n in names if re.fullmatch(pattern, n)], pattern

@@ -65,7 +65,7 @@ class DenseSpec(OptimizerSpec):
 
     def state(self, settings: Settings, shape: Shape) -> dict[str, Shape]:
         """The tensors that it keeps for one parameter, other than the step count."""
-        optional = (name for name, switch in self.optional_moments.items() if settings.get(switch))
+        optional = [name for name, switch in self.optional_moments.items() if settings.get(switch)]
         return dict.fromkeys([*self.moments, *optional], shape)
 
     def state_keys(self, settings: Settings, shape: Shape) -> list[str]:

@@ -203,11 +203,12 @@ class DenseInstance:
         """It gets the device, dtype and layout that the optimizer expects."""
         options = self._group_of[parameter].options
         counts_on_host = not (options.get("fused") or options.get("capturable"))
+        conformed = partial(self._conformed, parameter, self._moment_dtype(parameter))
         for key, value in entry.items():
             if key in _COUNTS and isinstance(value, Tensor):
                 entry[key] = value.to("cpu" if counts_on_host else parameter.device)
             else:
-                entry[key] = map_tensors(partial(self._conformed, parameter), value)
+                entry[key] = map_tensors(conformed, value)
         self.placeholders.pop(parameter, None)
         self.optimizer.state[parameter] = entry
 
@@ -232,10 +233,10 @@ class DenseInstance:
     def _moment_dtype(self, parameter: Tensor) -> torch.dtype:
         return dtype_named(self.spec.state_dtype(str(parameter.dtype), self._recipe.half_precision))
 
-    def _conformed(self, parameter: Tensor, state: Tensor) -> Tensor:
+    def _conformed(self, parameter: Tensor, dtype: torch.dtype, state: Tensor) -> Tensor:
         if self.spec.is_plugin and is_packed(local(state)):
             return state
-        dtype = state.dtype if self.spec.is_plugin else self._moment_dtype(parameter)
+        dtype = state.dtype if self.spec.is_plugin else dtype
         if state.shape == parameter.shape:  # fused kernels ignore strides
             return placed_like(state, parameter, dtype)
         return state.to(parameter.device, dtype)
@@ -248,10 +249,9 @@ class DenseInstance:
         start = group.options.get("initial_accumulator_value", 0)
         start *= 1 + 1j if parameter.is_complex() else 1
         # By the config too, since a curve may take a momentum through 0.
-        keys = self.spec.state(group.planned.settings, ()) | self.spec.state(group.options, ())
-        for key in keys:
-            entry[key] = torch.full_like(parameter, start, dtype=self._moment_dtype(parameter))
-        return entry
+        keys = self.spec.state(group.planned.rule.settings, ()) | self.spec.state(group.options, ())
+        dtype = self._moment_dtype(parameter)
+        return entry | {key: torch.full_like(parameter, start, dtype=dtype) for key in keys}
 
 
 def arguments_of(base: Rule) -> dict[str, Any]:

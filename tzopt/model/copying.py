@@ -144,12 +144,19 @@ def make_room(
 
 def placed_like(tensor: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
     """Its values on the device of `like`, and laid out and sharded as that is."""
-    was, wanted = ((t.device, t.stride(), is_dtensor(t)) for t in (tensor, like))
-    if was == wanted and tensor.dtype == dtype and not is_packed(local(tensor)):
+    if (
+        _placing(tensor) == _placing(like)
+        and tensor.dtype == dtype
+        and not is_packed(local(tensor))
+    ):
         return tensor
     placed = blank_like(like, dtype)
     fill([(tensor.detach(), placed)])
     return placed
+
+
+def _placing(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.stride(), is_dtensor(tensor)
 
 
 def materialised(saved: Any) -> Any:

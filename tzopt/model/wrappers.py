@@ -136,10 +136,8 @@ def embedding_names(model: nn.Module) -> set[str]:
 
 def is_a(module: object, *class_names: str) -> bool:
     """`isinstance` by name, for classes that are slow to import or may not be installed."""
-    return any(
-        cls.__name__ in class_names and cls.__module__.startswith(("torch", "fbgemm"))
-        for cls in type(module).__mro__
-    )
+    named = [cls for cls in type(module).__mro__ if cls.__name__ in class_names]
+    return bool(named) and any(cls.__module__.startswith(("torch", "fbgemm")) for cls in named)
 
 
 def _wrapped_child(module: nn.Module) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -15,8 +15,7 @@ from tzopt.resolve.rule import Rule
 Placement = Literal["unsharded", "data_parallel", "sharded"]
 
 
-@dataclass(frozen=True)
-class ParameterFacts:
+class ParameterFacts(NamedTuple):
     names: tuple[str, ...]
     """More than one for a tied weight, the first-registered first."""
     shape: Shape
@@ -37,7 +36,7 @@ class ParameterFacts:
     def as_optimized(self, updates_in_fp32: bool) -> ParameterFacts:
         """Those of the tensor that its optimizer sees."""
         if updates_in_fp32 and self.is_half:
-            return replace(self, dtype="torch.float32", itemsize=4)
+            return self._replace(dtype="torch.float32", itemsize=4)
         return self
 
 

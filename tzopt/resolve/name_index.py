@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tzopt.diagnostics import config_error, listing, nearest, quote
 
 # The plain text that a pattern starts with, perhaps after `.*`.
-_LITERAL_START = re.compile(r"(?P<anywhere>\.[*+])?(?P<text>(?:(?:\w|\\\.)(?![*?{]))*)")
+_LITERAL_START = re.compile(r"(?P<anywhere>\.[*+])?(?P<text>(?:(?:\w|\\\.|\[\.\])(?![*?{]))*)")
 _MOST_SECONDS = 2
 
 
@@ -79,7 +79,7 @@ class NameIndex:
     def _matching(self, pattern: str) -> list[str]:
         candidates = self._sorted
         if "|" not in pattern and (start := _LITERAL_START.match(pattern)):
-            text = start["text"].replace("\\", "")
+            text = re.sub(r"[\\[\]]", "", start["text"])
             if start["anywhere"]:
                 candidates = [name for name in candidates if text in name]
             else:
