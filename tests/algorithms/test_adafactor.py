@@ -200,6 +200,15 @@ def test_a_step_reads_no_value_back_from_the_device():
     train(adafactor([Parameter(torch.empty(s, device="meta")) for s in SHAPES], **EVERYTHING))
 
 
+@pytest.mark.parametrize("beta1", [None, 0.5])
+def test_other_keys_of_a_group_mean_nothing_to_it(beta1):
+    ours, theirs = (
+        train(make([{"params": fresh(), "betas": (0.9, 0.99), 0: "depth"}], beta1=beta1))
+        for make in (adafactor, reference)
+    )
+    assert_close(ours, theirs)
+
+
 def test_rate_zero_keeps_the_bits_even_with_momentum_under_way():
     optimizer = adafactor(fresh(), **EVERYTHING)
     before = copy.deepcopy(train(optimizer))

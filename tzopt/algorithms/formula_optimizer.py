@@ -53,8 +53,9 @@ class FormulaOptimizer(torch.optim.Optimizer):
 
     def _scalars(self, step: int, group: ParamGroup) -> Scalars:
         """Return the formula's `k` for update number `step`, counted from 1."""
-        k = Scalars(**group | {"lr": float(group["lr"])})
-        if "betas" in group:
+        k = Scalars(**{name: group.get(name) for name in self.option_names})
+        k.lr = float(k.lr)
+        if "betas" in self.option_names:
             # Formulas fold the bias corrections into scalars, which saves passes over the data.
             k.beta1, k.beta2 = k.betas
             k.correction1, k.root_correction2 = 1 - k.beta1**step, math.sqrt(1 - k.beta2**step)

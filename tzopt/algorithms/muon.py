@@ -74,7 +74,7 @@ class Muon(FormulaOptimizer):
         return moments
 
     def _scalars(self, step: int, group: ParamGroup) -> Scalars:
-        k = super()._scalars(step, _OPTIONAL | group)  # a loaded group may lack them
+        k = super()._scalars(step, group)
         k.kind = TensorKind.of(group)
         return k
 
