@@ -294,3 +294,15 @@ def test_looking_only_at_likely_names_misses_none_that_a_pattern_matches():
         pattern = "".join(draw.choice(pieces) + draw.choice(repeats) for _ in range(4))
         pattern = draw.choice(["", ".*"]) + pattern
         assert index.matching(pattern) == [n for n in names if re.fullmatch(pattern, n)], pattern
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*ignores `depth`")
+def test_a_group_that_turns_a_setting_off_may_have_keys_of_its_own():
+    def groups(model):
+        return [{"params": list(model.parameters()), "momentum": 0, "name": "all", "depth": 1}]
+
+    model, batches = make_model(), make_batches(3)
+    optimizer = build("rmsprop_optimizer { lr: 0.1 momentum: 0.9 }", model, params=groups(model))
+    expected = by_hand(lambda model: torch.optim.RMSprop(groups(model), 0.1), batches)
+    assert_same(train(model, optimizer, batches), expected)
+    assert optimizer.param_groups[0]["name"] == "all"

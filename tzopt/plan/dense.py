@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tzopt.catalog.choices import HalfPrecision
 from tzopt.catalog.matrices import TensorKind
@@ -87,7 +88,10 @@ def base_of(rule: Rule, recipe: Recipe) -> Rule:
     if block is None or not rule.inherits_optimizer:
         return rule
     if rule.spec is not block.spec or block.settings.keys() - rule.settings.keys():
-        return rule  # a group that chose another class, or turned off one of the spec's `extras`
+        # A group that chose another class, or turned off one of the spec's `extras`. Its other
+        # keys, such as a `name`, are no arguments of the class.
+        fields = rule.written.optimizer.defaults
+        return replace(rule, values=tuple(pair for pair in rule.values if pair[0] in fields))
     has_blocks_rates = (rule.lr, rule.lr_scale, rule.schedule) == (block.lr, 1, block.schedule)
     has_blocks_rates &= dict(rule.varying).get("lr_scale") == dict(block.varying).get("lr_scale")
     may_share = has_blocks_rates or rule.written.optimizer["share_instance"]
