@@ -10,7 +10,8 @@ import numpy
 import pytest
 import pytorch_optimizer
 import torch
-from dense import assert_same, build, make_batches, make_model, train
+from dense import assert_same, build, make_batches, make_model, ones, push, train
+from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingLinearWeight
 
 import tzopt
 
@@ -112,6 +113,15 @@ def test_what_is_keyed_by_master_weights_resumes(tmp_path):
     train(old_model, old, BATCHES[:4])
     resumed = resume(text, old_model, old, "folder", tmp_path, torch.bfloat16)
     assert_same(train(*resumed, BATCHES[4:]), train(old_model, old, BATCHES[4:]), 0)
+
+
+def test_what_is_keyed_by_id_resumes_after_a_module_was_replaced(tmp_path):
+    old = build(text := plugin("Magma"), old_model := make_model())
+    trained(old_model, old, BATCHES[:2])
+    old_model.decoder, _kept = torch.nn.Linear(5, 1), old_model.decoder
+    trained(old_model, old, BATCHES[2:4])
+    resumed = resume(text, old_model, old, "file", tmp_path)
+    assert_same(trained(*resumed, BATCHES[4:]), trained(old_model, old, BATCHES[4:]), 0)
 
 
 @pytest.mark.parametrize("steps", [0, 2])
@@ -217,3 +227,67 @@ def test_a_pickled_deque_opens_by_default(tmp_path):
     tzopt.save_checkpoint(tmp_path / "run", model, optimizer, extra)
     losses = tzopt.load_checkpoint(tmp_path / "run", model, optimizer)["losses"]
     assert (losses, losses.maxlen) == (extra["losses"], 2)
+
+
+@tzopt.register_optimizer("Ledger")
+class Ledger(torch.optim.Optimizer):
+    """It knows its parameters in each way but by `self.state`, and reads a mark on them."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        self.weights = [p for group in self.param_groups for p in group["params"]]
+        self.inner, self.sums = torch.optim.Adam(self.weights, lr), {}
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        for p in (p for p in self.weights if p.grad is not None):
+            self.sums[id(p)] = self.sums.get(id(p), 0) + p.grad
+            p -= self.defaults["lr"] * getattr(p, "lr_mul", 1) * self.sums[id(p)]
+
+
+LEDGER = 'custom_optimizer { type: "Ledger" lr: 0.125 }'
+CHANGES = {
+    "thaw": lambda model: model.requires_grad_(),
+    "cast": lambda model: model.half(),
+}
+
+
+def kept_by_hand(gradients, lr_mul=1):
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer, weight.lr_mul = Ledger([weight], 0.125), lr_mul
+    for gradient in gradients:
+        weight.grad = torch.full_like(weight, gradient)
+        optimizer.step()
+    return weight.detach()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_it_keeps_by_parameter_follows_a_change_of_the_model(change, dtype):
+    model = ones(2, dtype=dtype)
+    model["late"] = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+    optimizer = build(LEDGER, model)
+    push(optimizer, model["w"], 1.0, times=2)
+    CHANGES[change](model)
+    optimizer.zero_grad()
+    (model["late"].sum() - model["w"].sum()).backward()
+    optimizer.step()
+    assert_same(model["w"].float(), kept_by_hand([1, 1, -1]), 0.005)
+
+
+def test_a_master_weight_has_the_marks_of_its_parameter():
+    optimizer = build(LEDGER, model := ones(2, dtype=torch.bfloat16))
+    model["w"].lr_mul = 3
+    push(optimizer, model["w"], 1.0, times=2)
+    assert_same(model["w"].float(), kept_by_hand([1, 1], lr_mul=3), 0.005)
+
+
+def test_what_it_keeps_for_a_weight_inside_a_subclass_outlasts_each_step():
+    model = ones(2)
+    model["w"] = torch.nn.Parameter(Int8MixedPrecisionTrainingLinearWeight(torch.ones(2), None))
+    optimizer = build(LEDGER, model)
+    for _ in range(3):
+        model["w"].grad = torch.ones(2)
+        optimizer.step()
+    assert_same(model["w"]._data, kept_by_hand([1, 1, 1]))

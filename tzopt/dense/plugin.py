@@ -28,7 +28,7 @@ from tzopt.model.tensors import (
 from tzopt.plan.facts import ParameterFacts
 from tzopt.plugins import state as plugin_state
 from tzopt.plugins import trials
-from tzopt.plugins.attributes import Attributes, Changes, optimizers_in
+from tzopt.plugins.attributes import Attributes, Changes, optimizers_in, replace_in_attributes
 from tzopt.plugins.objects import Classes, Flattened, restored
 from tzopt.plugins.optimizers import dense_class, group_options, swallowed
 from tzopt.plugins.overrides import pass_on_overrides, takes_overrides
@@ -47,12 +47,38 @@ class PluginInstance(DenseInstance):
         self._sketches: dict[tuple[Any, ...], Entry] = {}
         self._classes: Classes = {}
         self._constructor_makes_state = False
+        self._known_as: dict[Tensor, Tensor] = {}
+        """For each parameter, the tensor by which the class's attributes know it."""
+
+    def train(
+        self,
+        groups: list[LiveGroup],
+        owned: list[Tensor],
+        stand_ins: Mapping[Tensor, Tensor],
+        names: Mapping[Tensor, str],
+    ) -> None:
+        for parameter in self._known_as.keys() - stand_ins.keys():
+            self._attributes.gone.add(id(self._known_as.pop(parameter)))
+        super().train(groups, owned, stand_ins, names)
+        self._introduce(stand_ins)
+
+    def _introduce(self, stand_ins: Mapping[Tensor, Tensor]) -> None:
+        """Each takes the place of its parameter's last one, and gets marks such as `p.lr_mul`."""
+        moves = {}
+        for parameter, stand_in in stand_ins.items():
+            vars(stand_in).update(vars(parameter))
+            if (known := self._known_as.get(parameter, stand_in)) is not stand_in:
+                moves[id(known)] = stand_in
+        if moves:
+            replace_in_attributes(self.optimizer, moves)
+        self._known_as |= stand_ins
 
     def _add_groups(self, groups: list[LiveGroup], stand_ins: Mapping[Tensor, Tensor]) -> None:
         for rule in (group.planned.rule for group in groups):
             if rule.origin is Origin.RULE:
                 dense_class(rule)  # which holds the rule's settings against its arguments
         is_first = not self.groups
+        self._introduce(stand_ins)
         super()._add_groups(groups, stand_ins)
         if is_first:
             self._constructor_makes_state = bool(self.optimizer.state)
@@ -117,10 +143,14 @@ class PluginInstance(DenseInstance):
 
     @contextmanager
     def _showing(self, stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
-        with super()._showing(stand_ins):
-            for optimizer in filter(takes_overrides, optimizers_in(self.optimizer).values()):
-                pass_on_overrides(optimizer, {new: old for old, new in stand_ins.items()})
-            yield
+        self._introduce(stand_ins)
+        try:
+            with super()._showing(stand_ins):
+                for optimizer in filter(takes_overrides, optimizers_in(self.optimizer).values()):
+                    pass_on_overrides(optimizer, {new: old for old, new in stand_ins.items()})
+                yield
+        finally:  # a plain copy lasts for one step
+            self._introduce({weight: weight for weight in self.packed})
 
     def flattened(self, value: Any) -> Any:
         return Flattened(value, self._classes).value

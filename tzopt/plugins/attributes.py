@@ -39,6 +39,8 @@ class Attributes:
             for name in ("initialized", "mng")
             if takes_overrides(inner)
         }
+        self.gone: set[int] = set()
+        """The ids of parameters that have left the model, whose items are not saved."""
         self._first: dict[str, Any] = {}
         """Flattened, where that gives plain data."""
         self._first_data: dict[str, list[Any]] = {}
@@ -57,7 +59,7 @@ class Attributes:
         state = [entry for key, entry in self._optimizer.state.items() if isinstance(key, Tensor)]
         of_state = {_memory(tensor) for tensor in Flattened(state, self._classes).tensors}
         of_model = {_memory(t) for p in parameters for t in (p, p.grad) if t is not None}
-        known = of_state | of_model
+        known, gone = of_state | of_model, self.gone - by_id.keys()
 
         def is_obstacle(tensor: Tensor) -> bool:
             return _memory(tensor) in of_model or hasattr(tensor, "__tensor_flatten__")
@@ -69,6 +71,8 @@ class Attributes:
             if path in self._left_alone:
                 continue
             value = holder[key]
+            if isinstance(value, dict) and not gone.isdisjoint(map(_id_in, value)):
+                value = {k: item for k, item in value.items() if _id_in(k) not in gone}
             owners = _owners(value, by_id)
             items = list(value.values()) if owners else value
             flat = Flattened(items, self._classes, is_obstacle=is_obstacle)
@@ -130,6 +134,22 @@ def places(optimizer: Optimizer) -> Iterator[tuple[str, dict[Any, Any], str]]:
                 yield prefix + key, holder, key
 
 
+def replace_in_attributes(optimizer: Optimizer, moves: Mapping[int, Tensor]) -> None:
+    """In its lists and the keys of its dicts. `moves` has each new tensor by the old one's `id`."""
+
+    def moved(item: Any) -> Any:
+        if (new := moves.get(_id_in(item))) is None:
+            return item
+        return id(new) if isinstance(item, int) else new
+
+    for value in (value for _, holder in _holders(optimizer) for value in holder.values()):
+        if isinstance(value, list):
+            value[:] = map(moved, value)
+        elif isinstance(value, dict) and value is not optimizer.state:
+            for key in [key for key in value if moved(key) is not key]:
+                value[moved(key)] = value.pop(key)
+
+
 def _holders(optimizer: Optimizer) -> Iterator[tuple[str, dict[Any, Any]]]:
     yield "state.", optimizer.state
     seen = {id(group) for group in optimizer.param_groups}
@@ -152,9 +172,12 @@ def optimizers_in(optimizer: Optimizer) -> dict[str, Optimizer]:
 
 def _owners(value: Any, by_id: Mapping[int, Tensor]) -> list[Tensor]:
     """The parameters that the keys of a dict stand for, if all do."""
-    keys = value if isinstance(value, dict) else ()
-    ids = [key if isinstance(key, int) else id(key) for key in keys]
+    ids = list(map(_id_in, value)) if isinstance(value, dict) else []
     return [by_id[each] for each in ids] if all(each in by_id for each in ids) else []
+
+
+def _id_in(key: Any) -> int:
+    return key if isinstance(key, int) else id(key)
 
 
 def _is_constant(value: Any) -> bool:
