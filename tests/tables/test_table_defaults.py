@@ -143,6 +143,38 @@ def test_a_replaced_table_keeps_its_state():
     assert_same(weights_of(model), without("adam"), 0)
 
 
+def plain_tables(names):
+    tables = {name: torch.zeros(2, 1) for name in names}
+    return nn.ModuleDict(
+        {n: nn.Embedding.from_pretrained(w, freeze=False, sparse=True) for n, w in tables.items()}
+    )
+
+
+@pytest.mark.parametrize("are_frozen", [False, True])
+def test_tables_whose_lookups_are_added_are_each_unscaled_once(are_frozen):
+    model, ids = plain_tables("abc"), torch.tensor([0])
+    for name in "ab":
+        model[name].requires_grad_(not are_frozen)
+    optimizer = tzopt.build(tzopt.loads("sparse_optimizer { sgd_optimizer { lr: 1 } }"), model)
+    model.requires_grad_()
+    optimizer.step()
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+    scaler.scale(((model.a(ids) + model.b(ids)) * 3).sum()).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert [model[name].weight[0].item() for name in "ab"] == [-3, -3]
+
+
+def test_a_table_that_is_cast_to_float64_is_updated_in_it():
+    model = plain_tables("a")
+    config = tzopt.loads("sparse_optimizer { adagrad_optimizer { lr: 0.5 eps: 1 } }")
+    optimizer = tzopt.build(config, model)
+    (model.double().a(torch.tensor([0])) / 3).sum().backward()
+    optimizer.step()
+    assert model.a.weight[0].item() == pytest.approx(-0.5 * (1 / 3) / (1 / 3 + 1), abs=1e-15)
+    assert optimizer.state[model.a.weight]["sum"][0].item() == pytest.approx(1 / 9, abs=1e-15)
+
+
 class TestLearntPerSampleWeights:
     @staticmethod
     def gradient(sparse, rest=""):

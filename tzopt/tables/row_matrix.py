@@ -55,8 +55,7 @@ class RowMatrix:
         self.storage = storage = RowStorage(weights)
         self.members = list(map(Member, tables, offsets, storage.bounds, storage.bounds[1:]))
         self.pending: list[AnyRowGradient] = []
-        self._rule, self._dtype = rule, wide_dtype(storage.cells)
-        self._state = {}
+        self._rule, self._state = rule, {}
         for key in rule.sparse_spec.state:
             shape = storage.rows, 1 if is_row_state(key) else storage.width
             start = rule.sparse_spec.start_of(key, rule.settings)
@@ -69,11 +68,15 @@ class RowMatrix:
         ]
 
     @property
+    def _dtype(self) -> torch.dtype:
+        return wide_dtype(self.storage.cells)
+
+    @property
     def state(self) -> dict[str, Tensor]:
-        """On the weight's device, even if a host has moved the model since the build."""
-        device = self.storage.cells.device
-        if any(tensor.device != device for tensor in self._state.values()):
-            self._state = {name: tensor.to(device) for name, tensor in self._state.items()}
+        """It follows the weight, if the model has been moved or cast since the build."""
+        form = self.storage.cells.device, self._dtype
+        if any((tensor.device, tensor.dtype) != form for tensor in self._state.values()):
+            self._state = {name: tensor.to(*form) for name, tensor in self._state.items()}
         return self._state
 
     def shards(self) -> Iterator[Shard]:
@@ -154,7 +157,7 @@ class RowMatrix:
             wide, state = _as(weight, self._dtype), [m.index_select(0, ids) for m in moments]
             if self._rule.sparse_spec.counts_steps:  # they differ if some started afresh
                 options = {**options, "step": storage.by_row(counts, ids, torch.float64)}
-            formula(wide, _as(summed, self._dtype).contiguous(), *state, **options)
+            formula(wide, _as(summed, wide.dtype).contiguous(), *state, **options)
             if seed is not None and is_half(weight):
                 draws = draws_at(self._counters(ids, seed).flatten())
                 round_at_random(wide.view(-1), weight.dtype, [draws])

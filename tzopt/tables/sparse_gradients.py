@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -19,18 +20,26 @@ from tzopt.tables.table import Table
 
 
 def guard_sparse_gradients(tables: list[Table], ddp: DdpFinder) -> None:
-    if tables := [t for t in tables if not t.is_in_kernel and t.parameter.requires_grad]:
+    if tables:
         _register_sparse_norm()
     for table in tables:
         # Its values are the output's gradient itself, which may be another layer's as well. DDP
         # divides them in place, and so does a host that clips.
         if any(isinstance(module, nn.Embedding) for module in table.modules):
-            table.parameter.register_hook(Hook(_with_values_of_its_own))
+            _hook_gradient(table.parameter, _with_values_of_its_own)
     plain = [table for table in tables if table.collection is None]
     _refuse_nccl(plain, ddp)
     if has_ranks() and "nccl" in dist.get_backend_config() and not ddp.wrappers:
         for table in plain:  # a host may add DDP later, and this runs just before that would fail
-            table.parameter.register_hook(Hook(partial(_refuse_nccl, plain, ddp)))
+            _hook_gradient(table.parameter, partial(_refuse_nccl, plain, ddp))
+
+
+def _hook_gradient(weight: Tensor, function: Callable[[Tensor], Tensor | None]) -> None:
+    """Of a frozen weight too, since we learn of a thaw only after the first gradient."""
+    required = weight.requires_grad
+    if weight.is_floating_point() and not weight.is_inference():
+        weight.requires_grad_().register_hook(Hook(function))
+        weight.requires_grad_(required)
 
 
 def _with_values_of_its_own(gradient: Tensor) -> Tensor:
@@ -39,6 +48,7 @@ def _with_values_of_its_own(gradient: Tensor) -> Tensor:
 
 def _refuse_nccl(tables: list[Table], ddp: DdpFinder, *_: Tensor) -> None:
     """It has no sparse all-reduce, and its own error names no table and no remedy."""
+    tables = [table for table in tables if table.parameter.requires_grad]
     for wrapper in ddp.wrappers:
         on_nccl = [table for table in tables if _is_nccl(wrapper, table.parameter.device.type)]
         averaged = set(averaged_by(wrapper)) if on_nccl else set()
