@@ -76,6 +76,18 @@ def test_it_evaluates_with_the_averages_and_saves_them(tmp_path):
     assert_same(module.evaluated, [averages[2], averages[5], averages[5], averages[2]])
 
 
+def test_a_save_during_validation_has_the_trained_weights(tmp_path):
+    class Saving(Validating):
+        def on_validation_batch_end(self, *_):
+            self.trainer.save_checkpoint(tmp_path / "during.ckpt")
+
+    module = Saving(ADAM + "ema { decay: 0.5 }")
+    make_trainer(tmp_path, 1).fit(module, loader(), loader(BATCHES[:2]))
+    saved = torch.load(tmp_path / "during.ckpt")
+    assert_same([*saved["state_dict"].values()], by_hand(adam, BATCHES))
+    assert_same(module.evaluated, [[*saved["averaged_state_dict"].values()]] * 2)
+
+
 def test_it_switches_a_schedule_free_optimizers_modes(tmp_path):
     schedulefree, model = pytest.importorskip("schedulefree"), make_model()
     (plain := schedulefree.AdamWScheduleFree(model.parameters(), 0.1)).train()

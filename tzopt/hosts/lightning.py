@@ -64,6 +64,7 @@ class LightningCallback(Callback):
         if stage == "fit":
             tie_twins(module)
             override(module, "on_train_start", partial(self._on_any_start, trainer, module))
+            override(trainer, "save_checkpoint", partial(_save_trained_weights, trainer))
 
     def _on_any_start(self, trainer: Any, module: Any, original: Callable[[], None]) -> None:
         """A tuner's trial runs have a list of callbacks of their own."""
@@ -246,6 +247,17 @@ def _check_arguments(trainer: Any, module: Any) -> None:
         if clips_values and len(run.names) > len(run.dense):
             help = "use the config's `grad_clipping`, with `include_tables` if you like"
             raise config_error("unsupported", "Lightning cannot clip a table's values", help)
+
+
+def _save_trained_weights(
+    trainer: Any, save: Callable[..., None], *args: Any, **named: Any
+) -> None:
+    """A module or another callback may save during an evaluation, which has the averages."""
+    with torch.inference_mode(False), ExitStack() as stack:
+        for optimizer in ours_among(trainer.optimizers):
+            if average := runner_of(optimizer).run.stage(Average):
+                stack.enter_context(average.swapped_out())
+        save(*args, **named)
 
 
 def _report(trainer: Any, metrics: Mapping[str, Any], prefix: str) -> None:
