@@ -238,6 +238,30 @@ def test_a_schedule_free_optimizer_is_saved_and_left_in_its_mode_for_use(tmp_pat
     assert_same(trained(ours(tmp_path, free), tmp_path / "checkpoint-5"), actual)
 
 
+class StopsAfterThree(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 3
+
+
+def test_the_best_model_of_a_schedule_free_run_that_was_stopped_stays_as_saved(tmp_path):
+    pytest.importorskip("schedulefree")
+    text = 'custom_optimizer { library: "schedulefree" type: "AdamWScheduleFree" lr: 0.01 }'
+    options = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 2, "eval_steps": 2}
+    free = tzopt.loads(f"dense_optimizer {{ {text} }}")
+    trainer = ours(tmp_path, free, load_best_model_at_end=True, **options)
+    trainer.add_callback(StopsAfterThree)
+    trainer.train()
+    assert_same(trainer.model.state_dict(), load_file(tmp_path / "checkpoint-2/model.safetensors"))
+
+
+def test_going_back_to_a_model_alone_keeps_no_state_of_the_later_steps(tmp_path):
+    trainer = ours(tmp_path, config(), save_strategy="epoch", save_only_model=True)
+    trainer.train()
+    with pytest.warns(tzopt.ConfigWarning, match="starts afresh"):
+        trainer.train(str(tmp_path / "checkpoint-5"))
+    assert trainer.tzopt_optimizer.state[trainer.model.lm_head.weight]["step"] == 5
+
+
 def test_it_logs_what_a_plain_trainer_does_and_our_metrics(tmp_path):
     mine, theirs = ours(tmp_path, config(), logging_steps=1), plain(tmp_path, logging_steps=1)
     trained(mine), trained(theirs)

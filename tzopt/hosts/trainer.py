@@ -47,6 +47,7 @@ class TrainerMixin(_AnyTrainer):
         _check_recipe(self._recipe)
         self.tzopt_optimizer: Optimizer | None = None
         """What `tzopt.build` made, once training has begun."""
+        self._is_resuming = False
 
         def taken_over(value: Any) -> Any:
             if isinstance(value, torch.nn.Module):
@@ -72,6 +73,10 @@ class TrainerMixin(_AnyTrainer):
         self.remove_callback(TrainerCallback)
         self.add_callback(EpochCallback)
 
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._is_resuming = bool(resume_from_checkpoint)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
     def create_optimizer(self, model: Any = None) -> Any:
         """A stand-in, since accelerate wants an optimizer before it shards the model."""
         self.optimizer: Any = _StandIn((model or self.model).parameters(), lr=0)
@@ -91,7 +96,8 @@ class TrainerMixin(_AnyTrainer):
             report = self._recipe.new_report()
             refuse_counting_steps(ours.plan.recipe, report, "gradient_accumulation_steps", window)
             report.conclude()
-        earlier, self.tzopt_optimizer = self.tzopt_optimizer, ours
+        earlier = None if self._is_resuming else self.tzopt_optimizer
+        self.tzopt_optimizer = ours
         if earlier and earlier.updates and runner_of(earlier).run.inventory.model is self.model:
             # As Trainer does on a second `train()`, or with a smaller batch.
             ours.load_state_dict(
@@ -179,8 +185,10 @@ class TrainerMixin(_AnyTrainer):
             trainer_state.load_progress(self.tzopt_optimizer, checkpoint, self.state.global_step)
 
     def _load_best_model(self) -> None:
-        """It was the averages that were best, and the checkpoint may have no optimizer."""
         ours, best = self.tzopt_optimizer, self.state.best_model_checkpoint
+        if ours:
+            ours.eval()  # as when the best was saved: a later switch would move those weights
+        # It was the averages that were best, and the checkpoint may have no optimizer.
         average = runner_of(ours).run.stage(Average) if ours else None
         if ours and average and not trainer_state.load(self, ours, best):
             try:
