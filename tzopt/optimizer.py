@@ -202,7 +202,8 @@ class Optimizer(RunnerOptimizer):
         if hasattr(self, "_runner"):  # torch's constructor calls it too
             self._take_over_writes()
             inventory = Inventory(self._run.inventory.model)
-            self._runner.replan(added=given_groups([param_group], inventory, is_added=True))
+            with self._runner.tentatively():
+                self._runner.replan(added=given_groups([param_group], inventory, is_added=True))
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, by parameter name. Like torch's, it holds no copies."""

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
+from torch.nn.utils import prune
 from torch.optim import swa_utils
 
 import tzopt
@@ -109,3 +110,17 @@ def test_a_sparsifiers_mask_that_is_made_permanent_reaches_the_average():
     sparsifier.squash_mask()
     with optimizer.averaged_weights():
         assert_same(model[0].weight.detach(), expected)
+
+
+def test_so_does_one_under_peft():
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(target_modules=["0"])
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(3, 4)), lora)
+    optimizer, layer = build(f"{SGD} ema {{}}", model), model.get_base_model()[0].lora_A.default
+    prune.l1_unstructured(layer, "weight", 0.5)
+    model(DATA[0]).sum().backward()
+    optimizer.step()
+    prune.remove(layer, "weight")
+    expected = layer.weight.detach().clone()
+    with optimizer.averaged_weights():
+        assert_same(layer.weight.detach(), expected)

@@ -16,11 +16,13 @@ from dense import (
     loss_of,
     make_batches,
     make_model,
+    ones,
     optimizer_text,
     train,
     weights_of,
     wrap,
 )
+from optional import need_torchrec
 from ranks import rank_and_size
 from torch import nn
 from torch.nn.utils import parametrize, prune
@@ -236,11 +238,134 @@ class TestAddedGroups:
             ends.append(by_torch(model, optimizer, FIRST))
         assert_same(*ends)
 
+    def test_one_may_need_more_state_than_its_parameters_have(self):
+        ends = []
+        for make in (partial(build, ADAM), lambda m: torch.optim.Adam(m[1:].parameters(), 0.1)):
+            optimizer = make(model := make_model())
+            optimizer.add_param_group({"params": model.encoder.parameters(), "amsgrad": True})
+            ends.append(by_torch(model, optimizer, BATCHES))
+        assert_same(*ends)
+
     def test_a_stranger_is_refused_and_nothing_changes(self):
         optimizer = build(ADAM, make_model())
         with pytest.raises(tzopt.ConfigError, match="not the model's"):
             optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
         assert len(optimizer.param_groups) == 1
+
+
+def saved_with_a_group(text, host=None):
+    """Of a longer model, so that a load adds the group and then refuses."""
+    model = make_model().append(nn.Linear(1, 1))
+    optimizer = build(text, wrap(model, host), 'allow: "no-match"')
+    optimizer.add_param_group({"params": model.encoder.parameters(), "lr": 7.0})
+    return optimizer.state_dict()
+
+
+def refuse(optimizer, state):
+    with pytest.raises(tzopt.CheckpointError, match="does not fit"):
+        optimizer.load_state_dict(state)
+
+
+def sharded_after_a_refusal():
+    text = f"{ADAM} enable_state_sharding: true"
+    optimizer = build(text, model := with_frozen_encoder("ddp"))
+    refuse(optimizer, saved_with_a_group(text, "ddp"))
+    return train(model, optimizer, BATCHES)
+
+
+@tzopt.register_optimizer("Fussy")
+class Fussy(torch.optim.Adam):
+    def add_param_group(self, group):
+        if group.get("eps") == 1:
+            raise ValueError("not that one")
+        super().add_param_group(group)
+
+
+class TestRefusals:
+    def test_a_weight_keeps_the_state_of_another_class(self):
+        text = f'{ADAM} part_optimizers {{ module: "encoder" rmsprop_optimizer {{ lr: 0.1 }} }}'
+        ends = []
+        for loads in (True, False):
+            optimizer = build(text, model := make_model(), 'allow: "no-match"')
+            train(model, optimizer, FIRST)
+            if loads:
+                refuse(optimizer, saved_with_a_group(text))
+            ends.append(train(model, optimizer, LATER))
+        assert_same(*ends, 0)
+
+    def test_an_average_starts_as_it_would_have(self):
+        text = f"{ADAM} ema {{ decay: 0.5 }}"
+        optimizer = build(text, model := with_frozen_encoder())
+        refuse(optimizer, saved_with_a_group(text))
+        train(model, optimizer, FIRST)
+        model.encoder.requires_grad_(True)
+        weights = train(model, optimizer, LATER)
+        with optimizer.averaged_weights():
+            assert_same(weights + weights_of(model), thawed_run(text), 0)
+
+    def test_no_warning_of_the_build_comes_again(self):
+        text = f'{ADAM} part_optimizers {{ module: "encoder" lr_scale: 0.5 }}'
+        with pytest.warns(tzopt.ConfigWarning, match="no-match"):
+            optimizer = build(text, with_frozen_encoder())
+        saved = build(text, make_model().append(nn.Linear(1, 1)))
+        refuse(optimizer, saved.state_dict())
+
+    def test_state_sharding_goes_on(self, two_ranks):
+        model = with_frozen_encoder()
+        assert_same(two_ranks(sharded_after_a_refusal)[0], by_torch(model, adam(model), BATCHES))
+
+    def test_a_group_that_a_plugin_refuses_is_not_added(self):
+        ends = []
+        for make in (partial(build, 'custom_optimizer { type: "Fussy" lr: 0.1 }'), adam):
+            by_torch(model := make_model(), optimizer := make(model), FIRST)
+            with pytest.raises(ValueError, match="not that one" if make is not adam else None):
+                optimizer.add_param_group({"params": model.encoder.parameters(), "eps": 1})
+            ends.append(by_torch(model, optimizer, LATER))
+        assert_same(*ends)
+
+
+class TestThawedTables:
+    SPARSE = 'sparse_optimizer { adagrad_optimizer { lr: 0.5 } } allow: "no-match"'
+
+    def built(self, table, is_frozen):
+        model = nn.ModuleDict({"table": table, "offset": ones(1, 4)})
+        for parameter in table.parameters():
+            nn.init.ones_(parameter).requires_grad_(not is_frozen)
+        return model, build("sgd_optimizer { lr: 0.5 momentum: 0 }", model, self.SPARSE)
+
+    def test_a_refused_load_leaves_one_frozen(self):
+        _, saved = self.built(nn.Embedding(2, 4, sparse=True), is_frozen=False)
+        _, optimizer = self.built(nn.Embedding(3, 4, sparse=True), is_frozen=True)
+        refuse(optimizer, saved.state_dict())
+        assert optimizer.learning_rates() == {"dense": 0.5}
+
+    @pytest.mark.parametrize("by", ["a load", "a step"])
+    def test_its_gradient_is_its_own(self, by):
+        model, optimizer = self.built(nn.Embedding(1, 4, sparse=True), is_frozen=True)
+        if by == "a load":
+            _, saved = self.built(nn.Embedding(1, 4, sparse=True), is_frozen=False)
+            optimizer.load_state_dict(saved.state_dict())
+        model.requires_grad_(True)
+        optimizer.step()
+        model.table(torch.tensor([0])).backward(of_another_layer := torch.ones(1, 4))
+        model.table.weight.grad._values().div_(2)  # as DDP does
+        assert_same(of_another_layer, torch.ones(1, 4))
+
+    def test_a_collection_resumes_before_the_loop_thaws_it(self):
+        torchrec = need_torchrec()
+        table = torchrec.EmbeddingBagConfig(1, 4, name="item", feature_names=["item"])
+        (_, saved), (model, optimizer) = (
+            self.built(torchrec.EmbeddingBagCollection([table]), is_frozen)
+            for is_frozen in (False, True)
+        )
+        optimizer.load_state_dict(saved.state_dict())
+        (weight,) = model.table.parameters()
+        assert not weight.requires_grad
+        weight.requires_grad_(True)
+        ids = torchrec.KeyedJaggedTensor(["item"], torch.tensor([0]), lengths=torch.tensor([1]))
+        model.table(ids).values().sum().backward()
+        optimizer.step()
+        assert_same(weight.detach(), torch.full((1, 4), 1 - 0.5))
 
 
 class TestLoading:

@@ -69,11 +69,12 @@ class Average(Stage):
         }
         keys: dict[Any, Key] = {slot: slot for slot in self._buffers} | successors
         earlier = {keys[key]: average for key, average in self._averages.items() if key in keys}
-        self._unstarted = {keys[key] for key in self._unstarted if key in keys}
+        unstarted = {keys[key] for key in self._unstarted if key in keys}
         self._averages = {
             key: earlier[key] if key in earlier else plain_copy(tensor, wide_dtype(tensor))
             for key, tensor in self._live().items()
         }
+        self._unstarted = unstarted & self._averages.keys()
         if not self._updates:  # else a newcomer has been frozen, and is its own average so far
             self._unstarted |= self._averages.keys() - earlier.keys()
         self._follow_pruning()
@@ -83,10 +84,9 @@ class Average(Stage):
         """Making pruning permanent drops the mask that has hidden some of the average."""
         inventory, names = self.run.inventory, self.run.names
         traits = ChainMap(*inventory.traits_by_stage())
-        # While a weight is computed from a parameter, that has another name than its author's.
-        masked = {
-            p for p in self.run.dense if traits[inventory.trainable[p][0]].as_written != names[p]
-        }
+        as_written = {p: traits[inventory.trainable[p][0]].as_written for p in self.run.dense}
+        # A parameter that a weight is computed from has another last name. PEFT changes the others.
+        masked = {p for p in as_written if as_written[p].split(".")[-1] != names[p].split(".")[-1]}
         for parameter in (self._masked - masked).intersection(self.run.dense):
             self._averages[parameter].masked_fill_(parameter == 0, 0)
         self._masked = masked

@@ -66,7 +66,7 @@ class DenseUpdate(Stage):
         self.instances = list(groups)
         self.instance_of = {p: i for i in groups for group in groups[i] for p in group.parameters}
         if sharding:
-            sharding.follow_model(successors)
+            sharding.follow_model({p: new for p, new in successors.items() if new in run.names})
             for of_instance in groups.values():
                 sharding.share_out(of_instance, run.layout, run.inventory.left_by_ddp)
         self._owned = {
@@ -82,7 +82,10 @@ class DenseUpdate(Stage):
                 owned = [p for p, its in self._owned.items() if its is instance]
                 instance.train(groups[instance], owned, self.precision.stand_ins(owned), run.names)
                 fitting = moved[instance.base.optimizer_class]
-                saved_state.adopt(instance, {p: fitting[p] for p in owned if p in fitting})
+                entries = {p: fitting[p] for p in owned if p in fitting}
+                if not instance.spec.is_plugin:  # a new group may need more, as for `amsgrad`
+                    entries = {p: instance.state_of(p) | entry for p, entry in entries.items()}
+                saved_state.adopt(instance, entries)
         self.closure_obstacle = None
         if len(self.instances) > 1:
             self.closure_obstacle = "other optimizers or tables"
@@ -211,6 +214,10 @@ class DenseUpdate(Stage):
             yield self._owned[parameter].state_of(parameter) if parameter in self._owned else {}
         if (master := self.precision.masters.get(parameter)) is not None:
             yield {_MASTER: master.detach()}
+
+    def states(self) -> dict[Tensor, Entry]:
+        """The optimizers' own, where they have made any. It copies no tensor."""
+        return {p: entry for p, i in self._owned.items() if (entry := i.optimizer.state.get(p))}
 
     @torch.no_grad()
     def replace_state(self, parameter: Tensor, entry: Entry) -> None:

@@ -119,16 +119,25 @@ class StepRunner:
 
     @contextmanager
     def tentatively(self) -> Iterator[None]:
-        """After an exception, the groups that were added inside go again."""
-        run = self.run
-        inventory, given, count = run.inventory, run.given, len(run.groups)
+        """After an exception, what was added or thawed inside is taken back."""
+        run, dense = self.run, self.run.stage(DenseUpdate)
+        plan, inventory, given, count = run.plan, run.inventory, run.given, len(run.groups)
+        facts = {table: table.facts for table in inventory.tables}
+        states = dense.states() if dense else {}
         try:
             yield
         except BaseException:
-            if run.inventory is not inventory:
-                run.inventory, run.given = inventory, given
-                del run.groups[count:], run.param_groups[count:]
-                self.replan()
+            if run.inventory is inventory:
+                raise
+            regrouped = {p for group in run.given[len(given) :] for p in group.parameters}
+            run.plan, run.inventory, run.given = plan, inventory, given
+            del run.groups[count:], run.param_groups[count:]
+            for table in facts:
+                table.facts = facts[table]
+            self.replan()
+            if dense:  # a group of another class has had no use for their state
+                for parameter in regrouped.intersection(states):
+                    dense.replace_state(parameter, states[parameter])
             raise
 
     @torch.no_grad()
