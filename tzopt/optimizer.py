@@ -159,6 +159,8 @@ class Optimizer(RunnerOptimizer):
                 raise RuntimeError(f"call `{mode}()` outside `averaged_weights()`")
             self._runner.follow_model()
             dense.switch_to(mode)
+        if dense:
+            dense.mode = mode
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

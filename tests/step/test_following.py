@@ -122,6 +122,29 @@ def test_a_scheduler_with_a_list_by_group_can_go_on_after_a_thaw(remedy):
     assert_same(*ends)
 
 
+@pytest.mark.parametrize("joins", ["a thaw", "an added group", "a new instance"])
+def test_a_new_group_of_a_schedule_free_optimizer_is_in_the_mode_of_the_run(joins):
+    schedulefree = pytest.importorskip("schedulefree")
+    free = 'custom_optimizer { type: "AdamWScheduleFree" library: "schedulefree" lr: 0.1 }'
+    rule = free if joins == "a new instance" else "lr_scale: 1"
+    text = f'{free} part_optimizers {{ module: "encoder" {rule} }}'
+    model, twin = with_frozen_encoder(), make_model()
+    ours = build(free if joins == "an added group" else text, model, 'allow: "no-match"')
+    theirs = schedulefree.AdamWScheduleFree(twin[1:].parameters(), 0.1)
+    ends = []
+    for trained, optimizer in (model, ours), (twin, theirs):
+        optimizer.train()
+        by_torch(trained, optimizer, FIRST)
+        trained.encoder.requires_grad_(True)
+        if optimizer is theirs or joins == "an added group":
+            optimizer.add_param_group({"params": trained.encoder.parameters()})
+        optimizer.train()
+        by_torch(trained, optimizer, LATER)
+        optimizer.eval()
+        ends.append(weights_of(trained))
+    assert_same(*ends)
+
+
 class Unchanged(nn.Module):
     def forward(self, weight):
         return weight

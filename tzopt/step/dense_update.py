@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from tzopt.diagnostics import Report, config_error, listing
 from tzopt.groups import LiveGroup
 from tzopt.inventory import Successors
 from tzopt.model.copying import fill_over, fits
+from tzopt.model.param_groups import options_of
 from tzopt.model.tensors import is_half
 from tzopt.snapshot import Entry, Snapshot
 from tzopt.step.run import Run
@@ -45,7 +47,8 @@ class DenseUpdate(Stage):
         self._parked = WeakIdKeyDictionary()
         """The class and state of each that has left the model, for as long as it may come back."""
         self._pending = Pending({}, None, 0)
-        self._mode: str | None = None
+        self.mode: str | None = None
+        """The last of `train` and `eval` that the loop has asked for."""
         self._sharding = None
         if run.recipe.shards_state:
             span = run.recipe.at("dense_optimizer", "enable_state_sharding")
@@ -81,6 +84,7 @@ class DenseUpdate(Stage):
             for instance in self.instances:
                 owned = [p for p, its in self._owned.items() if its is instance]
                 instance.train(groups[instance], owned, self.precision.stand_ins(owned), run.names)
+                self._pass_on_mode(instance)
                 fitting = moved[instance.base.optimizer_class]
                 entries = {p: fitting[p] for p in owned if p in fitting}
                 if not instance.spec.is_plugin:  # a new group may need more, as for `amsgrad`
@@ -91,6 +95,14 @@ class DenseUpdate(Stage):
             self.closure_obstacle = "other optimizers or tables"
         elif kind is not Native:
             self.closure_obstacle = "half-precision weights, but for `half_precision: NATIVE`"
+
+    def _pass_on_mode(self, instance: DenseInstance) -> None:
+        """To new groups, while they have no state, so that it moves no weight."""
+        new = [group for group in instance.groups if group.configured is None]
+        if new and self.mode and instance in self.with_mode(self.mode):
+            for group in new:  # the mode is no setting of the config
+                group.configured = copy.deepcopy(options_of(group.options))
+            self._call(instance, self.mode)
 
     def _take_out_moved_state(self, successors: Successors) -> dict[str, dict[Tensor, Entry]]:
         """By class, that of each parameter which was replaced, regrouped or put back."""
@@ -196,7 +208,7 @@ class DenseUpdate(Stage):
         return [i for i in self.instances if callable(getattr(i.optimizer, mode, None))]
 
     def needs_switch_to(self, mode: str) -> bool:
-        return self._mode != mode and bool(self.with_mode(mode))
+        return self.mode != mode and bool(self.with_mode(mode))
 
     @torch.no_grad()
     def switch_to(self, mode: str) -> None:
@@ -207,7 +219,6 @@ class DenseUpdate(Stage):
         self._share_weights()
         self.run.inventory.reshard()
         torch.clear_autocast_cache()
-        self._mode = mode
 
     def state_of(self, parameter: Tensor) -> Iterator[Entry]:
         if parameter in self.instance_of:
@@ -250,7 +261,7 @@ class DenseUpdate(Stage):
                 yield f"{self.run.names[parameter]}.{_MASTER}"
 
     def load(self, snapshot: Snapshot) -> None:
-        self._mode = None
+        self.mode = None
         self._parked.clear()
         for instance in self.instances:
             saved_state.load(instance, snapshot)
