@@ -1,6 +1,7 @@
 """Plugins that keep more than tensors in `self.state` resume with a default load."""
 
 import collections
+import copy
 import dataclasses
 import enum
 import random
@@ -249,6 +250,7 @@ class Ledger(torch.optim.Optimizer):
 LEDGER = 'custom_optimizer { type: "Ledger" lr: 0.125 }'
 CHANGES = {
     "thaw": lambda model: model.requires_grad_(),
+    "assign": lambda model: model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True),
     "cast": lambda model: model.half(),
 }
 

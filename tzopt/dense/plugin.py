@@ -50,6 +50,9 @@ class PluginInstance(DenseInstance):
         self._known_as: dict[Tensor, Tensor] = {}
         """For each parameter, the tensor by which the class's attributes know it."""
 
+    def follow_model(self, successors: Mapping[Tensor, Tensor]) -> None:
+        self._known_as = {successors.get(p, p): known for p, known in self._known_as.items()}
+
     def train(
         self,
         groups: list[LiveGroup],

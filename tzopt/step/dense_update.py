@@ -65,6 +65,8 @@ class DenseUpdate(Stage):
     def follow_model(self, successors: Successors) -> None:
         run, sharding = self.run, self._sharding
         moved = self._take_out_moved_state(successors)
+        for plugin in self.plugins:
+            plugin.follow_model(successors)
         groups = self._groups_by_instance()
         self.instances = list(groups)
         self.instance_of = {p: i for i in groups for group in groups[i] for p in group.parameters}
