@@ -374,6 +374,17 @@ class TestThawedTables:
         model.table.weight.grad._values().div_(2)  # as DDP does
         assert_same(of_another_layer, torch.ones(1, 4))
 
+    def test_its_first_gradient_is_clipped(self):
+        model = nn.Embedding.from_pretrained(torch.zeros(1, 1), sparse=True)
+        sparse = "sgd_optimizer { lr: 1 gradient_clipping: true max_gradient: 0.5 }"
+        rest = f'sparse_optimizer {{ {sparse} }} allow: "no-match"'
+        optimizer = build(ADAM, nn.ModuleList([model, ones(1)]), rest)
+        model.requires_grad_(True)
+        for update in (1, 2):
+            (3 * model(torch.tensor([0, 0]))).sum().backward()
+            optimizer.step()
+            assert model.weight.item() == -2 * 0.5 * update
+
     def test_a_collection_resumes_before_the_loop_thaws_it(self):
         torchrec = need_torchrec()
         table = torchrec.EmbeddingBagConfig(1, 4, name="item", feature_names=["item"])

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 
 class Hook:
@@ -22,6 +23,16 @@ class Hook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, ()
+
+
+def hook_gradient(weight: Tensor, function: Callable[..., Any]) -> list[RemovableHandle]:
+    """Of a frozen weight too, since we learn of a thaw only after its first gradient."""
+    if not weight.is_floating_point() or weight.is_inference():  # it can never have one
+        return []
+    required = weight.requires_grad
+    handle = weight.requires_grad_().register_hook(Hook(function))
+    weight.requires_grad_(required)
+    return [handle]
 
 
 class _Override(Hook):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -50,7 +49,6 @@ class TableUpdate(Stage):
         self._of_kernels: list[Updater] | None = None
         self._of_modules: dict[Table, tuple[object, Updater]] = {}
         """Each with the form of the table that it was made for."""
-        self._guarded: set[Table] = set()
         self._has_stepped = False
 
     @classmethod
@@ -79,10 +77,7 @@ class TableUpdate(Stage):
                 verify(kernel, [self._assignments[table] for table in kernel.tables], run.recipe)
             self._of_kernels = [self._for_kernel(kernel) for kernel in run.inventory.kernels]
             guard_per_sample_weights(run.inventory.kernels, run.recipe)
-        in_modules = [table for table in tables if not table.is_in_kernel]
-        with _taking_hooks(table.parameter for table in in_modules if table.facts.trainable):
-            self._guard(in_modules)
-            self._follow_modules(in_modules, successors)
+        self._follow_modules([table for table in tables if not table.is_in_kernel], successors)
         self.updaters = self._of_kernels + [updater for _, updater in self._of_modules.values()]
         follow_evictions(self.updaters, run.inventory.kernels)
         for updater in self.updaters:
@@ -105,16 +100,11 @@ class TableUpdate(Stage):
         kind = CapturedKernel if is_sharded else DataParallelKernel
         return kind(rule, kernel, self._gradient_scale)
 
-    def _guard(self, tables: list[Table]) -> None:
-        """Each once, from when it may get a gradient."""
-        thawed = [table for table in tables if table.parameter.requires_grad]
-        guard_sparse_gradients([t for t in thawed if t not in self._guarded], self.run.ddp)
-        self._guarded = self._guarded.union(thawed).intersection(tables)
-
     def _follow_modules(self, tables: list[Table], successors: Successors) -> None:
         """A table that was replaced or thawed gets a new updater, with any state that it had."""
         earlier, self._of_modules = self._of_modules, {}
         by_successor = {successors.get(t.parameter): pair for t, pair in earlier.items()}
+        guard_sparse_gradients([table for table in tables if table not in earlier], self.run.ddp)
         for table in tables:
             rule = self._assignments[table].rule
             form = table.parameter.shape, rule.name
@@ -127,6 +117,8 @@ class TableUpdate(Stage):
                 new = ModuleTable(rule, table, self._gradient_scale, self.run.inventory.model)
                 if isinstance(old, ModuleTable):
                     new.go_on_from(old)
+                else:
+                    new.clip_earlier_gradient()
                 self._of_modules[table] = form, new
 
     def _gradient_scale(self) -> float:
@@ -271,17 +263,6 @@ class TableUpdate(Stage):
         state.load(self.updaters, self.trained, snapshot)
         if self.run.clock.micro_batches:
             state.load_window(self.updaters, snapshot, rescaling(self.run, snapshot))
-
-
-@contextmanager
-def _taking_hooks(weights: Iterable[Tensor]) -> Iterator[None]:
-    """A load may thaw a table before the loop does, but torch hooks no weight that is frozen."""
-    frozen = [weight.requires_grad_() for weight in weights if not weight.requires_grad]
-    try:
-        yield
-    finally:
-        for weight in frozen:
-            weight.requires_grad_(False)
 
 
 def _is_split(table: Table) -> bool:

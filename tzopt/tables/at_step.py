@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tzopt.model.batches import batches, wide_dtype
-from tzopt.model.hooks import Hook
+from tzopt.model.hooks import Hook, hook_gradient
 from tzopt.resolve.rule import Rule
 from tzopt.tables.kernel_rows import KernelRows, Lookup
 from tzopt.tables.row_gradient import RowGradient, sum_each_by_row
@@ -29,17 +29,16 @@ _SORTED_TOGETHER = 2**22
 
 def _clip_in_backward(output: Tensor, table: Table, rule: Rule, scale: GradientScale) -> None:
     """`gradient_clipping`, on the gradient that one batch on one rank would have had."""
-
-    def clamp(gradient: Tensor) -> Tensor:
-        # TorchRec divides a shard's gradient by the number of ranks first; DDP does so afterwards.
-        ranks = 1 if table.pieces else table.world_size
-        limit = rule.settings["max_gradient"] * scale() * ranks
-        limit = min(limit, torch.finfo(gradient.dtype).max)
-        # An overflow must stay visible, so that its update is skipped.
-        return torch.where(gradient.isinf(), gradient, gradient.clamp(-limit, limit))
-
+    # TorchRec divides a shard's gradient by the number of ranks first; DDP does so afterwards.
+    ranks = 1 if table.pieces else table.world_size
     if rule.settings["gradient_clipping"]:
-        output.register_hook(clamp)
+        output.register_hook(lambda gradient: _clipped(gradient, rule, scale() * ranks))
+
+
+def _clipped(gradient: Tensor, rule: Rule, scale: float) -> Tensor:
+    limit = min(rule.settings["max_gradient"] * scale, torch.finfo(gradient.dtype).max)
+    # An overflow must stay visible, so that its update is skipped.
+    return torch.where(gradient.isinf(), gradient, gradient.clamp(-limit, limit))
 
 
 class _LookedUp:
@@ -87,7 +86,7 @@ class ModuleTable(Updater):
             for module in table.modules:
                 self._hook_lookups(module)
         if self._is_dense:
-            self._hooks.append(self._weight.register_hook(self._looked_up.end_pass))
+            self._hooks += hook_gradient(self._weight, self._looked_up.end_pass)
             # Also a rank that skips the lookup must learn of DDP, or the others would wait for it.
             self._hooks.append(model.register_forward_pre_hook(Hook(self._notice_ddp)))
 
@@ -99,6 +98,12 @@ class ModuleTable(Updater):
         ours.pending = theirs.pending
         self.steps[self._table] = earlier.steps[earlier._table]
         earlier.retire(self)
+
+    def clip_earlier_gradient(self) -> None:
+        """A thaw shows only after a backward pass, whose lookups had no hooks yet."""
+        if self.rule.settings["gradient_clipping"] and (gradient := self._weight.grad) is not None:
+            values = gradient._values() if gradient.is_sparse else gradient
+            values.copy_(_clipped(values, self.rule, self._gradient_scale()))
 
     def _notice_ddp(self, *_: Any) -> None:
         if self._table.ranks is None and (wrapper := active_ddp()) is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -15,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tzopt.diagnostics import config_error, listing
 from tzopt.distributed.ddp import DdpFinder, averaged_by
 from tzopt.distributed.ranks import has_ranks
-from tzopt.model.hooks import Hook
+from tzopt.model.hooks import hook_gradient
 from tzopt.tables.table import Table
 
 
@@ -26,20 +25,12 @@ def guard_sparse_gradients(tables: list[Table], ddp: DdpFinder) -> None:
         # Its values are the output's gradient itself, which may be another layer's as well. DDP
         # divides them in place, and so does a host that clips.
         if any(isinstance(module, nn.Embedding) for module in table.modules):
-            _hook_gradient(table.parameter, _with_values_of_its_own)
+            hook_gradient(table.parameter, _with_values_of_its_own)
     plain = [table for table in tables if table.collection is None]
     _refuse_nccl(plain, ddp)
     if has_ranks() and "nccl" in dist.get_backend_config() and not ddp.wrappers:
         for table in plain:  # a host may add DDP later, and this runs just before that would fail
-            _hook_gradient(table.parameter, partial(_refuse_nccl, plain, ddp))
-
-
-def _hook_gradient(weight: Tensor, function: Callable[[Tensor], Tensor | None]) -> None:
-    """Of a frozen weight too, since we learn of a thaw only after the first gradient."""
-    required = weight.requires_grad
-    if weight.is_floating_point() and not weight.is_inference():
-        weight.requires_grad_().register_hook(Hook(function))
-        weight.requires_grad_(required)
+            hook_gradient(table.parameter, partial(_refuse_nccl, plain, ddp))
 
 
 def _with_values_of_its_own(gradient: Tensor) -> Tensor:
