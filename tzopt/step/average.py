@@ -40,6 +40,8 @@ def _marks(model: nn.Module) -> dict[str, Any]:
 class Average(Stage):
     """Kept in fp32 at least: in half precision a step of 0.001 would round to nothing."""
 
+    needs_all_masters = True
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         assert run.recipe.averaging

@@ -77,12 +77,12 @@ class DenseUpdate(Stage):
         self._owned = {
             p: i for p, i in self.instance_of.items() if not sharding or sharding.is_mine(p)
         }
+        self._has_all_masters = any(stage.needs_all_masters for stage in run.stages.values())
         kind = _PRECISIONS[run.recipe.half_precision] if any(map(is_half, run.dense)) else Native
         if type(self.precision) is not kind:
             self.precision = kind()
         with self._explaining_out_of_memory():
-            # Every rank averages every master weight.
-            self.precision.keep(run.dense if run.recipe.averaging else self._owned, successors)
+            self.precision.keep(run.dense if self._has_all_masters else self._owned, successors)
             for instance in self.instances:
                 owned = [p for p, its in self._owned.items() if its is instance]
                 instance.train(groups[instance], owned, self.precision.stand_ins(owned), run.names)
@@ -199,7 +199,7 @@ class DenseUpdate(Stage):
 
     def _share_weights(self) -> None:
         """Give every rank the weights that another has updated."""
-        if self._sharding and self.run.recipe.averaging:
+        if self._sharding and self._has_all_masters:
             self._sharding.broadcast(instead=self.precision.masters)
             self.precision.write_model(self.run.dense)
         elif self._sharding:

@@ -75,6 +75,8 @@ class Stage:
 
     closure_obstacle: str | None = None
     """Its setting, if an optimizer that computes its own gradients would bypass it."""
+    needs_all_masters = False
+    """Under state sharding, `update.masters` has only this rank's share unless a stage asks."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
