@@ -153,5 +153,5 @@ def _check_selects(
             help = _IS_A_TABLE if is_table else names.near(selector.label, is_pattern=True)
         report.add("no-match", span, f"{subject} matches no {noun}", help)
     elif not rule.frozen:
-        message = f"{subject} matches only what has `requires_grad=False`"
+        message = f"{subject} matches only what has `requires_grad=False`, or is in an added group"
         report.add("no-match", span, message, "remove the rule, unless you turn that on later")
