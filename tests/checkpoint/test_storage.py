@@ -332,9 +332,11 @@ def in_gloo(_):
         may_go_on.wait()
         is_done.set()
 
-while not is_held.wait(0.01):
+while not is_held.is_set():
     work = dist.all_gather([torch.ones(2**22)], torch.ones(2**22), async_op=True)
-    work.get_future().then(in_gloo)
+    called = work.get_future().then(in_gloo)
+    while not (is_held.wait(0.01) or called.done()):  # a second one could outlast the exit
+        pass
 sys.setswitchinterval(100)  # so that only a pause lets another thread run
 atexit.register(may_go_on.set)
 """
