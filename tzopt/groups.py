@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from tzopt.model.param_groups import ParamGroup
+from tzopt.model.param_groups import ParamGroup, options_of
 from tzopt.plan.assignment import Group
 
 
@@ -20,3 +21,8 @@ class LiveGroup:
     parameters: list[Tensor]
     configured: ParamGroup | None = None
     """Its options as the config gave them, before any curve or scheduler wrote to them."""
+
+    def note_configured(self) -> None:
+        """Only the first call counts."""
+        if self.configured is None:
+            self.configured = copy.deepcopy(options_of(self.options))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import json
 import os
 
 from tzopt.cli.folders import configs_in
@@ -104,8 +105,6 @@ def _count(number: int, noun: str) -> str:
 
 
 def _print_json(found: list[Diagnostic]) -> None:
-    import json  # only here, for a quick start
-
     fields = [f.name for f in dataclasses.fields(Diagnostic) if f.name not in ("excerpt", "fixes")]
     print(json.dumps([{field: getattr(d, field) for field in fields} for d in found], indent=2))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tzopt.model.batches import Flat, batches, copy_all, shards, upload, wide_copies, wide_dtype
-from tzopt.model.tensors import as_real, blank_like, is_half, local
+from tzopt.model.tensors import as_real, blank_like, is_half, stored_values
 
 
 class Correction(NamedTuple):
@@ -51,16 +51,12 @@ class Pending(NamedTuple):
     seed: int
 
 
-def _values(gradient: Tensor) -> Tensor:
-    return gradient._values() if gradient.is_sparse else local(gradient)
-
-
 def _multiply(gradients: list[Tensor], factor: Tensor) -> None:
     """A GPU takes a list one by one unless the factor has its dtype, which would round it."""
     if not is_half(gradients[0]):
         torch._foreach_mul_(gradients, factor)
         return
-    for batch in batches(map(_values, gradients)):
+    for batch in batches(map(stored_values, gradients)):
         wide = wide_copies(batch)
         torch._foreach_mul_(wide, factor)
         copy_all(batch, wide)
@@ -68,7 +64,7 @@ def _multiply(gradients: list[Tensor], factor: Tensor) -> None:
 
 def _multiply_each(gradients: Mapping[Tensor, Tensor], factors: Mapping[Tensor, Tensor]) -> None:
     """Both are by parameter. A GPU would take a list of single factors one by one."""
-    by_values = {_values(gradient): factors[p] for p, gradient in gradients.items()}
+    by_values = {stored_values(gradient): factors[p] for p, gradient in gradients.items()}
     for batch in batches(by_values):
         own = torch.stack([by_values[tensor] for tensor in batch])
         if len(batch) == 1 or own.is_cpu:

@@ -234,9 +234,6 @@ class DenseInstance:
         return dtype_named(self.spec.state_dtype(str(parameter.dtype), self._recipe.half_precision))
 
     def _conformed(self, parameter: Tensor, dtype: torch.dtype, state: Tensor) -> Tensor:
-        if self.spec.is_plugin and is_packed(local(state)):
-            return state
-        dtype = state.dtype if self.spec.is_plugin else dtype
         if state.shape == parameter.shape:  # fused kernels ignore strides
             return placed_like(state, parameter, dtype)
         return state.to(parameter.device, dtype)

@@ -21,6 +21,7 @@ from tzopt.model.tensors import (
     dtype_named,
     is_dtensor,
     is_packed,
+    local,
     map_tensors,
     plain_copy,
     unpacked,
@@ -162,14 +163,21 @@ class PluginInstance(DenseInstance):
         super().set_state(parameter, entry)
         entry.update({key: restored(value, self._classes) for key, value in entry.items()})
 
-    def lost_attributes(self, stand_ins: Mapping[Tensor, Tensor]) -> list[str]:
-        return self._attributes.changes(stand_ins).lost
+    def _conformed(self, parameter: Tensor, dtype: torch.dtype, state: Tensor) -> Tensor:
+        """Its state keeps the dtype that it has given it."""
+        if is_packed(local(state)):
+            return state
+        return super()._conformed(parameter, state.dtype, state)
 
     def save_rest(
         self, snapshot: Snapshot, groups: list[SavedGroup], stand_ins: Mapping[Tensor, Tensor]
     ) -> None:
         """All but its parameters' state. `groups` are its own in the snapshot."""
         changes = self._attributes.changes(stand_ins)
+        if changes.lost:
+            name = type(self.optimizer).__name__
+            message = f"`{name}` has state in {listing(changes.lost)}, in a form that is not saved"
+            self._recipe.warn("lost-state", message, "let it keep them in `self.state`")
         numbers = {k: value for k, value in changes.whole.items() if type(value) in (int, float)}
         others = {k: value for k, value in changes.whole.items() if k not in numbers}
         for saved in groups:

@@ -46,6 +46,11 @@ def sharded_as(shard: Tensor, like: Tensor) -> Tensor:
     return dtensor(shard, like.device_mesh, like.placements, like)
 
 
+def stored_values(gradient: Tensor) -> Tensor:
+    """Those on this rank, to read or write in place. A sparse one may repeat a row."""
+    return gradient._values() if gradient.is_sparse else local(gradient)
+
+
 def is_packed(value: object) -> bool:
     """Whether it is a tensor subclass that holds other tensors, as quantized state is."""
     is_subclass = isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,11 +17,10 @@ from tzopt.dense.instance import DenseInstance
 from tzopt.dense.plugin import PluginInstance
 from tzopt.dense.precision import MasterWeights, Native, Pending, Stochastic
 from tzopt.dense.state_sharding import StateSharding
-from tzopt.diagnostics import Report, config_error, listing
+from tzopt.diagnostics import Report, config_error
 from tzopt.groups import LiveGroup
 from tzopt.inventory import Successors
 from tzopt.model.copying import fill_over, fits
-from tzopt.model.param_groups import options_of
 from tzopt.model.tensors import is_half
 from tzopt.snapshot import Entry, Snapshot
 from tzopt.step.run import Run
@@ -103,7 +101,7 @@ class DenseUpdate(Stage):
         new = [group for group in instance.groups if group.configured is None]
         if new and self.mode and instance in self.with_mode(self.mode):
             for group in new:  # the mode is no setting of the config
-                group.configured = copy.deepcopy(options_of(group.options))
+                group.note_configured()
             self._call(instance, self.mode)
 
     def _take_out_moved_state(self, successors: Successors) -> dict[str, dict[Tensor, Entry]]:
@@ -245,13 +243,8 @@ class DenseUpdate(Stage):
         for parameter, master in self.precision.masters.items():
             snapshot.entries.setdefault(self.run.names[parameter], {})[_MASTER] = master.detach()
         for plugin in self.plugins:
-            stand_ins = self.precision.stand_ins(plugin.owned)
-            if lost := plugin.lost_attributes(stand_ins):
-                name = type(plugin.optimizer).__name__
-                message = f"`{name}` has state in {listing(lost)}, in a form that is not saved"
-                self.run.recipe.warn("lost-state", message, "let it keep them in `self.state`")
             groups = [snapshot.groups[self.run.groups.index(group)] for group in plugin.groups]
-            plugin.save_rest(snapshot, groups, stand_ins)
+            plugin.save_rest(snapshot, groups, self.precision.stand_ins(plugin.owned))
 
     def find_missing(self, snapshot: Snapshot) -> Iterator[str]:
         for instance in self.instances:

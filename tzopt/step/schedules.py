@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -49,8 +48,7 @@ class Schedules(Stage):
 
     def follow_model(self, successors: Successors) -> None:
         for group in self.run.groups:
-            if group.configured is None:
-                group.configured = copy.deepcopy(options_of(group.options))
+            group.note_configured()
         known, self._rules = self._rules, {}
         for name, groups in self.run.groups_by_rule().items():
             self._rules[name] = known.get(name) or _RuleCurves(groups, _curves_of(groups[0]))

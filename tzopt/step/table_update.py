@@ -137,7 +137,7 @@ class TableUpdate(Stage):
             assignment = self._assignments[table]
             if assignment.update is UpdateMode.IN_BACKWARD:
                 problem = "is updated IN_BACKWARD, with gradients that are still scaled"
-            elif _is_split(table):
+            elif table.is_split:
                 problem = "is sharded, so the ranks' scalers would disagree after an overflow"
             elif assignment.rule.settings["gradient_clipping"]:
                 problem = "has `gradient_clipping`, which needs the scale in the backward pass"
@@ -200,7 +200,7 @@ class TableUpdate(Stage):
             owner = assignment.rule.name if self.run.recipe.tracks_norms else "sparse"
             if assignment.update is UpdateMode.IN_BACKWARD or not is_measured:
                 owner = UNCOUNTED
-            split = (Ranks(table.ranks, device),) if _is_split(table) and table.ranks else ()
+            split = (Ranks(table.ranks, device),) if table.is_split and table.ranks else ()
             places[table] = owner, shares.setdefault((owner, split, device), [])
         for updater in (updater for updater in self._unfrozen() if not updater.rule.frozen):
             owner, tensors = places[updater.tables[0]]
@@ -253,7 +253,7 @@ class TableUpdate(Stage):
                 snapshot.entries[table.facts.parameter] = entry
         if self.run.clock.micro_batches:
             state.save_window(self.updaters, snapshot)
-            if any(map(_is_split, self.trained)):
+            if any(table.is_split for table in self.trained):
                 snapshot.values["window"]["is_sharded"] = True
 
     def find_missing(self, snapshot: Snapshot) -> Iterable[str]:
@@ -263,7 +263,3 @@ class TableUpdate(Stage):
         state.load(self.updaters, self.trained, snapshot)
         if self.run.clock.micro_batches:
             state.load_window(self.updaters, snapshot, rescaling(self.run, snapshot))
-
-
-def _is_split(table: Table) -> bool:
-    return bool(table.pieces) and table.world_size > 1

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tzopt.model.batches import batches, wide_dtype
 from tzopt.model.hooks import Hook, hook_gradient
+from tzopt.model.tensors import stored_values
 from tzopt.resolve.rule import Rule
 from tzopt.tables.kernel_rows import KernelRows, Lookup
 from tzopt.tables.row_gradient import RowGradient, sum_each_by_row
@@ -55,9 +56,9 @@ class _LookedUp:
     def end_pass(self, _: Tensor) -> None:
         """A hook on the weight. No gradient, or zeros, means `model.zero_grad()` was called."""
         so_far = self._weight.grad
-        if so_far is not None and so_far.is_sparse:
-            so_far = so_far._values()
-        earlier = self.ids if self.ids and so_far is not None and so_far.any() else []
+        earlier = (
+            self.ids if self.ids and so_far is not None and stored_values(so_far).any() else []
+        )
         self.ids, self._in_this_pass = earlier + self._in_this_pass, []
 
     def on_any_rank(self) -> Tensor:
@@ -102,7 +103,7 @@ class ModuleTable(Updater):
     def clip_earlier_gradient(self) -> None:
         """A thaw shows only after a backward pass, whose lookups had no hooks yet."""
         if self.rule.settings["gradient_clipping"] and (gradient := self._weight.grad) is not None:
-            values = gradient._values() if gradient.is_sparse else gradient
+            values = stored_values(gradient)
             values.copy_(_clipped(values, self.rule, self._gradient_scale()))
 
     def _notice_ddp(self, *_: Any) -> None:

@@ -73,7 +73,7 @@ def load(updaters: Sequence[Updater], tables: Sequence[Table], snapshot: Snapsho
 def save_window(updaters: Sequence[Updater], snapshot: Snapshot) -> None:
     waiting = (pair for u in updaters for matrix in u.matrices for pair in matrix.waiting())
     for (table, offset, *_), rows in waiting:
-        if table.pieces and table.world_size > 1:
+        if table.is_split:
             snapshot.entries.setdefault(table.facts.parameter, {})[f"{WINDOW_KEY} {offset}"] = rows
         else:
             unsharded = snapshot.tensors.setdefault(WINDOW_KEY, {})

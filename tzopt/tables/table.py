@@ -55,6 +55,11 @@ class Table:
         return self.facts.names[0]
 
     @property
+    def is_split(self) -> bool:
+        """Whether it is sharded over several ranks."""
+        return bool(self.pieces) and self.world_size > 1
+
+    @property
     def is_in_kernel(self) -> bool:
         """Whether TorchRec's sharding has put it into an FBGEMM module, replicated or not."""
         return not self.modules
